@@ -1,0 +1,61 @@
+"""fljax: federated learning under poisoning and backdoor attacks, in JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `fljax --help` does not wait for JAX.
+_MODULES = ("aggregators", "attacks", "data", "metrics", "models", "options", "report", "tree")
+_NAMES = {
+    "fljax.aggregators": ("Aggregate", "Evidence", "Mixed", "aggregator", "pre_aggregator"),
+    "fljax.attacks": ("Attacked", "attack", "data_attack"),
+    "fljax.data": ("Dataset", "dataset"),
+    "fljax.errors": ("InputError",),
+    "fljax.models": ("model",),
+    "fljax.study.results": ("Results", "load"),
+    "fljax.study.runner": ("run",),
+    "fljax.tree": ("Update", "Updates"),
+}
+
+__all__ = [*_MODULES, *(name for names in _NAMES.values() for name in names)]
+
+if TYPE_CHECKING:
+    from fljax import aggregators as aggregators
+    from fljax import attacks as attacks
+    from fljax import data as data
+    from fljax import metrics as metrics
+    from fljax import models as models
+    from fljax import options as options
+    from fljax import report as report
+    from fljax import tree as tree
+    from fljax.aggregators import Aggregate as Aggregate
+    from fljax.aggregators import Evidence as Evidence
+    from fljax.aggregators import Mixed as Mixed
+    from fljax.aggregators import aggregator as aggregator
+    from fljax.aggregators import pre_aggregator as pre_aggregator
+    from fljax.attacks import Attacked as Attacked
+    from fljax.attacks import attack as attack
+    from fljax.attacks import data_attack as data_attack
+    from fljax.data import Dataset as Dataset
+    from fljax.data import dataset as dataset
+    from fljax.errors import InputError as InputError
+    from fljax.models import model as model
+    from fljax.study.results import Results as Results
+    from fljax.study.results import load as load
+    from fljax.study.runner import run as run
+    from fljax.tree import Update as Update
+    from fljax.tree import Updates as Updates
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"fljax.{name}")
+    for module, names in _NAMES.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'fljax' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

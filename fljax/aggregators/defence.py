@@ -1,0 +1,78 @@
+"""A chain of pre-aggregators and the aggregator that ends it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fljax import tree
+from fljax.aggregators.base import Aggregate, Aggregator, PreAggregator
+from fljax.errors import InputError
+from fljax.registry import Configured
+from fljax.tree import Updates
+
+PER_CLIENT = frozenset({"client_ids", "evidence", "reported_evidence"})
+"""Supplied values that lose their meaning once rows are mixed."""
+
+
+@dataclass(frozen=True)
+class Defence:
+    """All that the server does to a round's updates. An `f` among a step's options overrides the supplied one."""
+
+    rule: Configured[Aggregator]
+    pre: tuple[Configured[PreAggregator], ...] = ()
+
+    @property
+    def needs(self) -> set[str]:
+        return set().union(self.rule.needs, *(step.needs for step in self.pre))
+
+    @property
+    def flat(self) -> bool:
+        """Whether every step works on an `(n, d)` matrix, so that a caller need not build the pytree."""
+        return self.rule.component.flat and all(step.component.flat for step in self.pre)
+
+    def _mix(self, updates: Updates, supplied: dict[str, Any]) -> tuple[Updates, dict[str, Any], list[jax.Array]]:
+        """The aggregator's rows, the supplied values for those rows, and the mixing matrices that led there."""
+        supplied = dict(supplied)
+        mixings: list[jax.Array] = []
+        for position, step in enumerate(self.pre):
+            valid = tree.valid_rows(updates) & supplied.get("valid", True)
+            counts = jnp.where(valid, supplied.get("num_samples", 1.0), 0)
+            own = {name: value for name, value in supplied.items() if name in step.needs or name in ("f", "valid")}
+            if "key" in own:
+                own["key"] = jax.random.fold_in(own["key"], position)
+            updates, mixing = step(updates, **own)
+            if mixing is not None:
+                for later in (*self.pre[position + 1 :], self.rule):
+                    if clash := sorted(later.needs & PER_CLIENT):
+                        raise InputError(
+                            f"{step.component} mixes clients' rows, but {later.component} asks for {clash[0]}, which "
+                            f"describes single clients. Take '{step.component.name}' out of `pre`."
+                        )
+                mixings.append(mixing)
+                valid = mixing @ valid.astype(mixing.dtype) > 0
+                counts = jnp.matmul(mixing, counts.astype(mixing.dtype), precision="highest")
+                supplied = {name: value for name, value in supplied.items() if name not in PER_CLIENT}
+            supplied.update(valid=valid, num_samples=counts)
+        return updates, supplied, mixings
+
+    def __call__(self, updates: Updates, **supplied: Any) -> Aggregate:
+        """The aggregate, with weights over the original rows."""
+        rows, supplied, mixings = self._mix(updates, supplied)
+        update, weights, state = self.rule(rows, **supplied)
+        for mixing in reversed(mixings):
+            weights = None if weights is None else jnp.matmul(weights, mixing, precision="highest")
+        return Aggregate(update, weights, state)
+
+    def check(self, updates: Updates, f: int, num_clients: int) -> None:
+        """Refuse a chain that cannot run on updates of these shapes, without computing anything."""
+
+        def trace(updates: Updates) -> None:
+            one = jax.tree.map(lambda leaf: leaf[0], updates)
+            supplied = dict(f=f, num_clients=num_clients, key=jax.random.key(0), global_params=one, root_update=one)
+            rows = self._mix(updates, supplied)[0]
+            own, options = self.rule.component.split(self.rule.options)
+            self.rule.component.check(tree.count(rows), own.get("f", f), options)
+
+        jax.eval_shape(trace, updates)

@@ -1,0 +1,23 @@
+"""The one exception for bad input, and help with misspelt names."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause and the remedy; the command line prints it alone and exits with 2."""
+
+
+def plain_name(name: str) -> str:
+    """A name without case or punctuation, so that `CIFAR-10` finds `cifar10` and `sign-flip` finds `sign_flip`."""
+    return re.sub(r"[\s_-]", "", name.lower())
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else all of them."""
+    names = {plain_name(candidate): candidate for candidate in known}
+    nearest = difflib.get_close_matches(plain_name(str(name)), names, n=1)
+    if nearest:
+        return f"Did you mean '{names[nearest[0]]}'?"
+    return f"Choose from: {', '.join(sorted(names.values()))}." if names else "There are none."
