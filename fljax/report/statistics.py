@@ -1,0 +1,213 @@
+"""The statistics of a report, each a function from a DataFrame of cells to a DataFrame.
+
+The cells are those of one facet, in the columns of `fljax export`. They may also have the columns `num_classes`
+(needed when a cell diverged), `clean` (by default, the attack is `none`), `backdoor` (by default, an attack with a
+success rate) and `reference` (by default, the aggregator is `oracle`).
+
+Rules are compared on the tasks and seeds that all of them finished. A diverged cell ranks last and counts as 1/C in
+a mean of accuracy; means of other metrics leave it out. Every task weighs the same. `margin` is half the width of a
+95% interval over seeds, and NaN with one seed.
+"""
+
+import itertools
+from collections import Counter, defaultdict
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from fljax.errors import InputError, suggest
+from fljax.report.intervals import t_interval
+from fljax.report.pairing import Paired, flag, pair, scores, shared_runs
+
+STATUSES = ("done", "diverged", "failed", "incomplete")
+_RULE = ["attack", "aggregator"]
+_RANK_COLUMNS = ["aggregator", "rank", "wins", "tasks", "diverged"]
+
+
+def _groups(cells: pd.DataFrame, keys: list[str]) -> dict[tuple[Any, ...], list[int]]:
+    groups = defaultdict(list)
+    for row, key in enumerate(zip(*(cells[name].tolist() for name in keys), strict=True)):
+        groups[key].append(row)
+    return groups
+
+
+def _count(status: np.ndarray) -> list[int]:
+    counts = Counter(status)
+    return [counts[name] for name in STATUSES]
+
+
+def task_means(cells: pd.DataFrame, metric: str = "accuracy") -> pd.DataFrame:
+    """Each task, condition and rule over all of its own finished seeds, with Student's t interval."""
+    keys = ["dataset", "model", *_RULE]
+    values, status = scores(cells, metric), cells["status"].to_numpy()
+    rows = [(*key, *t_interval(values[at]), *_count(status[at])) for key, at in _groups(cells, keys).items()]
+    return pd.DataFrame(rows, columns=[*keys, "mean", "margin", *STATUSES])
+
+
+def macro_means(cells: pd.DataFrame, metric: str = "accuracy") -> pd.DataFrame:
+    """By condition and rule: the mean over tasks of the means over seeds, and `sd`, their sample deviation.
+
+    `runs` counts the tasks and seeds compared, and `dropped` the rule's finished cells that were left out because
+    another rule lacks them. The last four columns count all of the rule's cells by status.
+    """
+    conditions, status, rows = pair(cells, metric), cells["status"].to_numpy(), []
+    for (attack, rule), at in _groups(cells, _RULE).items():
+        counts, paired = _count(status[at]), conditions.get(attack)
+        mean, margin, spread, tasks, runs = np.nan, np.nan, np.nan, 0, 0
+        if paired and rule in paired.rules:
+            values = paired.values[:, paired.rules.index(rule)]
+            mean, margin = paired.estimate(values)
+            measured = paired.by_task(~np.isnan(values))
+            means = paired.by_task(np.nan_to_num(values))[measured > 0] / measured[measured > 0]
+            spread, tasks, runs = means.std(ddof=1) if len(means) > 1 else np.nan, len(means), len(values)
+        rows.append((attack, rule, mean, margin, spread, tasks, runs, counts[0] + counts[1] - runs, *counts))
+    return pd.DataFrame(rows, columns=[*_RULE, "mean", "margin", "sd", "tasks", "runs", "dropped", *STATUSES])
+
+
+def _ranks(merit: np.ndarray) -> np.ndarray:
+    """Ranks along the last axis: 1 is the best, and ties share."""
+    own, others = merit[..., :, None], merit[..., None, :]
+    return (others > own).sum(-1) + ((others == own).sum(-1) + 1) / 2
+
+
+def _rank_rows(paired: Paired) -> list[tuple[Any, ...]]:
+    rivals = paired.competitors()
+    if not rivals.rules or not rivals.runs:
+        return []
+    merit = rivals.task_merit
+    best = (merit == merit.max(1, keepdims=True)) & np.isfinite(merit)
+    wins = (best / np.maximum(best.sum(1, keepdims=True), 1)).sum(0)
+    ranks = rivals.by_task(_ranks(rivals.merit)).mean(0)
+    return list(zip(rivals.rules, ranks, wins, itertools.repeat(len(merit)), rivals.diverged.sum(0), strict=False))
+
+
+def mean_ranks(cells: pd.DataFrame, metric: str = "accuracy") -> pd.DataFrame:
+    """By condition and rule: the rank within a task and seed, averaged over seeds and then tasks, and the tasks won.
+
+    Ties share a rank. The best mean over seeds wins a task, and a tie splits the win. Reference rules are not ranked.
+    """
+    rows = [(attack, *row) for attack, paired in pair(cells, metric).items() for row in _rank_rows(paired)]
+    return pd.DataFrame(rows, columns=["attack", *_RANK_COLUMNS])
+
+
+def _ranks_of_parts(cells: pd.DataFrame, by: str, *, keep: bool) -> pd.DataFrame:
+    if by not in ("dataset", "model"):
+        raise InputError(f"Tasks cannot be grouped by '{by}'. Choose from: dataset, model.")
+    place, rows = ["dataset", "model"].index(by), []
+    for attack, paired in pair(cells).items():
+        for value in cells[by].unique():
+            part = paired.only([run for run in paired.runs if (run[place] == value) == keep], paired.rules)
+            rows += [(attack, value, *row) for row in _rank_rows(part)]
+    return pd.DataFrame(rows, columns=["attack", by if keep else "without", *_RANK_COLUMNS])
+
+
+def ranks_by(cells: pd.DataFrame, by: Literal["dataset", "model"]) -> pd.DataFrame:
+    """`mean_ranks` of accuracy within each dataset, or within each architecture."""
+    return _ranks_of_parts(cells, by, keep=True)
+
+
+def leave_one_out(cells: pd.DataFrame, by: Literal["dataset", "model"]) -> pd.DataFrame:
+    """`mean_ranks` of accuracy `without` each dataset, or each architecture, in turn."""
+    return _ranks_of_parts(cells, by, keep=False)
+
+
+def attack_change(cells: pd.DataFrame) -> pd.DataFrame:
+    """Accuracy under attack minus accuracy when clean, matched by rule, task and seed, as a macro mean."""
+    conditions, rows = pair(cells), []
+    clean = [attack for attack in cells["attack"][flag(cells, "clean")].unique() if attack in conditions]
+    for attack in [attack for attack in conditions if clean and attack not in clean]:
+        both = [conditions[attack], conditions[clean[0]]]
+        runs, rules = shared_runs(both), [rule for rule in both[0].rules if rule in both[1].rules]
+        attacked, baseline = (paired.only(runs, rules) for paired in both)
+        change, diverged = attacked.values - baseline.values, attacked.diverged.sum(0) + baseline.diverged.sum(0)
+        rows += [(attack, r, *attacked.estimate(change[:, i]), len(runs), diverged[i]) for i, r in enumerate(rules)]
+    return pd.DataFrame(rows, columns=[*_RULE, "mean", "margin", "runs", "diverged"])
+
+
+def pairwise(cells: pd.DataFrame, versus: str | None = None) -> pd.DataFrame:
+    """Accuracy of each rule minus that of each `other` rule, or of the rule `versus`, with seeds paired.
+
+    `wins`, `ties` and `losses` count tasks. `probability` is the chance that the rule beats the other on a task and
+    seed drawn from the study; a tie counts as a half. A reference rule takes part only as `versus`.
+    """
+    if versus is not None:
+        require_rule(cells, versus)
+    rows = []
+    for attack, paired in pair(cells).items():
+        merit, task_merit = paired.merit, paired.task_merit
+        rivals = [index for index, line in enumerate(paired.reference) if not line]
+        others = rivals if versus is None else [index for index, rule in enumerate(paired.rules) if rule == versus]
+        for a, b in [(a, b) for a in rivals for b in others if a != b]:
+            difference = paired.estimate(paired.values[:, a] - paired.values[:, b])
+            record = [beats(task_merit[:, a], task_merit[:, b]).sum() for beats in (np.greater, np.equal, np.less)]
+            chance = paired.by_task((merit[:, a] > merit[:, b]) + (merit[:, a] == merit[:, b]) / 2).mean()
+            diverged = paired.diverged[:, [a, b]].sum()
+            rows.append((attack, paired.rules[a], paired.rules[b], *difference, *record, chance, diverged))
+    return pd.DataFrame(
+        rows, columns=[*_RULE, "other", "mean", "margin", "wins", "ties", "losses", "probability", "diverged"]
+    )
+
+
+def require_rule(cells: pd.DataFrame, rule: str) -> None:
+    rules = cells["aggregator"].unique().tolist()
+    if rule not in rules:
+        raise InputError(f"--versus: the study has no aggregator '{rule}'. {suggest(rule, rules)}")
+
+
+def worst_case(cells: pd.DataFrame) -> pd.DataFrame:
+    """Each rule's accuracy under the attack that hurts it most on each task, as a macro mean; the best rule first.
+
+    `attack` is the one that is worst on most tasks. Only tasks and seeds finished under every attack count. A rule
+    that lacks one of the `attacks` has no `rank`, and nor has a reference rule.
+    """
+    attacked = pair(cells[~flag(cells, "clean")])
+    runs, rows = shared_runs(list(attacked.values())) if attacked else [], []
+    for rule in cells["aggregator"].unique() if runs else []:
+        met = {attack: paired.only(runs, [rule]) for attack, paired in attacked.items() if rule in paired.rules}
+        if not met:
+            continue
+        first = next(iter(met.values()))
+        values = np.hstack([paired.values for paired in met.values()])
+        diverged = np.hstack([paired.diverged for paired in met.values()])
+        worst = first.by_task(values).argmin(1)
+        chosen = np.arange(len(runs)), worst[first.task]
+        mean, margin = first.estimate(values[chosen])
+        merit = -np.inf if diverged[chosen].all() else round(mean, 12)
+        ranked = len(met) == len(attacked) and not first.reference[0]
+        attack = list(met)[np.bincount(worst).argmax()]
+        rows.append((rule, merit if ranked else np.nan, mean, margin, attack, len(met), len(runs), diverged.sum()))
+    table = pd.DataFrame(
+        rows, columns=["aggregator", "rank", "mean", "margin", "attack", "attacks", "runs", "diverged"]
+    )
+    table["rank"] = table["rank"].astype(float).rank(ascending=False)
+    return table.sort_values("rank", kind="stable", ignore_index=True)
+
+
+def beside_accuracy(cells: pd.DataFrame, metrics: tuple[str, ...] = ("ece", "worst_client_accuracy")) -> pd.DataFrame:
+    """Macro means of accuracy and of other metrics side by side, each followed by its `_margin`."""
+    table = macro_means(cells)[[*_RULE, "dropped", *STATUSES]]
+    for metric in ("accuracy", *metrics):
+        table[[metric, f"{metric}_margin"]] = macro_means(cells, metric)[["mean", "margin"]]
+    return table
+
+
+def backdoor_defences(cells: pd.DataFrame) -> pd.DataFrame:
+    """Under each backdoor attack: accuracy, ASR and TTLR, the rule's clean baseline, and its mean `rank` by ASR.
+
+    A diverged cell has no success rate and ranks last. Where only TTLR was measured, the rank is `ranked_by` that.
+    """
+    clean, backdoor = cells[flag(cells, "clean")], cells[flag(cells, "backdoor")]
+    table = beside_accuracy(backdoor, ("asr", "ttlr"))
+    for metric in ("asr", "ttlr"):
+        baseline = macro_means(clean, metric).drop_duplicates("aggregator").set_index("aggregator")["mean"]
+        table[f"clean_{metric}"] = table["aggregator"].map(baseline)
+    metric = success_metric(backdoor)
+    ranks = mean_ranks(backdoor, metric).set_index(_RULE)["rank"].to_dict()
+    table["rank"] = [ranks.get(key, np.nan) for key in zip(table["attack"], table["aggregator"], strict=True)]
+    table = table.assign(ranked_by=metric, order=pd.factorize(table["attack"])[0])
+    return table.sort_values(["order", "rank"], ignore_index=True).drop(columns="order")
+
+
+def success_metric(cells: pd.DataFrame) -> str:
+    return "ttlr" if cells["asr"].isna().all() and cells["ttlr"].notna().any() else "asr"

@@ -1,0 +1,57 @@
+"""The headline table, for a terminal, a notebook and the top of the page."""
+
+from typing import Any
+
+import pandas as pd
+
+from fljax.report import wording
+from fljax.report.faceting import facets
+from fljax.report.inputs import StudyData
+from fljax.report.statistics import macro_means, success_metric
+
+
+def headline(data: StudyData) -> list[tuple[str, pd.DataFrame]]:
+    """A caption and a table of text for each facet: a row per aggregator (the index) and a column per attack.
+
+    Entries are final accuracy in percent, with a 95% interval when there are several seeds. Each backdoor attack adds
+    a column for its success rate.
+    """
+    tables = []
+    for facet in facets(data) if len(data.cells) else []:
+        table, caption = headline_table(facet.cells), describe(facet.cells)
+        caption += wording.legend(table.to_numpy().ravel())
+        tables.append((f"{facet.name}. {caption}" if facet.name else caption, table))
+    return tables
+
+
+def mean_entry(row: Any) -> str:
+    entry = wording.marked(wording.percent(row.mean, row.margin), row)
+    return "unpaired" if entry == wording.NOTHING and row.dropped else entry
+
+
+def headline_table(cells: pd.DataFrame) -> pd.DataFrame:
+    rules, backdoor = wording.rule_labels(cells), cells[cells["backdoor"]]
+    table, metric = wording.grid(macro_means(cells), rules, mean_entry), success_metric(backdoor)
+    success = wording.grid(macro_means(backdoor, metric), rules, mean_entry).add_suffix(f" {metric.upper()}")
+    return pd.concat([table, success.reindex(table.index, fill_value=wording.NOTHING)], axis=1)
+
+
+def describe(cells: pd.DataFrame) -> str:
+    """What the headline table of these cells shows."""
+    tasks, means = cells[["dataset", "model"]].drop_duplicates(), macro_means(cells)
+    where = f"of {tasks.iat[0, 1]} on {tasks.iat[0, 0]}" if len(tasks) == 1 else f"averaged over {len(tasks)} tasks"
+    seeds = cells.groupby(["dataset", "model"])["seed"].nunique().max()
+    spread = f"± is a 95% interval over {seeds} seeds."
+    if means["margin"].isna().all():
+        spread = f"{'One seed' if seeds == 1 else 'Too few seeds finished'}: descriptive, with no interval."
+    sentences = [f"Final test accuracy (%) {where}.", spread]
+    if cells["backdoor"].any():
+        metric = success_metric(cells[cells["backdoor"]])
+        sentences.append(f"{metric.upper()} is the backdoor's success (%); lower is better.")
+    if means["diverged"].any():
+        sentences.append("A diverged cell counts as chance accuracy.")
+    if dropped := means["dropped"].sum():
+        sentences.append(
+            f"Left out, because another rule lacks that task and seed: {wording.counted(dropped, 'cell')}."
+        )
+    return " ".join(sentences)
