@@ -1,0 +1,139 @@
+"""Labels and client ids, as people have them, into int32 from 0; and the stratified test split."""
+
+import unicodedata
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fljax.errors import InputError
+
+TEST_SHARE = 0.2
+
+
+def listing(items: Iterable[object], most: int = 10) -> str:
+    """The first few items, for a message."""
+    texts = [str(item) for item in items]
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+
+
+def clean_labels(parts: dict[str, Any], class_names: Sequence[str] | None) -> tuple[list[np.ndarray], tuple[str, ...]]:
+    """The named arrays, the training labels first, as int32 in 0..C-1; and the C class names."""
+    arrays = [_vector(name, _from_one_hot(name, _array(name, part))) for name, part in parts.items()]
+    if len({array.dtype.kind for array in arrays}) > 1:
+        raise InputError(f"of {' and '.join(parts)}, one holds text and the other numbers. Label both alike.")
+    found = _distinct(np.concatenate(arrays))
+    if class_names is None:
+        classes = _classes_found(found, _distinct(arrays[0]))
+        names = tuple(map(str, classes))
+    else:
+        names = tuple(_vector("class_names", _array("class_names", class_names)).astype(str).tolist())
+        classes = _classes_named(found, names)
+    if len(classes) < 2:
+        raise InputError(f"there is only one class ({names[0]}); classification needs two or more.")
+    if list(map(str, classes)) != list(map(str, range(len(classes)))):
+        mapping = listing(f"{label!r} → {index}" for index, label in enumerate(classes))
+        warnings.warn(f"Classes are numbered from 0, also for options such as target_label: {mapping}.", stacklevel=2)
+    return [_positions(array, classes) for array in arrays], names
+
+
+def _classes_found(found: list[Any], trained: list[Any]) -> list[Any]:
+    if isinstance(found[0], int) and found[0] < 0 and found != [-1, 1]:
+        raise InputError(
+            f"the label {found[0]} is negative, which often means 'unlabelled'. Remove those examples, or number the "
+            "classes from 0."
+        )
+    if unseen := sorted(set(found) - set(trained)):
+        raise InputError(
+            f"the test set has labels that the training set lacks: {listing(map(repr, unseen))}. Label both alike, or "
+            "list every class in class_names."
+        )
+    return found
+
+
+def _classes_named(found: list[Any], names: tuple[str, ...]) -> list[Any]:
+    if len(set(names)) < len(names):
+        raise InputError(f"class_names has a name twice: {listing(names)}.")
+    numbers = list(range(len(names)))
+    classes: list[Any] = list(names) if isinstance(found[0], str) else numbers
+    if found == [number + 1 for number in numbers]:
+        return found
+    if unknown := sorted(set(found) - set(classes)):
+        raise InputError(f"the labels {listing(map(repr, unknown))} are not among the classes {listing(classes)}.")
+    return classes
+
+
+def clean_client_ids(client_ids: Any, count: int) -> np.ndarray:
+    """One client number for each of `count` examples, in the order of the given ids."""
+    ids = _vector("client_ids", _array("client_ids", client_ids))
+    if len(ids) != count:
+        raise InputError(f"client_ids has {len(ids):,} entries for {count:,} training images. Give one for each.")
+    return _positions(ids, _distinct(ids))
+
+
+def _array(name: str, values: Any) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+        if array.dtype == object:
+            if any(value is None or value != value for value in array.flat):
+                raise ValueError("some are missing")
+            array = np.asarray(array.tolist())
+        return np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{name} must hold one number or name for each entry: {error}.") from None
+
+
+def _from_one_hot(name: str, array: np.ndarray) -> np.ndarray:
+    if array.ndim != 2 or 1 in array.shape or not array.size:
+        return array
+    if array.dtype.kind not in "biuf" or not (np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all()):
+        raise InputError(
+            f"{name} has shape {array.shape} but is not one-hot. Give one class for each image, not several or "
+            "probabilities."
+        )
+    return array.argmax(axis=1)
+
+
+def _vector(name: str, array: np.ndarray) -> np.ndarray:
+    """A row, a column or a vector as a vector of int64 or of NFC text."""
+    if not array.size or array.ndim not in (1, 2) or array.size not in array.shape:
+        raise InputError(f"{name} has shape {array.shape}, but must be a list with one or more entries.")
+    array = array.reshape(-1)
+    if array.dtype.kind in "UT":
+        return np.array([unicodedata.normalize("NFC", text) for text in array.tolist()])
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold whole numbers or names, not {array.dtype.name}.")
+    with np.errstate(invalid="ignore"):
+        whole = array.astype(np.int64)
+    if (whole != array).any():
+        raise InputError(f"{name} must hold whole numbers or names, but holds {array[whole != array][0]}.")
+    return whole
+
+
+def _distinct(values: np.ndarray) -> list[Any]:
+    """The distinct values in order; names that are all numbers sort as numbers."""
+    distinct = np.unique(values).tolist()
+    return sorted(distinct, key=int) if all(str(value).isdecimal() for value in distinct) else distinct
+
+
+def _positions(values: np.ndarray, distinct: list[Any]) -> np.ndarray:
+    order = np.argsort(distinct)
+    return order[np.searchsorted(distinct, values, sorter=order)].astype(np.int32)
+
+
+def hold_out(labels: np.ndarray) -> np.ndarray:
+    """A mask of a fifth of each class, and at least one of two or more. It is the same for every seed of a study."""
+    rng = np.random.RandomState(0)  # NumPy promises that this generator's stream never changes
+    held = np.zeros(len(labels), bool)
+    for label in np.unique(labels):
+        members = rng.permutation(np.flatnonzero(labels == label))
+        held[members[: min(max(round(TEST_SHARE * len(members)), 1), len(members) - 1)]] = True
+    if not held.any():
+        raise InputError("there is no test set, and no class has two images to make one from. Add images.")
+    warnings.warn(
+        f"There is no test set, so {held.sum():,} of the {len(labels):,} images are held out as one: about "
+        f"{TEST_SHARE:.0%} of each class, the same for every seed.",
+        stacklevel=2,
+    )
+    return held
