@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import Field
 
+from fljax import tree
 from fljax.attacks.base import data_attack
 from fljax.errors import InputError
 from fljax.options import Count, Index
+from fljax.tree import Update
 
 Share = Annotated[float, Field(gt=0, le=1)]
 Space = Literal["pixel", "normalized"]
@@ -93,3 +95,145 @@ def badnets(
         space=space,
     )
     return _poison(images, labels, stamped, count, poison_fraction, target_label)
+
+
+def _bars(images: jax.Array, which: jax.Array, bar_length: int, gap: int, offset: int, value: float) -> jax.Array:
+    """The images with those of the four bars that `which` marks."""
+    height, width = images.shape[1:3]
+    rows, columns = offset + gap + 2, offset + gap + 2 * bar_length
+    if rows > height or columns > width:
+        raise InputError(
+            f"the four bars need {rows}×{columns} pixels, but the images are {height}×{width}. "
+            "Lower bar_length, gap or offset."
+        )
+    bars = np.zeros((4, height, width, 1), bool)
+    for bar in range(4):
+        left = offset + bar % 2 * (bar_length + gap)
+        bars[bar, offset + bar // 2 * (1 + gap), left : left + bar_length] = True
+    return jnp.where(jnp.any(which[:, None, None, None] & bars, axis=0), value, images)
+
+
+def _all_bars(images: jax.Array, *, bar_length: int, gap: int, offset: int, patch_value: float) -> jax.Array:
+    return _bars(images, jnp.ones(4, bool), bar_length, gap, offset, patch_value)
+
+
+@data_attack(trigger=_all_bars)
+def dba(
+    images: jax.Array,
+    labels: jax.Array,
+    *,
+    count: jax.Array,
+    attacker_index: jax.Array,
+    num_classes: int | None = None,
+    poison_fraction: Share = 0.3,
+    target_label: Index = 0,
+    bar_length: Count = 6,
+    gap: Index = 3,
+    offset: Index = 0,
+    patch_value: float = 1.0,
+) -> tuple[jax.Array, jax.Array]:
+    """Distributed backdoor: each attacker plants one quarter of a trigger that is tested whole.
+
+    The trigger is four bars of 1×`bar_length` pixels. Bar j starts at row offset + ⌊j/2⌋·(1 + gap) and column
+    offset + (j mod 2)·(bar_length + gap). Attacker a stamps bar a mod 4 on the examples that `badnets` would poison.
+    This is the multi-shot form; `then: model_replacement` gives the single-shot one.
+
+    Xie, Huang, Chen and Li, "DBA: Distributed Backdoor Attacks against Federated Learning", ICLR 2020.
+
+    >>> images, _ = dba(jnp.zeros((1, 3, 5, 1)), jnp.array([4]), attacker_index=1, bar_length=2, gap=1)
+    >>> images[0, :, :, 0].astype(int).tolist()
+    [[0, 0, 0, 1, 1], [0, 0, 0, 0, 0], [0, 0, 0, 0, 0]]
+    """
+    _check_label("target_label", target_label, num_classes)
+    stamped = _bars(images, jnp.arange(4) == attacker_index % 4, bar_length, gap, offset, patch_value)
+    return _poison(images, labels, stamped, count, poison_fraction, target_label)
+
+
+def _quiet_coordinates(previous_update: Update, *, keep_ratio: float) -> Update:
+    """1 on the ⌊keep_ratio·d⌋ coordinates of smallest magnitude and on those tied with them, and 0 elsewhere."""
+    # Non-negative floats are ordered as their bits are, so 31 counts find the threshold, far faster than a sort.
+    bits = jax.lax.bitcast_convert_type(jnp.abs(tree.ravel(previous_update)).astype(jnp.float32), jnp.int32)
+    wanted = keep_ratio * len(bits) * (1 + 1e-12) // 1
+
+    def set_bit(position: jax.Array, threshold: jax.Array) -> jax.Array:
+        raised = threshold | (jnp.int32(1 << 30) >> position).astype(jnp.int32)
+        return jnp.where(jnp.sum(bits < raised) < wanted, raised, threshold)
+
+    threshold = jax.lax.fori_loop(0, 31, set_bit, jnp.int32(0))
+    return tree.unflattener(jax.tree.map(lambda leaf: leaf[None], previous_update))(bits <= threshold)
+
+
+@data_attack(trigger=_square, gradient_mask=_quiet_coordinates)
+def neurotoxin(
+    images: jax.Array,
+    labels: jax.Array,
+    *,
+    count: jax.Array,
+    pixel_mean: jax.Array,
+    pixel_std: jax.Array,
+    num_classes: int | None = None,
+    keep_ratio: Share = 0.95,
+    poison_fraction: Share = 0.3,
+    target_label: Index = 0,
+    trigger_size: Count = 4,
+    patch_value: float = 1.0,
+    space: Space = "pixel",
+) -> tuple[jax.Array, jax.Array]:
+    """Plant the backdoor of `badnets` in the coordinates that honest training moves least, so that it lasts.
+
+    Each local step may move only the ⌊keep_ratio·d⌋ coordinates of smallest magnitude in the previous round's global
+    update, ranked over the whole model, and those tied with them. In the first round that update is zero, so every
+    coordinate may move.
+
+    Zhang et al., "Neurotoxin: Durable Backdoors in Federated Learning", ICML 2022.
+
+    >>> neurotoxin.mask(jnp.array([0.1, -5.0, 0.3, -0.2]), keep_ratio=0.75).tolist()
+    [1.0, 0.0, 1.0, 1.0]
+    """
+    return badnets(
+        images,
+        labels,
+        count=count,
+        pixel_mean=pixel_mean,
+        pixel_std=pixel_std,
+        num_classes=num_classes,
+        poison_fraction=poison_fraction,
+        target_label=target_label,
+        trigger_size=trigger_size,
+        patch_value=patch_value,
+        space=space,
+    )
+
+
+@data_attack
+def label_flip(
+    images: jax.Array,
+    labels: jax.Array,
+    *,
+    num_classes: int | None = None,
+    mode: Literal["reverse", "directed"] = "reverse",
+    source_label: Index = 1,
+    target_label: Index = 7,
+) -> tuple[jax.Array, jax.Array]:
+    """Train on wrong labels.
+
+    `mode: reverse` turns every label y of C classes into C − 1 − y. `mode: directed` turns `source_label` into
+    `target_label` and leaves the rest.
+
+    The reverse form is that of Fang, Cao, Jia and Gong, USENIX Security 2020, and the directed one that of Wan and
+    Chen, arXiv 2102.05257.
+
+    >>> label_flip(jnp.zeros((3, 8, 8, 1)), jnp.array([0, 1, 9]), num_classes=10)[1].tolist()
+    [9, 8, 0]
+    """
+    if mode == "reverse":
+        if num_classes is None:
+            raise TypeError("label_flip needs num_classes= to reverse labels")
+        if (source_label, target_label) != (1, 7):
+            raise InputError("label_flip: source_label and target_label have no effect without `mode: directed`.")
+        return images, num_classes - 1 - labels
+    _check_label("source_label", source_label, num_classes)
+    _check_label("target_label", target_label, num_classes)
+    if source_label == target_label:
+        raise InputError(f"label_flip: source_label and target_label are both {source_label}. Make them differ.")
+    return images, jnp.where(labels == source_label, target_label, labels)

@@ -1,0 +1,122 @@
+"""Attacks crafted from the honest updates, with no knowledge of the rule.
+
+μ and σ are the coordinate-wise mean and sample deviation of the valid honest updates hᵢ.
+"""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import ndtri
+
+from fljax import tree
+from fljax.attacks.base import attack
+from fljax.attacks.rows import Honest, honest_rows, unit
+from fljax.errors import InputError
+from fljax.options import Index
+
+Perturbation = Literal["std", "unit", "sign"]
+
+
+@attack(flat=True)
+def ipm(updates: jax.Array, *, malicious: jax.Array, tau: float = 2.0) -> jax.Array:
+    """Inner product manipulation: send a negative multiple of the honest mean.
+
+    Sends −τμ, where μ is the honest mean. With a attackers among n, the plain mean reverses once τ > (n − a)/a.
+
+    Xie, Koyejo and Gupta, "Fall of Empires", UAI 2019.
+
+    >>> ipm(jnp.array([[1.0], [3.0], [0.0]]), malicious=jnp.array([False, False, True])).updates.tolist()
+    [[1.0], [3.0], [-4.0]]
+    """
+    return -tau * honest_rows(updates, malicious).mean
+
+
+def _derived_tau(malicious: jax.Array) -> jax.Array:
+    n = len(malicious)
+    if n <= 2:
+        return jnp.zeros(())
+    attackers = jnp.clip(jnp.sum(malicious), 1, n // 2)
+    supporters = n // 2 + 1 - attackers
+    return ndtri((n - attackers - supporters) / (n - attackers))
+
+
+@attack(flat=True)
+def alie(updates: jax.Array, *, malicious: jax.Array, tau: float | Literal["auto"] = 1.5) -> jax.Array:
+    """A little is enough: shift every coordinate by a few honest deviations.
+
+    Sends μ + τσ, where μ and σ are the honest mean and sample deviation. `tau: auto` derives τ from n and the a
+    attackers present: τ = Φ⁻¹((n − a − s)/(n − a)) with s = ⌊n/2⌋ + 1 − a. More than ⌊n/2⌋ attackers count as ⌊n/2⌋,
+    and n ≤ 2 gives 0. The derived value is weak for small n: at n = 10 and a = 2 it is 0, which does no harm.
+
+    Baruch, Baruch and Goldberg, "A Little Is Enough", NeurIPS 2019.
+
+    >>> updates = jnp.array([[1.0], [3.0], [5.0], [0.0]])
+    >>> round(alie(updates, malicious=jnp.arange(4) == 3).updates[3].item(), 3)
+    6.0
+    """
+    honest = honest_rows(updates, malicious)
+    return honest.mean + (_derived_tau(malicious) if isinstance(tau, str) else tau) * honest.std
+
+
+def _direction(honest: Honest, perturbation: Perturbation) -> jax.Array:
+    return -unit({"std": honest.std, "unit": honest.mean, "sign": jnp.sign(honest.mean)}[perturbation])
+
+
+@attack(flat=True)
+def min_max(updates: jax.Array, *, malicious: jax.Array, perturbation: Perturbation = "std") -> jax.Array:
+    """Go as far as possible while no further from any honest update than two of them are from each other.
+
+    Sends m = μ + γp with the largest γ ≥ 0 such that maxᵢ‖m − hᵢ‖ ≤ maxᵢⱼ‖hᵢ − hⱼ‖, over the honest updates hᵢ with
+    mean μ and deviation σ. The direction p is −σ (`std`), −μ (`unit`) or −sign(μ) (`sign`). γ has a closed form.
+
+    Shejwalkar and Houmansadr, "Manipulating the Byzantine", NDSS 2021.
+
+    >>> updates = jnp.array([[1.0], [2.0], [6.0], [0.0]])
+    >>> round(min_max(updates, malicious=jnp.arange(4) == 3).updates[3].item(), 3)
+    1.0
+    """
+    honest = honest_rows(updates, malicious)
+    direction = _direction(honest, perturbation)
+    diameter = jnp.max(honest.squared_distances(), where=honest.mask[:, None] & honest.mask, initial=0)
+    along = tree.dots(honest.centred, direction)
+    # The positive root of ‖γp − (hᵢ − μ)‖² = diameter, for each i.
+    reach = along + jnp.sqrt(jnp.maximum(along**2 - tree.squared_norms(honest.centred) + diameter, 0))
+    gamma = jnp.min(reach, where=honest.mask, initial=jnp.sqrt(diameter))
+    return honest.mean + gamma * direction
+
+
+@attack(flat=True)
+def min_sum(updates: jax.Array, *, malicious: jax.Array, perturbation: Perturbation = "std") -> jax.Array:
+    """Go as far as possible while the squared distances to the honest updates sum to no more than one of theirs.
+
+    Sends m = μ + γp with the largest γ such that Σᵢ‖m − hᵢ‖² ≤ maxⱼ Σᵢ‖hⱼ − hᵢ‖², which gives ‖γp‖ = maxᵢ‖hᵢ − μ‖.
+    The direction p is as in `min_max`. The bound is the paper's; its authors' code takes the smallest honest sum.
+
+    Shejwalkar and Houmansadr, "Manipulating the Byzantine", NDSS 2021.
+
+    >>> updates = jnp.array([[2.0], [3.0], [7.0], [0.0]])
+    >>> round(min_sum(updates, malicious=jnp.arange(4) == 3).updates[3].item(), 3)
+    1.0
+    """
+    honest = honest_rows(updates, malicious)
+    return honest.mean + jnp.max(tree.norms(honest.centred)) * _direction(honest, perturbation)
+
+
+@attack(flat=True)
+def mimic(updates: jax.Array, *, malicious: jax.Array, index: Index = 0) -> jax.Array:
+    """Copy one honest update, so that its client's data counts too much.
+
+    Copies honest update number `index` in the round's order, or the last one in a round with fewer. The paper instead
+    picks the client in a warm-up, along the top direction of variance.
+
+    Karimireddy, He and Jaggi, "Byzantine-Robust Learning on Heterogeneous Datasets via Bucketing", ICLR 2022.
+
+    >>> mimic(jnp.array([[0.0], [1.0], [2.0]]), malicious=jnp.array([True, False, False])).updates.tolist()
+    [[1.0], [1.0], [2.0]]
+    """
+    if index >= len(updates):
+        raise InputError(f"mimic: index is {index}, but a round has {len(updates)} updates. Choose a smaller one.")
+    mask = honest_rows(updates, malicious).mask
+    row = jnp.argmax(jnp.cumsum(mask) >= jnp.minimum(index + 1, jnp.sum(mask)))
+    return jnp.where(mask[row], updates[row], 0)
