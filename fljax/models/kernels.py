@@ -1,0 +1,180 @@
+"""Tuned forms of the operations that XLA runs slowly on a CPU. Images are NHWC and kernels HWIO.
+
+`layers` decides where each is used. Windows are square and padded by (size − 1) // 2 on both sides.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+Tap = tuple[int, int]
+"""A row and a column within a window."""
+
+
+def _sum(terms: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, terms)
+
+
+def _output_side(side: int, size: int, stride: int) -> int:
+    return (side + 2 * ((size - 1) // 2) - size) // stride + 1
+
+
+def _live_taps(side: int, size: int, stride: int) -> list[int]:
+    """The offsets within a window that meet more than padding."""
+    starts = [step * stride - (size - 1) // 2 for step in range(_output_side(side, size, stride))]
+    return [tap for tap in range(size) if any(0 <= start + tap < side for start in starts)]
+
+
+def _windows(x: Array, size: int, stride: int, fill: float) -> dict[Tap, Array]:
+    """For each live tap, in row-major order, the input that it meets at every output position."""
+    batch, height, width, channels = x.shape
+    pad = (size - 1) // 2
+    padded = lax.pad(x, jnp.asarray(fill, x.dtype), [(0, 0, 0), (pad, pad, 0), (pad, pad, 0), (0, 0, 0)])
+    tall, wide = ((_output_side(side, size, stride) - 1) * stride + 1 for side in (height, width))
+    return {
+        (i, j): lax.slice(padded, (0, i, j, 0), (batch, i + tall, j + wide, channels), (1, stride, stride, 1))
+        for i in _live_taps(height, size, stride)
+        for j in _live_taps(width, size, stride)
+    }
+
+
+def _overlap_add(parts: dict[Tap, Array], shape: tuple[int, ...], size: int, stride: int) -> Array:
+    """The transpose of `_windows`. Each of the stride² interleaved grids is summed apart, so no zeros are added."""
+    batch, height, width, channels = shape
+    pad = (size - 1) // 2
+    rows, columns = -(-height // stride), -(-width // stride)
+    like = next(iter(parts.values()))
+    grids: dict[Tap, list[Array]] = {(i, j): [] for i, j in itertools.product(range(stride), repeat=2)}
+    for (i, j), part in parts.items():
+        (down, row), (right, column) = divmod(i - pad, stride), divmod(j - pad, stride)
+        edges = [(down, rows - part.shape[1] - down, 0), (right, columns - part.shape[2] - right, 0)]
+        grids[row, column].append(lax.pad(part, jnp.zeros((), part.dtype), [(0, 0, 0), *edges, (0, 0, 0)]))
+    sums = {
+        grid: _sum(terms) if terms else jnp.zeros_like(like, shape=(batch, rows, columns, channels))
+        for grid, terms in grids.items()
+    }
+    woven = jnp.stack([jnp.stack([sums[i, j] for j in range(stride)], 3) for i in range(stride)], 2)
+    return woven.reshape(batch, rows * stride, columns * stride, channels)[:, :height, :width]
+
+
+def max_pool(x: Array, size: int) -> Array:
+    """Max-pool with stride 2. It stores the arg-max as int8, and the first maximum of a window gets the gradient."""
+    shape = batch, height, width, channels = x.shape
+    taps = list(itertools.product(_live_taps(height, size, 2), _live_taps(width, size, 2)))
+
+    @jax.custom_vjp
+    def pool(x: Array) -> Array:
+        return functools.reduce(lax.max, _windows(x, size, 2, -jnp.inf).values())
+
+    def forward(x: Array) -> tuple[Array, Array]:
+        best, *others = _windows(x, size, 2, -jnp.inf).values()
+        winner = jnp.zeros_like(best, jnp.int8)
+        for index, other in enumerate(others, 1):
+            winner, best = jnp.where(other > best, jnp.int8(index), winner), lax.max(best, other)
+        return best, winner
+
+    def backward(winner: Array, g: Array) -> tuple[Array]:
+        if size > 2:
+            parts = {tap: jnp.where(winner == index, g, 0) for index, tap in enumerate(taps)}
+            return (_overlap_add(parts, shape, size, 2),)
+        places = jnp.arange(4, dtype=jnp.int8).reshape(2, 1, 2, 1)
+        spread = jnp.where(winner[:, :, None, :, None] == places, g[:, :, None, :, None], 0)
+        even = spread.reshape(batch, height // 2 * 2, width // 2 * 2, channels)
+        return (jnp.pad(even, [(0, 0), (0, height % 2), (0, width % 2), (0, 0)]),)
+
+    pool.defvjp(forward, backward)
+    return pool(x)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def depthwise_conv(x: Array, kernel: Array, stride: int) -> Array:
+    """A depthwise convolution as shifted multiplications, summed in float32."""
+    windows = _windows(x.astype(jnp.float32), len(kernel), stride, 0)
+    return _sum(window * kernel[i, j, 0] for (i, j), window in windows.items()).astype(x.dtype)
+
+
+def _depthwise_forward(x: Array, kernel: Array, stride: int) -> tuple[Array, tuple[Array, Array]]:
+    return depthwise_conv(x, kernel, stride), (x, kernel)
+
+
+def _depthwise_backward(stride: int, saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
+    x, kernel = saved
+    size, g = len(kernel), g.astype(jnp.float32)
+    windows = _windows(x.astype(jnp.float32), size, stride, 0)
+    dx = _overlap_add({(i, j): g * kernel[i, j, 0] for i, j in windows}, x.shape, size, stride)
+    unused = jnp.zeros_like(g, shape=g.shape[-1:])
+    taps = [(i, j) for i in range(size) for j in range(size)]
+    dkernel = jnp.stack([_channel_sum(windows[tap] * g) if tap in windows else unused for tap in taps])
+    return dx.astype(x.dtype), dkernel.reshape(kernel.shape).astype(kernel.dtype)
+
+
+depthwise_conv.defvjp(_depthwise_forward, _depthwise_backward)
+
+
+def pointwise_conv(x: Array, kernel: Array, stride: int) -> Array:
+    """A 1×1 convolution as one matrix product."""
+    if stride > 1:
+        x = lax.slice(x, (0, 0, 0, 0), x.shape, (1, stride, stride, 1))
+    product = lax.dot(x.reshape(-1, x.shape[-1]), kernel.reshape(kernel.shape[2:]))
+    return product.reshape(*x.shape[:-1], -1)
+
+
+def tiny_map_conv(x: Array, kernel: Array, stride: int) -> Array:
+    """A convolution on a map of at most 2×2, which every window covers: a matrix product for each output position."""
+    batch, height, width, _ = x.shape
+    centre, flat = len(kernel) // 2, x.reshape(batch, -1)
+    tops, lefts = ([centre - position for position in range(0, side, stride)] for side in (height, width))
+    outputs = [flat @ kernel[i : i + height, j : j + width].reshape(flat.shape[1], -1) for i in tops for j in lefts]
+    return jnp.stack(outputs, 1).reshape(batch, len(tops), len(lefts), -1)
+
+
+def _channel_sum(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1]).sum(0)
+
+
+def _real(x: Array, mask: Array | None) -> Array:
+    """Float32 values, with zeros for filler examples."""
+    x = x.astype(jnp.float32)
+    return x if mask is None else jnp.where(mask[:, None, None, None], x, 0)
+
+
+def real_count(x: Array, mask: Array | None) -> Array:
+    """How many values of each channel belong to real examples."""
+    examples = jnp.float32(len(x)) if mask is None else mask.sum(dtype=jnp.float32)
+    return examples * (x.shape[1] * x.shape[2])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def batch_norm(x: Array, scale: Array, bias: Array, mask: Array | None, eps: float) -> tuple[Array, Array, Array]:
+    """The normalised batch, and the mean and biased variance of its real examples, which carry no gradient.
+
+    The variance is taken about the mean, since E[x²] − E[x]² cancels in float32. Filler examples come out as zeros:
+    scaled by the statistics of a few real examples, they could otherwise grow from layer to layer until they overflow.
+    """
+    count = jnp.maximum(real_count(x, mask), 1)
+    mean = _channel_sum(_real(x, mask)) / count
+    variance = _channel_sum(jnp.square(_real(x - mean, mask))) / count
+    y = (x - mean) * (scale * lax.rsqrt(variance + eps)) + bias
+    return _real(y, mask).astype(x.dtype), mean, variance
+
+
+def _batch_norm_forward(x: Array, scale: Array, bias: Array, mask: Array | None, eps: float) -> tuple[tuple, tuple]:
+    y, mean, variance = batch_norm(x, scale, bias, mask, eps)
+    return (y, mean, variance), (x, scale, mask, mean, lax.rsqrt(variance + eps))
+
+
+def _batch_norm_backward(eps: float, saved: tuple, cotangents: tuple) -> tuple[Array, Array, Array, None]:
+    x, scale, mask, mean, inverse = saved
+    count = jnp.maximum(real_count(x, mask), 1)
+    g, centred = _real(cotangents[0], mask), _real(x - mean, mask)
+    dbias, dscale = _channel_sum(g), _channel_sum(g * centred) * inverse
+    dx = (g - dbias / count - centred * (dscale * inverse / count)) * (scale * inverse)
+    return _real(dx, mask).astype(x.dtype), dscale, dbias, None
+
+
+batch_norm.defvjp(_batch_norm_forward, _batch_norm_backward)
