@@ -24,6 +24,7 @@ class Component:
         aliases: Other names for it.
         revision: Raised when a fix changes the function's results, so that stored cells are not reused.
         version: Identifies the code of a live function. Without one, its cells are never reused.
+        exempt: Properties of `fljax check` that the function is not meant to have, each with the reason.
     """
 
     kind: ClassVar[str]
@@ -42,6 +43,7 @@ class Component:
         aliases: Iterable[str] = (),
         revision: int = 1,
         version: str | int | None = None,
+        exempt: Mapping[str, str] | None = None,
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.fn = fn
@@ -49,6 +51,7 @@ class Component:
         self.aliases = tuple(aliases)
         self.revision = revision
         self.version = version
+        self.exempt = dict(exempt or {})
         self.module: str = getattr(fn, "__module__", None) or ""
         self.options: dict[str, Option] = {}
         self.needs: set[str] = set()

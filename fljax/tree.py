@@ -75,6 +75,7 @@ def safe_sqrt(x: jax.Array) -> jax.Array:
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
 
 
+@jax.jit
 def norms(updates: Updates) -> jax.Array:
     """Each row's Euclidean norm, `(n,)`."""
     return safe_sqrt(squared_norms(updates))
@@ -106,11 +107,13 @@ def where(rows: jax.Array, chosen: Any, otherwise: Updates) -> Updates:
     return jax.tree.map(lambda a, b: jnp.where(_column(rows, b), jnp.asarray(a, b.dtype), b), chosen, otherwise)
 
 
+@jax.jit
 def keep(updates: Updates, rows: jax.Array) -> Updates:
     """The marked rows, and zeros in place of the rest, whatever they held."""
     return jax.tree.map(lambda leaf: jnp.where(_column(rows, leaf), leaf, 0), updates)
 
 
+@jax.jit
 def valid_rows(updates: Updates) -> jax.Array:
     """Which rows are finite and no longer than `MAX_NORM`."""
     return squared_norms(updates) <= MAX_NORM**2

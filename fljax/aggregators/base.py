@@ -1,5 +1,6 @@
 """What an aggregator or a pre-aggregator is: its decorator, its result, and what happens around each call."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, overload
 
@@ -61,6 +62,18 @@ class Rule(Component):
             raise InputError(f"{self}: f must be a whole number from 0 up, static under jit, not {f!r}.")
         requirements.enforce(repr(self), self.requires, n, f, options)
 
+    def _population(self, given: Mapping[str, Any]) -> dict[str, int]:
+        """`num_clients` for a first call that gives only `client_ids`. Refuses ids that an index would misread."""
+        missing = "num_clients" not in given and given.get("state") is None
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given["client_ids"])):
+            if missing:
+                raise TypeError(f"{self} needs num_clients= when client_ids are traced")
+            return {}
+        ids = np.asarray(given["client_ids"])
+        if ids.min() < 0 or ids.max() >= given.get("num_clients", np.inf):
+            raise InputError(f"{self}: client_ids must lie between 0 and num_clients - 1, but are {ids.tolist()}.")
+        return {"num_clients": int(ids.max()) + 1} if missing else {}
+
     def _prepare(self, updates: Updates, given: Mapping[str, Any]) -> tuple[Updates, dict[str, Any], dict[str, Any]]:
         """The rows as the function sees them, the supplied values with their defaults, and the options."""
         supplied, options = self.split(given)
@@ -70,10 +83,8 @@ class Rule(Component):
                 supplied[name] = jnp.asarray(supplied[name])
                 if supplied[name].shape != (n,):
                     raise ValueError(f"{self}: {name} has shape {supplied[name].shape}, but there are {n} updates")
-        if "client_ids" in supplied and "num_clients" in self.needs - supplied.keys() and given.get("state") is None:
-            if isinstance(supplied["client_ids"], jax.core.Tracer):
-                raise TypeError(f"{self} needs num_clients= when client_ids are traced")
-            supplied["num_clients"] = int(np.max(given["client_ids"])) + 1
+        if "client_ids" in supplied and "num_clients" in self.needs:
+            supplied.update(self._population(given))
         valid = tree.valid_rows(updates) & supplied.get("valid", True)
         supplied = {
             "client_ids": jnp.arange(n),
@@ -107,6 +118,12 @@ class Aggregator(Rule):
         self.init = init
         if (init is None) == ("state" in self.needs):
             raise InputError(f"{self}: a stateful rule takes `state` and declares `init=`; this one has only one.")
+        asked_by_init = set(inspect.signature(init).parameters) if init else set()
+        self._only_for_init = (asked_by_init & self.supplied) - self.needs
+        self.needs |= self._only_for_init
+
+    def asked_for(self, supplied: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in super().asked_for(supplied).items() if name not in self._only_for_init}
 
     def initial_state(self, updates: Updates, **given: Any) -> Any:
         """The state before the first round."""
@@ -164,7 +181,7 @@ def aggregator(fn: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
 
     Args:
         fn: Returns an `Aggregate`, or a bare update.
-        **settings: Those of `Component` (`name`, `revision`, `version`), and:
+        **settings: Those of `Component` (`name`, `revision`, `version`, `exempt`), and:
             `requires`, the condition on n and f, such as `"n >= 2f + 3"`;
             `init`, which makes a stateful rule's first state from the updates and the names that it asks for;
             `flat=True`, to be given an `(n, d)` matrix and `(d,)` vectors in place of pytrees.

@@ -1,0 +1,62 @@
+"""Lengths, angles and distances of the rows of an `(n, d)` matrix."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fljax import tree
+
+CPU_BLOCK, ACCELERATOR_BLOCK = 2**17, 2**26
+"""Differences held at once: few enough for a CPU's cache, and many enough to keep an accelerator busy."""
+
+
+def divide(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
+    """The quotient, which is 0, with a finite gradient, where the denominator is not positive."""
+    positive = denominator > 0
+    return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), 0)
+
+
+@jax.jit
+def squared_distances(x: jax.Array) -> jax.Array:
+    """The `(n, n)` squared distances, exactly symmetric. They serve to select rows, and carry no gradient.
+
+    They come from differences, since ‖a‖² + ‖b‖² − 2a·b loses close pairs in float32.
+    """
+    x = jax.lax.stop_gradient(x)
+    n, d = x.shape
+    first, second = np.triu_indices(n, 1)
+    budget = CPU_BLOCK if jax.default_backend() == "cpu" else ACCELERATOR_BLOCK
+    width = max(budget // max(len(first), 1) // 64, 1) * 64
+
+    def of_pairs(block: jax.Array) -> jax.Array:
+        return jnp.sum(jnp.square(block[first] - block[second]), axis=1)
+
+    def add_block(i: jax.Array, total: jax.Array) -> jax.Array:
+        return total + of_pairs(jax.lax.dynamic_slice_in_dim(x, i * width, width, axis=1))
+
+    total = of_pairs(x[:, d - d % width :])
+    if d >= width:
+        total = jax.lax.fori_loop(0, d // width, add_block, total)
+    upper = jnp.zeros((n, n), x.dtype).at[first, second].set(total)
+    return upper + upper.T
+
+
+@jax.jit
+def cosine_distances(x: jax.Array) -> jax.Array:
+    """1 − cos between rows, as ½‖u − v‖² on unit vectors. A zero row has cosine 0 with every row."""
+    lengths = tree.norms(x)
+    distances = squared_distances(divide(x, lengths[:, None])) / 2
+    return jnp.where((lengths > 0) & (lengths[:, None] > 0), distances, 1)
+
+
+@jax.jit
+def cosines(x: jax.Array, direction: jax.Array) -> jax.Array:
+    """Each row's cosine with one vector. It is 0 where either is zero, and where the vector is not valid."""
+    direction = tree.keep(direction[None], tree.valid_rows(direction[None]))
+    return divide(tree.dots(x, divide(direction, tree.norms(direction))[0]), tree.norms(x))
+
+
+def clip_factors(lengths: jax.Array, limit: jax.Array | float) -> jax.Array:
+    """min(1, limit / length), which is 1 for a zero row."""
+    long = lengths > limit
+    return jnp.where(long, limit / jnp.where(long, lengths, 1), 1)

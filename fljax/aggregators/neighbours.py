@@ -1,0 +1,122 @@
+"""Rules that trust the updates which lie close to others."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from fljax import tree
+from fljax.aggregators.base import Aggregate, aggregator
+from fljax.aggregators.geometry import squared_distances
+from fljax.aggregators.sorting import mean_around_median
+from fljax.aggregators.weighting import average, lowest, normalise
+from fljax.options import Count, Index
+
+
+@jax.jit
+def krum_scores(distances: jax.Array, valid: jax.Array, neighbours: int | jax.Array) -> jax.Array:
+    """Each valid row's summed squared distances to its nearest valid other rows; infinite for the rest."""
+    others = valid & ~jnp.eye(len(valid), dtype=bool)
+    ordered = jnp.sort(jnp.where(others, distances, jnp.inf), axis=1)
+    counted = (jnp.arange(len(valid)) < neighbours) & jnp.isfinite(ordered)
+    return jnp.where(valid, jnp.sum(jnp.where(counted, ordered, 0), axis=1), jnp.inf)
+
+
+@aggregator(flat=True, requires="n >= 2f + 3")
+def krum(updates: jax.Array, *, f: int, valid: jax.Array) -> Aggregate:
+    """The one update that lies closest to its n − f − 2 nearest neighbours.
+
+    An update's score is the sum of its squared distances to those neighbours, itself not among them. The least score
+    wins, and ties go to the lowest client index. Needs n ≥ 2f + 3.
+
+    Reference: Blanchard et al., NeurIPS 2017.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> krum(jnp.array([[0.0], [5.0], [6.0], [10.0], [14.0], [15.0]]), f=1).update.tolist()
+        [5.0]
+    """
+    scores = krum_scores(squared_distances(updates), valid, len(updates) - f - 2)
+    return Aggregate(updates[jnp.argmin(scores)], normalise(lowest(scores, 1, valid)))
+
+
+@aggregator(flat=True, requires=("n >= 2f + 3", "m <= n"))
+def multi_krum(updates: jax.Array, *, f: int, valid: jax.Array, m: Count | None = None) -> Aggregate:
+    """Mean of the m updates of least Krum score.
+
+    The updates are scored once, and the mean is unweighted. Needs n ≥ 2f + 3.
+
+    Reference: Blanchard et al., NeurIPS 2017.
+
+    Args:
+        m: How many updates to average; n − f by default.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> multi_krum(jnp.array([[1.0], [2.0], [3.0], [4.0], [100.0]]), f=1).update.tolist()
+        [2.5]
+    """
+    n = len(updates)
+    scores = krum_scores(squared_distances(updates), valid, n - f - 2)
+    return average(updates, lowest(scores, n - f if m is None else m, valid))
+
+
+@aggregator(flat=True, requires="n >= 4f + 3")
+def bulyan(updates: jax.Array, *, f: int, valid: jax.Array) -> jax.Array:
+    """Repeated Krum, then a mean around the median of each coordinate.
+
+    Krum picks n − 2f updates, one at a time, each among the r that are left and by max(1, r − f − 2) neighbours. In
+    each coordinate the n − 4f picked values nearest their median are averaged. For f ≤ 2 the last picks tie exactly
+    and go to the lowest client index, so that the order of the clients matters. Needs n ≥ 4f + 3.
+
+    Reference: El Mhamdi, Guerraoui and Rouault, ICML 2018.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> updates = jnp.array([[1.0], [2.0], [3.0], [4.0], [5.0], [50.0], [100.0]])
+        >>> round(bulyan(updates, f=1).update.item(), 3)
+        3.0
+    """
+    picked = _pick_in_turn(squared_distances(updates), valid, f)
+    return mean_around_median(updates[picked], valid[picked], len(updates) - 4 * f)
+
+
+@functools.partial(jax.jit, static_argnames="f")
+def _pick_in_turn(distances: jax.Array, valid: jax.Array, f: int) -> jax.Array:
+    """The indices of the n − 2f rows that repeated Krum picks, in rising order. Invalid rows fill up a short list."""
+    n = len(valid)
+
+    def pick(turn: jax.Array, left: jax.Array) -> jax.Array:
+        scores = krum_scores(distances, left, jnp.maximum(1, n - turn - f - 2))
+        return left.at[jnp.argmin(scores)].set(False)
+
+    left = jax.lax.fori_loop(0, n - 2 * f, pick, valid)
+    return jnp.argsort(left | ~valid, stable=True)[: n - 2 * f]
+
+
+@aggregator(
+    flat=True,
+    requires=("n > 2f", "index < n"),
+    exempt={"client order": "The pivot is named by its position among the updates."},
+)
+def monna(updates: jax.Array, *, f: int, valid: jax.Array, index: Index = 0) -> Aggregate:
+    """Mean of the n − f updates nearest to a trusted one, itself included.
+
+    The guarantee holds only if that pivot is honest. An invalid pivot counts as zero. Needs n > 2f.
+
+    Reference: Farhadkhani et al., ICML 2023.
+
+    Args:
+        index: The pivot's position among the round's updates.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> monna(jnp.array([[1.0], [100.0], [2.0]]), f=1).update.tolist()
+        [1.5]
+    """
+    return average(updates, lowest(_distances_from(updates, index), len(updates) - f, valid))
+
+
+@jax.jit
+def _distances_from(updates: jax.Array, index: int) -> jax.Array:
+    return tree.squared_norms(updates - updates[index])

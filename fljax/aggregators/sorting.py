@@ -1,0 +1,58 @@
+"""Order statistics of each column of an `(n, d)` matrix."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+
+NETWORK_LIMIT = 32
+"""The most rows that an unrolled network sorts. Its compile time grows as n log² n."""
+
+
+def _comparators(n: int) -> Iterator[tuple[int, int]]:
+    """Batcher's merge exchange network for any n (Knuth, algorithm 5.2.2M)."""
+    powers = [1 << bit for bit in reversed(range((n - 1).bit_length()))]
+    for p in powers:
+        for gap, side in [(p, 0), *((q - p, p) for q in powers if q > p)]:
+            yield from ((i, i + gap) for i in range(n - gap) if i & p == side)
+
+
+def _middle_mean(x: jax.Array, low: int, high: int) -> jax.Array:
+    """The mean of each column's sorted values from `low` up to, but without, `high`."""
+    if len(x) > NETWORK_LIMIT:
+        return jnp.mean(jnp.sort(x, axis=0, stable=False)[low:high], axis=0)
+    rows = list(x)
+    for i, j in _comparators(len(rows)):
+        rows[i], rows[j] = jnp.minimum(rows[i], rows[j]), jnp.maximum(rows[i], rows[j])
+    return functools.reduce(jnp.add, rows[low:high]) / (high - low)
+
+
+@functools.partial(jax.jit, static_argnames="trim")
+def column_trimmed_mean(x: jax.Array, trim: int) -> jax.Array:
+    """Each column's mean without its `trim` smallest and `trim` largest values."""
+    return _middle_mean(x, trim, len(x) - trim)
+
+
+@functools.partial(jax.jit, static_argnames="lower")
+def column_median(x: jax.Array, lower: bool = False) -> jax.Array:
+    """Each column's median: for an even count the midpoint, or the lower of the central values."""
+    low = (len(x) - 1) // 2
+    return _middle_mean(x, low, low + 1 if lower else len(x) - low)
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def mean_around_median(x: jax.Array, valid: jax.Array, count: int) -> jax.Array:
+    """Each column's mean over the `count` valid values nearest its median. Ties go to the first row."""
+    fixed = jax.lax.stop_gradient(x)
+    gaps = jnp.where(valid[:, None], jnp.abs(fixed - column_median(fixed)), jnp.inf)
+    radius = _middle_mean(gaps, count - 1, count)
+
+    def add(carry: tuple[jax.Array, jax.Array], row: tuple[jax.Array, jax.Array]) -> tuple[tuple[jax.Array, ...], None]:
+        (total, places), (values, gap) = carry, row
+        on_edge = (gap == radius) & (places > 0)
+        return (total + jnp.where((gap < radius) | on_edge, values, 0), places - on_edge), None
+
+    start = jnp.zeros_like(radius), count - jnp.sum(gaps < radius, axis=0)
+    (total, _), _ = jax.lax.scan(add, start, (x, gaps), unroll=len(x) <= NETWORK_LIMIT)  # type: ignore[arg-type]
+    return total / jnp.clip(jnp.sum(valid), 1, count)

@@ -1,0 +1,69 @@
+"""Steps that many rules share: choosing rows, averaging them, and adding noise."""
+
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+
+from fljax import tree
+from fljax.aggregators.base import Aggregate
+from fljax.aggregators.geometry import clip_factors, divide
+from fljax.errors import InputError
+
+
+@jax.jit
+def normalise(shares: jax.Array) -> jax.Array:
+    """Non-negative shares, or a mask, as weights that sum to 1 along the last axis; to 0 if all are zero."""
+    shares = shares * 1.0
+    return divide(shares, jnp.sum(shares, axis=-1, keepdims=True))
+
+
+@jax.jit
+def lowest(scores: jax.Array, count: int | jax.Array, valid: jax.Array) -> jax.Array:
+    """A mask of the `count` valid entries of least score, along the last axis. Ties go to the lowest index."""
+    order = jnp.argsort(jnp.where(valid, jax.lax.stop_gradient(scores), jnp.inf), stable=True)
+    return valid & (jnp.argsort(order) < count)
+
+
+def valid_median(values: jax.Array, valid: jax.Array) -> jax.Array:
+    """The median of the valid entries of a vector; 0 if there is none."""
+    count = jnp.sum(valid)
+    ordered = jnp.sort(jnp.where(valid, values, jnp.inf))
+    return jnp.where(count > 0, (ordered[(count - 1) // 2] + ordered[count // 2]) / 2, 0)
+
+
+@jax.jit
+def average(x: jax.Array, shares: jax.Array) -> Aggregate:
+    """The mean of the rows in proportion to `shares`, which may be a mask."""
+    weights = normalise(shares)
+    return Aggregate(tree.weighted_sum(x, weights), weights)
+
+
+@jax.jit
+def clipped_average(x: jax.Array, chosen: jax.Array, limit: jax.Array | float) -> Aggregate:
+    """The mean of the chosen rows, each cut to length `limit`."""
+    weights = normalise(chosen)
+    return Aggregate(tree.weighted_sum(x, weights * clip_factors(tree.norms(x), limit)), weights)
+
+
+def needed(key: jax.Array | None, reason: str) -> jax.Array:
+    """The key of a rule that is random only under some options."""
+    if key is None:
+        raise TypeError(f"{reason}, so the call needs key=, such as jax.random.key(0)")
+    return key
+
+
+def with_noise(result: Aggregate, key: jax.Array | None, level: float, unit: jax.Array | float = 1.0) -> Aggregate:
+    """The aggregate plus normal noise of deviation `level · unit`. A zero step stays zero."""
+    if not isinstance(level, jax.core.Tracer) and level == 0:
+        return result
+    noise = jax.random.normal(needed(key, "the rule adds noise"), result.update.shape, result.update.dtype)
+    moved = jnp.any(jnp.asarray(result.weights) > 0)
+    return result._replace(update=result.update + jnp.where(moved, level * unit, 0) * noise)
+
+
+def decimal(name: str, value: float) -> Fraction:
+    """An option that decides a count, as the decimal that was written: in binary, 0.29 · 100 is below 29."""
+    if isinstance(value, jax.core.Tracer):
+        raise InputError(f"{name} decides how many values are used, so it must be static under jit.")
+    return Fraction(str(value))
