@@ -1,6 +1,42 @@
 """Statistics, tables, figures and a page, made from stored results. Nothing here trains or imports JAX."""
 
+from fljax.report.audit import attacker_exposure, original_ranks, provenance_ledger
+from fljax.report.faceting import facets
 from fljax.report.inputs import StudyData
+from fljax.report.intervals import bootstrap_interval, t_interval
+from fljax.report.page import write_report
+from fljax.report.statistics import (
+    attack_change,
+    backdoor_defences,
+    beside_accuracy,
+    leave_one_out,
+    macro_means,
+    mean_ranks,
+    pairwise,
+    ranks_by,
+    task_means,
+    worst_case,
+)
 from fljax.report.summary import headline
 
-__all__ = ["StudyData", "headline"]
+__all__ = [
+    "StudyData",
+    "attack_change",
+    "attacker_exposure",
+    "backdoor_defences",
+    "beside_accuracy",
+    "bootstrap_interval",
+    "facets",
+    "headline",
+    "leave_one_out",
+    "macro_means",
+    "mean_ranks",
+    "original_ranks",
+    "pairwise",
+    "provenance_ledger",
+    "ranks_by",
+    "t_interval",
+    "task_means",
+    "worst_case",
+    "write_report",
+]

@@ -30,8 +30,8 @@ def flag(cells: pd.DataFrame, name: str) -> np.ndarray:
 
 def scores(cells: pd.DataFrame, metric: str) -> np.ndarray:
     """What each cell counts as in a mean: its metric if done, 1/C for the accuracy of a diverged cell, else NaN."""
-    if metric not in METRICS:
-        raise InputError(f"There is no metric '{metric}'. {suggest(metric, METRICS)}")
+    if metric not in cells:
+        raise InputError(f"The cells have no metric '{metric}'. {suggest(metric, set(METRICS) & set(cells))}")
     status = cells["status"].to_numpy()
     values = np.where(status == "done", cells[metric].to_numpy(float, na_value=np.nan), np.nan)
     diverged = status == "diverged"

@@ -52,8 +52,9 @@ def macro_means(cells: pd.DataFrame, metric: str = "accuracy") -> pd.DataFrame:
     another rule lacks them. The last four columns count all of the rule's cells by status.
     """
     conditions, status, rows = pair(cells, metric), cells["status"].to_numpy(), []
+    finished = (status == "diverged") | ~np.isnan(scores(cells, metric))
     for (attack, rule), at in _groups(cells, _RULE).items():
-        counts, paired = _count(status[at]), conditions.get(attack)
+        paired = conditions.get(attack)
         mean, margin, spread, tasks, runs = np.nan, np.nan, np.nan, 0, 0
         if paired and rule in paired.rules:
             values = paired.values[:, paired.rules.index(rule)]
@@ -61,7 +62,7 @@ def macro_means(cells: pd.DataFrame, metric: str = "accuracy") -> pd.DataFrame:
             measured = paired.by_task(~np.isnan(values))
             means = paired.by_task(np.nan_to_num(values))[measured > 0] / measured[measured > 0]
             spread, tasks, runs = means.std(ddof=1) if len(means) > 1 else np.nan, len(means), len(values)
-        rows.append((attack, rule, mean, margin, spread, tasks, runs, counts[0] + counts[1] - runs, *counts))
+        rows.append((attack, rule, mean, margin, spread, tasks, runs, finished[at].sum() - runs, *_count(status[at])))
     return pd.DataFrame(rows, columns=[*_RULE, "mean", "margin", "sd", "tasks", "runs", "dropped", *STATUSES])
 
 

@@ -1,0 +1,277 @@
+"""The tables that depend on the cells' final metrics alone, and so survive `export` and `import`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pandas as pd
+
+from fljax.report import statistics, wording
+from fljax.report.faceting import Facet
+from fljax.report.formats import Table
+from fljax.report.summary import headline_table, mean_entry
+from fljax.report.wording import NOTHING, marked, percent
+
+Parts = list[tuple[str, pd.DataFrame]]
+Layout = Callable[[pd.DataFrame, pd.DataFrame], Parts]
+"""From a statistic's numbers and the cells that they came from to the printed parts."""
+Entry = Callable[[Any], str]
+
+
+def faceted(
+    facets: list[Facet], name: str, title: str, statistic: Callable[..., pd.DataFrame], layout: Layout, caption: str
+) -> Table:
+    """A statistic of every facet: one frame of numbers that begins with the axes, and printed parts for each."""
+    numbers, settings, parts = [], [], []
+    for facet in facets:
+        if len(table := statistic(facet.cells)):
+            numbers.append(table)
+            settings += [facet.settings] * len(table)
+            parts += [("; ".join(filter(None, [facet.name, text])), part) for text, part in layout(table, facet.cells)]
+    whole = pd.concat(numbers, ignore_index=True) if numbers else pd.DataFrame()
+    caption += wording.legend(entry for _, part in parts for entry in part.to_numpy().ravel())
+    return Table(name, title, caption, pd.concat([pd.DataFrame(settings, dtype=object), whole], axis=1), parts)
+
+
+def _split(table: pd.DataFrame, by: Sequence[str]) -> Parts:
+    return [(" / ".join(key), part) for key, part in table.groupby(list(by), sort=False)] if by else [("", table)]
+
+
+def as_grid(entry: Entry, across: str = "attack", by: Sequence[str] = ()) -> Layout:
+    """Rules down and `across` across, in one part for each value of `by`."""
+
+    def layout(table: pd.DataFrame, cells: pd.DataFrame) -> Parts:
+        rules = wording.rule_labels(cells)
+        if across == "other":
+            table = table.sort_values("other", key=lambda other: other.map(list(rules).index), kind="stable")
+        return [(text, wording.grid(part, rules, entry, across)) for text, part in _split(table, by)]
+
+    return layout
+
+
+def as_list(entries: dict[str, Entry], by: Sequence[str] = ()) -> Layout:
+    """A row for each of the statistic's rows, in one part for each value of `by`."""
+
+    def layout(table: pd.DataFrame, cells: pd.DataFrame) -> Parts:
+        rules, parts = wording.rule_labels(cells), []
+        for text, part in _split(table, by):
+            rows = [[entry(row) for entry in entries.values()] for row in part.itertuples()]
+            parts.append((text, pd.DataFrame(rows, pd.Index(part["aggregator"].map(rules)), list(entries))))
+        return parts
+
+    return layout
+
+
+def _metric(name: str) -> Entry:
+    return lambda row: marked(percent(getattr(row, name), getattr(row, f"{name}_margin")), row)
+
+
+def _number(value: float, digits: int) -> str:
+    return NOTHING if pd.isna(value) else f"{value:.{digits}f}"
+
+
+def _rank(row: Any) -> str:
+    return marked(_number(row.rank, 2), row)
+
+
+def rank_and_wins(row: Any) -> str:
+    return marked(f"{row.rank:.2f} ({round(row.wins, 2):g} of {row.tasks})", row)
+
+
+def _change(row: Any) -> str:
+    return marked(percent(row.mean, row.margin, signed=True), row)
+
+
+def _record(row: Any) -> str:
+    return f"{row.wins}–{row.ties}–{row.losses}"
+
+
+def _difference(row: Any) -> str:
+    return marked(f"{percent(row.mean, row.margin, signed=True)} ({_record(row)})", row)
+
+
+def _verdict(row: Any) -> str:
+    if pd.isna(row.margin):
+        return "no interval"
+    return "within the seeds' spread" if abs(row.mean) <= row.margin else "better" if row.mean > 0 else "worse"
+
+
+def _spread(row: Any) -> str:
+    return marked(NOTHING if pd.isna(row.mean) else f"{percent(row.mean)} ({percent(row.sd)})", row)
+
+
+def _coverage(row: Any) -> str:
+    counts = [(row.runs, "compared"), (row.dropped, "left out"), (row.failed, "failed"), (row.incomplete, "missing")]
+    text = ", ".join(f"{count} {word}" for count, word in counts if count) or "not measured"
+    return f"{text} †{row.diverged}" if row.diverged else text
+
+
+def _when(test: Callable[[pd.DataFrame], Any], statistic: Callable[..., pd.DataFrame]) -> Callable[..., pd.DataFrame]:
+    """A statistic that is empty for the cells of which it would say nothing."""
+    return lambda cells: statistic(cells) if test(cells) else pd.DataFrame()
+
+
+def _several(*columns: str) -> Callable[[pd.DataFrame], bool]:
+    return lambda cells: len(cells[list(columns)].drop_duplicates()) > 1
+
+
+def accuracy_tables(facets: list[Facet]) -> list[Table]:
+    table, several_tasks = functools.partial(faceted, facets), _several("dataset", "model")
+    return [
+        table(
+            "accuracy",
+            "Final test accuracy",
+            statistics.macro_means,
+            lambda _, cells: [("", headline_table(cells))],
+            "Accuracy in percent after the last round: the mean over seeds, then over tasks. ± is a 95% interval over "
+            "seeds, where there are several. A diverged cell counts as chance accuracy. An ASR or TTLR column is a "
+            "backdoor's success in percent, without diverged cells; lower is better.",
+        ),
+        table(
+            "worst_case",
+            "Worst case over attacks",
+            statistics.worst_case,
+            as_list(
+                {
+                    "rank": lambda row: NOTHING if pd.isna(row.rank) else f"{row.rank:g}",
+                    "accuracy": mean_entry,
+                    "worst attack": lambda row: row.attack,
+                    "attacks met": lambda row: str(row.attacks),
+                }
+            ),
+            "Accuracy in percent under the attack that hurts each rule most on each task, averaged over tasks. The "
+            "attack named is the worst on most tasks. A rule that has not met every attack is not ranked.",
+        ),
+        table(
+            "attack_change",
+            "What each attack costs",
+            statistics.attack_change,
+            as_grid(_change),
+            "Accuracy under attack minus the same rule's clean accuracy on the same task and seed, in points.",
+        ),
+        table(
+            "ranks",
+            "Mean rank and tasks won",
+            _when(_several("aggregator"), statistics.mean_ranks),
+            as_grid(rank_and_wins),
+            "Mean rank by accuracy within a task and seed (1 is best), and in brackets the tasks won. Ties share, and "
+            "a diverged cell ranks last.",
+        ),
+        table(
+            "task_spread",
+            "Spread across tasks",
+            _when(several_tasks, statistics.macro_means),
+            as_grid(_spread),
+            "Macro-mean accuracy in percent, and in brackets the standard deviation of the tasks' means. It shows how "
+            "much the tasks differ, not how certain the mean is.",
+        ),
+    ]
+
+
+def backdoor_tables(facets: list[Facet]) -> list[Table]:
+    entries = {
+        "mean rank": lambda row: _number(row.rank, 2),
+        "accuracy": _metric("accuracy"),
+        "ASR": _metric("asr"),
+        "ASR, clean": lambda row: percent(row.clean_asr),
+        "TTLR": _metric("ttlr"),
+        "TTLR, clean": lambda row: percent(row.clean_ttlr),
+    }
+    caption = (
+        "In percent, ranked by ASR within each task and seed (by TTLR where only that was measured). ASR is the share "
+        "of triggered test images of other classes that get the target label. TTLR counts the target class too, so a "
+        "sound model scores about that class's share. The clean columns apply the default trigger to the rule's model "
+        "trained without an attack. A diverged cell has no success rate and ranks last."
+    )
+    layout = as_list(entries, by=["attack"])
+    return [faceted(facets, "backdoor", "Backdoor defences", statistics.backdoor_defences, layout, caption)]
+
+
+def comparison_tables(facets: list[Facet], versus: str | None) -> list[Table]:
+    table = functools.partial(faceted, facets)
+    record = "wins, ties and losses over tasks"
+    tables = [
+        table(
+            "pairwise",
+            "Pairwise differences",
+            statistics.pairwise,
+            as_grid(_difference, "other", ["attack"]),
+            f"The row's accuracy minus the column's, in points, with seeds paired; in brackets its {record}. The "
+            "intervals are not corrected for the number of comparisons.",
+        ),
+        table(
+            "probability",
+            "Probability that one rule beats another",
+            lambda cells: statistics.pairwise(cells)[["attack", "aggregator", "other", "probability", "diverged"]],
+            as_grid(lambda row: marked(f"{row.probability:.2f}", row), "other", ["attack"]),
+            "The chance that the row's rule is more accurate than the column's on a task and seed drawn from this "
+            "study. A tie counts as a half.",
+        ),
+    ]
+    if versus is None:
+        return tables
+    entries = {
+        "difference": _change,
+        "tasks": _record,
+        "probability": lambda row: f"{row.probability:.2f}",
+        "verdict": _verdict,
+    }
+    against = table(
+        "versus",
+        f"Every rule against {versus}",
+        _when(lambda cells: cells["aggregator"].eq(versus).any(), lambda cells: statistics.pairwise(cells, versus)),
+        as_list(entries, by=["attack"]),
+        f"Each rule's accuracy minus that of {versus}, in points, with seeds paired; its {record}; and the chance that "
+        "it is ahead on one task and seed. The verdict says whether the 95% interval excludes zero.",
+    )
+    return [against, *tables]
+
+
+def detail_tables(facets: list[Facet]) -> list[Table]:
+    table = functools.partial(faceted, facets)
+    entries = {"accuracy": _metric("accuracy"), "ECE": _metric("ece"), "worst client": _metric("worst_client_accuracy")}
+    tables = [
+        table(
+            "calibration_fairness",
+            "Calibration and the worst client",
+            statistics.beside_accuracy,
+            as_list(entries, by=["attack"]),
+            "Accuracy, expected calibration error (lower is better) and accuracy on the worst-served client, in "
+            "percent. The last two leave out diverged cells.",
+        ),
+        table(
+            "tasks",
+            "Accuracy on each task",
+            statistics.task_means,
+            as_grid(mean_entry, by=["dataset", "model"]),
+            "Accuracy in percent over every seed that the rule itself finished, with Student's 95% interval where "
+            "there are several.",
+        ),
+    ]
+    for by, noun in (("dataset", "dataset"), ("model", "architecture")):
+        tables += [
+            table(
+                f"ranks_by_{by}",
+                f"Ranks by {noun}",
+                _when(_several(by), functools.partial(statistics.ranks_by, by=by)),
+                as_grid(_rank, by, ["attack"]),
+                f"Mean rank by accuracy on the tasks of each {noun}; 1 is best.",
+            ),
+            table(
+                f"leave_one_{by}_out",
+                f"Leaving one {noun} out",
+                _when(_several(by), functools.partial(statistics.leave_one_out, by=by)),
+                as_grid(_rank, "without", ["attack"]),
+                f"Mean rank by accuracy without the column's {noun}. An order that holds in every column does not "
+                f"rest on one {noun}.",
+            ),
+        ]
+    coverage = table(
+        "coverage",
+        "Cells behind each mean",
+        lambda cells: statistics.macro_means(cells).drop(columns=["mean", "margin", "sd"]),
+        as_grid(_coverage),
+        "A failed or missing cell leaves its task and seed out of every rule's mean under that condition. A rule with "
+        "no finished cell under a condition is not compared there.",
+    )
+    return [*tables, coverage]
