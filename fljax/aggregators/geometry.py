@@ -60,3 +60,17 @@ def clip_factors(lengths: jax.Array, limit: jax.Array | float) -> jax.Array:
     """min(1, limit / length), which is 1 for a zero row."""
     long = lengths > limit
     return jnp.where(long, limit / jnp.where(long, lengths, 1), 1)
+
+
+def centred_gram(distances: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """⟨xᵢ − μ, xⱼ − μ⟩ for the weighted mean μ, from squared distances, as a matrix within [−1, 1] and its unit.
+
+    Rows of weight 0 are left out, so that a far outlier costs the others no precision.
+    """
+    pairs = (weights > 0) & (weights[:, None] > 0)
+    distances = jnp.where(pairs, distances, 0)
+    unit = jnp.max(distances)
+    distances = divide(distances, unit)
+    means = jnp.matmul(distances, weights, precision="highest")
+    gram = (means + means[:, None] - jnp.sum(weights * means) - distances) / 2
+    return jnp.where(pairs, gram, 0), unit

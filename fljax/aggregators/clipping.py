@@ -1,0 +1,105 @@
+"""Rules that bound how hard one update can pull."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from fljax import tree
+from fljax.aggregators.base import Aggregate, aggregator
+from fljax.aggregators.weighting import average, clipped_average, with_noise
+from fljax.options import Count, NonNegative, Positive
+
+
+@aggregator(flat=True, requires="n > 2f")
+def geometric_median(updates: jax.Array, *, valid: jax.Array, nu: Positive = 1e-6, iterations: Count = 3) -> Aggregate:
+    """The point of least summed distance to the updates, approached by smoothed Weiszfeld steps.
+
+    From z = 0, repeat βᵢ = 1 / max(ν, ‖z − xᵢ‖) and z = Σ βᵢxᵢ / Σ βᵢ. Clients count equally. Needs n > 2f.
+
+    Reference: Pillutla, Kakade and Harchaoui, IEEE Transactions on Signal Processing 2022 (RFA).
+
+    Args:
+        nu: ν, which covers z landing on an update. Once all distances are below it, the rule is a plain mean.
+        iterations: The number of steps.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> round(geometric_median(jnp.array([[1.0], [2.0], [100.0]]), iterations=50).update.item(), 3)
+        2.0
+    """
+    return _weiszfeld(updates, valid, nu, iterations)
+
+
+@functools.partial(jax.jit, static_argnames="iterations")
+def _weiszfeld(updates: jax.Array, valid: jax.Array, nu: float, iterations: int) -> Aggregate:
+    def step(_: jax.Array, last: Aggregate) -> Aggregate:
+        return average(updates, jnp.where(valid, 1 / jnp.maximum(nu, tree.norms(updates - last.update)), 0))
+
+    start = Aggregate(jnp.zeros_like(updates[0]), jnp.zeros(len(updates), updates.dtype))
+    return jax.lax.fori_loop(0, iterations, step, start)
+
+
+def _origin(updates: jax.Array) -> jax.Array:
+    return jnp.zeros_like(updates[0])
+
+
+@aggregator(flat=True, init=_origin, requires="n > 2f")
+def centered_clipping(
+    updates: jax.Array, *, state: jax.Array, valid: jax.Array, tau: Positive = 100.0, iterations: Count = 1
+) -> Aggregate:
+    """The previous aggregate, moved by the mean of the updates' clipped differences from it.
+
+    The state v starts at 0. Each iteration sets v ← v + meanᵢ clip(xᵢ − v, τ). The weights are those of the clipped
+    differences, and so are equal. Needs n > 2f; the analysis also assumes client momentum.
+
+    Reference: Karimireddy, He and Jaggi, ICML 2021.
+
+    Args:
+        tau: τ, the radius. The customary 100 clips nothing at ordinary update sizes, so tune it.
+        iterations: The number of iterations in a round.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> centered_clipping(jnp.array([[1.0], [1.0], [2.0], [64.0]]), tau=2.0).update.tolist()
+        [1.5]
+    """
+    return _recentre(updates, state, valid, tau, iterations)
+
+
+@functools.partial(jax.jit, static_argnames="iterations")
+def _recentre(updates: jax.Array, centre: jax.Array, valid: jax.Array, tau: float, iterations: int) -> Aggregate:
+    def step(centre: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+        move = clipped_average(updates - centre, valid, tau)
+        return centre + move.update, move.weights
+
+    centre, weights = jax.lax.scan(step, centre, length=iterations)
+    return Aggregate(jnp.where(jnp.any(valid), centre, 0), weights[-1], centre)
+
+
+@aggregator(flat=True)
+def norm_clipping(
+    updates: jax.Array,
+    *,
+    valid: jax.Array,
+    key: jax.Array | None = None,
+    max_norm: Positive = 3.0,
+    noise_std: NonNegative = 0.0,
+) -> Aggregate:
+    """Mean of the updates, each cut to a fixed length, with optional noise ("weak DP").
+
+    The aggregate is meanᵢ clip(xᵢ, M) + N(0, σ²I), the noise added once. A client's influence is at most M / n, for
+    any f. The weights are those of the clipped updates, and so are equal. The noise gives no formal privacy.
+
+    Reference: Sun, Kairouz, Suresh and McMahan, arXiv 1911.07963.
+
+    Args:
+        max_norm: M.
+        noise_std: σ; 0.025 is the usual weak DP. Above 0, a call needs `key`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> norm_clipping(jnp.array([[1.0], [64.0]]), max_norm=2.0).update.tolist()
+        [1.5]
+    """
+    return with_noise(clipped_average(updates, valid, max_norm), key, noise_std)
