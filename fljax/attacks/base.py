@@ -43,8 +43,10 @@ class Attack(Component):
         if (init is None) == ("state" in self.needs):
             raise InputError(f"{self}: a stateful attack takes `state` and declares `init=`; this one has only one.")
 
-    def __call__(self, updates: Updates, *, malicious: jax.Array, **given: Any) -> Attacked:  # type: ignore[override]
-        updates = tree.as_float(updates)
+    def _prepare(
+        self, updates: Updates, malicious: jax.Array, given: dict[str, Any]
+    ) -> tuple[Updates, dict[str, Any], dict[str, Any]]:
+        """The rows as the function sees them, the supplied values with their defaults, and the options."""
         supplied, options = self.split(given)
         malicious = jnp.asarray(malicious)
         n = tree.count(updates)
@@ -58,9 +60,18 @@ class Attack(Component):
             "state": None,
         }
         supplied = {**{k: v for k, v in defaults.items() if k in self.required}, **supplied, "malicious": malicious}
-        rows = updates
         if self.flat:
-            rows, supplied = tree.flatten(updates), _flat_view(supplied, updates)
+            return tree.flatten(updates), _flat_view(supplied, updates), options
+        return updates, supplied, options
+
+    def initial_state(self, updates: Updates, *, malicious: jax.Array, **given: Any) -> Any:
+        """The state before the first round."""
+        rows, supplied, options = self._prepare(tree.as_float(updates), malicious, given)
+        return None if self.init is None else call_by_name(self.init, {**supplied, **options}, rows)
+
+    def __call__(self, updates: Updates, *, malicious: jax.Array, **given: Any) -> Attacked:  # type: ignore[override]
+        updates = tree.as_float(updates)
+        rows, supplied, options = self._prepare(updates, malicious, given)
         if self.init is not None and supplied.get("state") is None:
             supplied["state"] = call_by_name(self.init, {**supplied, **options}, rows)
         result = self.fn(rows, **self.asked_for(supplied), **options)
@@ -70,7 +81,8 @@ class Attack(Component):
             raise ValueError(f"{self} must return stacked updates of shapes {stacked}, or one update, not {got}")
         if self.init is not None and jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, supplied["state"]):
             raise ValueError(f"{self} must return Attacked(..., state=) with the shapes that `init` gave it")
-        return Attacked(tree.where(malicious, tree.unflattener(updates)(sent) if self.flat else sent, updates), state)
+        sent = tree.unflattener(updates)(sent) if self.flat else sent
+        return Attacked(tree.where(supplied["malicious"], sent, updates), state)
 
 
 def _flat_view(supplied: dict[str, Any], updates: Updates) -> dict[str, Any]:
@@ -156,7 +168,7 @@ def attack(fn: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
 
     Args:
         fn: Returns stacked updates, one update for all attackers, or `Attacked`. Only malicious rows are taken from it.
-        **settings: Those of `Component` (`name`, `revision`, `version`), and:
+        **settings: Those of `Component` (`name`, `revision`, `version`, `exempt`), and:
             `init`, which makes a stateful attack's first state from the updates and the names that it asks for;
             `flat=True`, to be given an `(n, d)` matrix and `(d,)` vectors in place of pytrees;
             `after`, the data attack that attackers train with when a study names this attack alone.
@@ -173,7 +185,7 @@ def data_attack(fn: Callable[..., Any] | None = None, /, **settings: Any) -> Any
 
     Args:
         fn: Poisons one batch. Its first `count` examples are real, and the rest are filler.
-        **settings: Those of `Component` (`name`, `revision`, `version`), and:
+        **settings: Those of `Component` (`name`, `revision`, `version`, `exempt`), and:
             `trigger(images, ...)`, which stamps test images and may ask for the attack's options;
             `gradient_mask(previous_update, ...)`, which is computed once a round and multiplies each local step.
     """
