@@ -1,11 +1,13 @@
 """NNX and Linen modules behind one functional interface."""
 
+import collections
 import inspect
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen, nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
@@ -28,26 +30,35 @@ class Adapter(Protocol):
 
 
 def adapt(create: Callable[[jax.Array], Any], example: jax.ShapeDtypeStruct) -> Adapter:
-    """The adapter for the module that `create` makes from a key. The factory runs abstractly."""
-    found: list[Any] = []
+    """The adapter for the module that `create` makes from a key. Unless it holds constants, no weights are computed."""
+    adapters: list[Adapter | None] = []
 
-    def trace() -> dict[Path, Any]:
+    def inspect_abstractly() -> None:
         module = create(jax.random.key(0))
-        if not isinstance(module, nnx.Module):
-            found.append(module)
-            return {}
-        graph, state = nnx.split(module)
-        leaves = dict(nnx.to_flat_state(state))
-        found.append((graph, {path: type(leaf) for path, leaf in leaves.items()}))
-        return {tuple(map(str, path)): _value(leaf) for path, leaf in leaves.items()}
+        if not isinstance(module, nnx.Module | linen.Module):
+            raise InputError(f"it must return a Flax NNX or Linen module, not {type(module).__name__}.")
+        abstract_will_do = isinstance(module, nnx.Module) and not _holds_constants(module)
+        adapters.append(NnxAdapter(create, module) if abstract_will_do else None)
 
-    shapes = jax.eval_shape(trace)
-    if isinstance(found[0], linen.Module):
-        return LinenAdapter(create, example)
-    if not shapes:
-        raise InputError("it must return a Flax NNX or Linen module that has weights.")
-    graph, kinds = found[0]
-    return NnxAdapter(create, graph, kinds, shapes)
+    jax.eval_shape(inspect_abstractly)
+    if adapters[0] is not None:
+        return adapters[0]
+    module = create(jax.random.key(0))
+    return LinenAdapter(module, example) if isinstance(module, linen.Module) else NnxAdapter(create, module)
+
+
+def _holds_constants(module: nnx.Module) -> bool:
+    return any(
+        _role(node) == "constant" for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Variable | jax.Array)
+    )
+
+
+def _role(leaf: Any) -> Literal["param", "buffer", "stream", "constant"]:
+    if isinstance(leaf, nnx.RngState):
+        return "stream"
+    if isinstance(leaf, nnx.Variable) and _floating(leaf.get_value()):
+        return "param" if isinstance(leaf, nnx.Param) else "buffer"
+    return "constant"
 
 
 def _value(leaf: Any) -> Any:
@@ -55,7 +66,11 @@ def _value(leaf: Any) -> Any:
 
 
 def _floating(leaf: Any) -> bool:
-    return jnp.issubdtype(leaf.dtype, jnp.floating)
+    return isinstance(leaf, float) or (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating))
+
+
+def _shapes(trees: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf), jnp.float32), trees)
 
 
 def _mode(train: bool) -> dict[str, bool]:
@@ -71,25 +86,18 @@ def _asked_for(module: Any, available: dict[str, Any]) -> dict[str, Any]:
 class NnxAdapter:
     """Params are `nnx.Param`s and buffers the other floating-point variables. Random streams restart from each key."""
 
-    def __init__(
-        self, create: Callable[[jax.Array], Any], graph: Any, kinds: dict[Path, type], shapes: dict[Path, Any]
-    ) -> None:
-        self._create, self._graph = create, graph
-        self._params: dict[Path, Path] = {}
-        self._buffers: dict[Path, Path] = {}
-        self._streams: dict[Path, jax.ShapeDtypeStruct] = {}
-        constants = []
-        for path, kind in kinds.items():
-            name = tuple(map(str, path))
-            if issubclass(kind, nnx.RngState):
-                self._streams[path] = shapes[name]
-            elif issubclass(kind, nnx.Variable) and shapes[name] is not None and _floating(shapes[name]):
-                (self._params if issubclass(kind, nnx.Param) else self._buffers)[path] = name
-            else:
-                constants.append(path)
-        self.shapes = self._trees({path: shapes[tuple(map(str, path))] for path in kinds})
-        values = self._values(create(jax.random.key(0))) if constants else {}
-        self._constants = {path: values[path] for path in constants}
+    def __init__(self, create: Callable[[jax.Array], Any], module: nnx.Module) -> None:
+        self._create = create
+        self._graph, state = nnx.split(module)
+        leaves: dict[str, dict[Path, Any]] = collections.defaultdict(dict)
+        for path, leaf in nnx.to_flat_state(state):
+            leaves[_role(leaf)][path] = _value(leaf)
+        self._params, self._buffers = (
+            {path: tuple(map(str, path)) for path in leaves[role]} for role in ("param", "buffer")
+        )
+        self._streams = {path: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for path, leaf in leaves["stream"].items()}
+        self._constants = leaves["constant"]
+        self.shapes = _shapes(self._trees(leaves["param"] | leaves["buffer"]))
 
     @staticmethod
     def _values(module: nnx.Module) -> dict[Path, Any]:
@@ -138,11 +146,11 @@ class NnxAdapter:
 class LinenAdapter:
     """Params are the `params` collection, and buffers the floating-point leaves of the others, by collection."""
 
-    def __init__(self, create: Callable[[jax.Array], Any], example: jax.ShapeDtypeStruct) -> None:
-        self._module, self._example = create(jax.random.key(0)), example
+    def __init__(self, module: linen.Module, example: jax.ShapeDtypeStruct) -> None:
+        self._module, self._example = module, example
         self._variables = jax.jit(self._initial_variables)
         shapes = jax.eval_shape(self._variables, jax.random.key(0))
-        self.shapes = self._trees(shapes)
+        self.shapes = _shapes(self._trees(shapes))
         constants = [path for path, leaf in flatten_dict(linen.meta.unbox(shapes)).items() if not _floating(leaf)]
         values = flatten_dict(self._variables(jax.random.key(0))) if constants else {}
         self._constants = {path: values[path] for path in constants}

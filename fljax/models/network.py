@@ -39,9 +39,7 @@ class Network:
         self._num_classes = num_classes
         images = jax.ShapeDtypeStruct((_PROBE_BATCH, *input_shape), jnp.float32)
         self._adapter = adapt(create, images)
-        self.shapes: tuple[Tree, Tree] = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.float32), self._adapter.shapes
-        )
+        self.shapes: tuple[Tree, Tree] = self._adapter.shapes
         if not self.shapes[0]:
             raise InputError("it has no trainable weights.")
         self.variances: Tree = jax.tree.map_with_path(

@@ -1,0 +1,146 @@
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from fljax.errors import InputError
+from fljax.models import as_model, build_network, kernels, layers
+from fljax.models.blocks import InvertedBlock, Style
+from fljax.models.deep import Classifier
+from fljax.models.initialisers import Weights, he_in
+from tests.models.support import noise
+
+
+def value_and_gradients(fn, *arrays):
+    """For each of the lanes along the first axis, with a fixed random cotangent."""
+
+    def lane(*arrays):
+        value, pull = jax.vjp(fn, *arrays)
+        return value, pull(noise(*value.shape, seed=9).astype(value.dtype))
+
+    return jax.device_get(jax.jit(jax.vmap(lane))(*arrays))
+
+
+@pytest.mark.parametrize(("size", "sides"), [(2, (4, 6)), (2, (7, 5)), (3, (6, 4)), (3, (7, 5)), (3, (1, 2))], ids=str)
+def test_max_pool_equals_the_stock_one_even_with_ties(size, sides):
+    x = noise(2, 2, *sides, 3).round() - 1
+    tuned, stock = (functools.partial(fn, size=size) for fn in (layers.max_pool, layers.stock_max_pool))
+    expected = value_and_gradients(stock, x)
+    chex.assert_trees_all_close(value_and_gradients(tuned, x), expected, atol=1e-6)
+    np.testing.assert_array_equal(jax.jit(jax.vmap(tuned))(x), expected[0])
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_max_pool_gives_the_gradient_to_the_first_maximum(size):
+    x = np.array([[0, 1], [1, 1]], np.float32).reshape(1, 2, 2, 1)
+    gradient = jax.jit(jax.grad(lambda x: layers.max_pool(x, size).sum()))(x)
+    assert gradient.ravel().tolist() == [0, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("sides", "kernel", "stride"),
+    [
+        *[((5, 4), (3, 3, 1, 4), stride) for stride in (1, 2)],
+        ((7, 4), (5, 5, 1, 4), 2),
+        ((2, 2), (5, 5, 1, 4), 1),
+        ((2, 1), (3, 3, 1, 4), 2),
+        ((1, 1), (5, 5, 1, 4), 1),
+        *[((5, 4), (1, 1, 4, 3), stride) for stride in (1, 2)],
+        *[((2, 2), (3, 3, 4, 3), stride) for stride in (1, 2)],
+        ((1, 2), (3, 3, 4, 3), 1),
+        ((1, 1), (3, 3, 4, 3), 1),
+    ],
+    ids=str,
+)
+def test_convolutions_equal_the_stock_one(sides, kernel, stride):
+    arrays = noise(2, 3, *sides, 4), noise(2, *kernel, seed=1)
+    tuned, stock = (functools.partial(fn, stride=stride) for fn in (layers.conv, layers.stock_conv))
+    chex.assert_trees_all_close(value_and_gradients(tuned, *arrays), value_and_gradients(stock, *arrays), atol=2e-5)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_only_a_cpu_gets_the_tuned_operations(platform):
+    def loss(x, depthwise, full):
+        return layers.conv(layers.max_pool(layers.conv(x, depthwise, 1), 2), full, 1).sum()
+
+    step = jax.jit(jax.vmap(jax.grad(loss, (0, 1, 2))))
+    arrays = noise(2, 3, 4, 4, 4), noise(2, 3, 3, 1, 4), noise(2, 3, 3, 4, 5)
+    program = jax.export.export(step, platforms=[platform])(*arrays).mlir_module()
+    for stock in ("stablehlo.convolution", "stablehlo.select_and_scatter"):
+        assert (stock in program) == (platform != "cpu")
+    assert ("stablehlo.dot_general" in program) == (platform == "cpu")
+
+
+@pytest.mark.parametrize("mask", [None, np.array([True, True, True, False, False])])
+def test_batch_norm_equals_the_stock_one_on_the_real_examples(mask):
+    real = 5 if mask is None else 3
+
+    def stock(x, scale, bias):
+        y = jax.nn.standardize(x[:real], (0, 1, 2), epsilon=1e-3) * scale + bias
+        return jnp.pad(y, [(0, 5 - real), (0, 0), (0, 0), (0, 0)])
+
+    arrays = noise(2, 5, 3, 2, 4) + 1, noise(2, 4, seed=1), noise(2, 4, seed=2)
+    tuned = value_and_gradients(lambda *arrays: kernels.batch_norm(*arrays, mask, 1e-3)[0], *arrays)
+    chex.assert_trees_all_close(tuned, value_and_gradients(stock, *arrays), atol=2e-5)
+
+
+@jax.jit
+def normalise(x, mask):
+    layer = layers.BatchNorm(Weights(nnx.Rngs(0)), x.shape[-1], eps=1e-5, momentum=0.1)
+    return layer(x, layers.Mode(True, mask)).ravel(), layer.mean[0], layer.var[0]
+
+
+@pytest.mark.parametrize("offset", [0, 10_000])
+def test_batch_norm_divides_by_the_biased_variance_and_stores_the_unbiased(offset):
+    x = offset + np.array([1, 3, np.inf], np.float32).reshape(3, 1, 1, 1)
+    y, mean, var = normalise(x, np.arange(3) < 2)
+    np.testing.assert_allclose(y, [-1, 1, 0], atol=1e-5)
+    np.testing.assert_allclose([mean, var], [0.1 * (offset + 2), 0.9 + 0.1 * 2], rtol=1e-6)
+
+
+@pytest.mark.parametrize("real", [0, 1])
+def test_batch_norm_keeps_what_too_few_values_cannot_estimate(real):
+    y, mean, var = normalise(np.array([5, 3, 8], np.float32).reshape(3, 1, 1, 1), np.arange(3) < real)
+    assert (y.tolist(), mean, var) == ([0, 0, 0], 0.5 * real, 1)
+
+
+def test_group_norm_equals_the_stock_one():
+    def both(x):
+        ours = layers.GroupNorm(Weights(nnx.Rngs(0)), 6, eps=1e-5)(x, layers.Mode(True, None))
+        return ours, nnx.GroupNorm(6, num_groups=2, epsilon=1e-5, rngs=nnx.Rngs(0))(x)
+
+    np.testing.assert_allclose(*jax.jit(both)(noise(2, 3, 3, 6)), atol=1e-5)
+
+
+def test_adaptive_average_uses_overlapping_windows_and_puts_channels_first():
+    x, windows = noise(1, 7, 7, 2), [slice(0, 2), slice(1, 4), slice(3, 6), slice(5, 7)]
+    expected = [x[0, rows, columns, channel].mean() for channel in (0, 1) for rows in windows for columns in windows]
+    np.testing.assert_allclose(jax.jit(lambda x: layers.adaptive_average(x, 4))(x)[0], expected, atol=1e-6)
+
+
+def test_dropout_drops_at_its_rate_and_keeps_the_mean():
+    factors = np.asarray(jax.jit(lambda key: layers.keep_factors(key, 0.2, (10_000,)))(jax.random.key(0)))
+    assert set(factors) == {0, 1.25}
+    assert (factors == 0).mean() == pytest.approx(0.2, abs=0.015)
+
+
+def test_stochastic_depth_drops_whole_branches_by_depth_and_key():
+    def two_blocks(rngs):
+        style = Style(Weights(rngs), "group", he_in)
+        blocks = [InvertedBlock(style, (8, 8, 8), 3, 1) for _ in range(2)]
+        return Classifier(blocks, layers.Dense(style.weights, 8, 2), stochastic_depth=0.4)
+
+    built = build_network(as_model(two_blocks), {}, input_shape=(1, 1, 8), num_classes=2)
+    apply = functools.partial(jax.jit(built.apply, static_argnames="train"), *built.init(0), train=True)
+    same_images = np.repeat(noise(1, 1, 1, 8), 1000, axis=0)
+    first, again, other = (np.asarray(apply(same_images, key=jax.random.key(seed))[0][:, 0]) for seed in (0, 0, 1))
+    share = np.isclose(first, first[0], atol=1e-5).mean()
+    assert min(share, 1 - share) == pytest.approx(0.4 * 1 / 2, abs=0.04)
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
+    with pytest.raises(InputError, match="Pass a key"):
+        apply(same_images)
