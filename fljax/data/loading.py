@@ -2,12 +2,15 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
 from fljax.data.base import DATASETS, Dataset, DatasetInfo, NamedDataset, resized
+from fljax.data.folder import read_folder
 from fljax.data.npz import read_npz
 from fljax.data.pixels import check_image_size
+from fljax.data.tfds import read_tfds
 from fljax.errors import InputError, suggest
 from fljax.registry import Component
 
@@ -75,7 +78,15 @@ def _load(source: NamedDataset | Path | str, root: Path | None, image_size: int 
     root = None if root is None else Path(base, os.path.expanduser(root))
     if isinstance(source, NamedDataset):
         return resized(source(root=root), image_size)
+    if isinstance(source, str):
+        return read_tfds(source, root, image_size)
+    if root:
+        warnings.warn(f"dataset.root has no effect on {source}: it is for datasets that have a name.", stacklevel=2)
     try:
-        return resized(read_npz(Path(source)), image_size)
+        if source.is_dir():
+            return read_folder(source, image_size)
+        if source.suffix.lower() != ".npz":
+            raise InputError("a dataset is an .npz file or a folder of images. If this is an archive, extract it.")
+        return resized(read_npz(source), image_size)
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
