@@ -51,7 +51,7 @@ def client_weights(data: StudyData, cells: pd.DataFrame, heading: str) -> Figure
     if not shown:
         return None
     figure, all_axes = panels([""] * len(shown), heading, across=2 if len(shown) < 7 else 3, size=(3.9, 2.6))
-    colours = matplotlib.colormaps["Blues"].with_extremes(bad="#d9d9d9")
+    colours = matplotlib.colormaps["viridis"].with_extremes(bad="white")
     top = max(weights["weight"].max() for _, weights in shown) or 1
     for axes, (cell, weights) in zip(all_axes, shown, strict=True):
         seen = "no attack" if cell.clean else "seen in fitting" if cell.seen_in_fitting else "not seen in fitting"

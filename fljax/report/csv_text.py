@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 # Text that already starts with apostrophes before such a sign gets one more, so that the guard can always be undone.
-_FORMULA = re.compile(r"'*[=+\-@\s]")
+# Space at either end is guarded too, since a reader strips it from other fields.
+_FORMULA = re.compile(r"'*[=+\-@\s]|.*\s\Z", re.DOTALL)
 
 
 def guard(text: str) -> str:

@@ -25,6 +25,8 @@ DASHES = ("-", "--", ":", "-.")
 _SETTINGS = {
     "text.parse_math": False,
     "pdf.fonttype": 42,
+    "figure.constrained_layout.h_pad": 0.08,
+    "figure.constrained_layout.w_pad": 0.08,
     "font.size": 9,
     "axes.titlesize": 9,
     "figure.titlesize": 10,
@@ -92,9 +94,9 @@ def panels(
 def add_legend(figure: Figure, styles: Styles, rules: set[str], *, lines: bool = True) -> None:
     """A legend under the panels, for which the figure grows."""
     shown = [style if lines else {**style, "linestyle": "none"} for rule, style in styles.items() if rule in rules]
-    labels = [wrapped(style["label"], 40) for style in shown]
+    labels = [wrapped(style["label"], 24) for style in shown]
     longest = max(len(line) for label in labels for line in [*label.splitlines(), ""])
-    columns = max(1, min(len(shown), int(figure.get_figwidth() / (0.085 * longest + 0.75))))
+    columns = max(1, min(len(shown), int(figure.get_figwidth() / (0.075 * longest + 0.75))))
     handles = [Line2D([], [], **style) for style in shown]
     legend = figure.legend(
         handles, ["-"] * len(shown), loc="outside lower center", ncols=columns, frameon=False, handlelength=3
@@ -102,8 +104,7 @@ def add_legend(figure: Figure, styles: Styles, rules: set[str], *, lines: bool =
     # Matplotlib hides a label that begins with an underscore, unless it is set afterwards.
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text(label)
-    height = math.ceil(len(shown) / columns) * (0.2 + 0.15 * max(label.count("\n") for label in labels))
-    figure.set_figheight(figure.get_figheight() + height)
+    figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
 
 
 def saved(figure: Figure, name: str) -> Picture:

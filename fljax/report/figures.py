@@ -61,11 +61,16 @@ def worst_case(facet: Facet, styles: Styles) -> Figure | None:
     table = statistics.worst_case(facet.cells)
     if len(table) < 2:
         return None
+    references = set(facet.cells["aggregator"][facet.cells["reference"]])
     labels = [wording.marked(styles[row.aggregator]["label"], row) for row in table.itertuples()]
+    for place in np.flatnonzero(table["attacks"] < table["attacks"].max()):
+        labels[place] += " (not ranked)"
     figure, axes = _rule_rows(labels, 4.5, 0.2, facet.name)
     for place, row in enumerate(table.itertuples()):
         margin = None if pd.isna(row.margin) else 100 * row.margin
         axes.errorbar(100 * row.mean, place, xerr=margin, **styles[row.aggregator])
+        if row.aggregator in references:
+            axes.axvline(100 * row.mean, color="black", linestyle=styles[row.aggregator]["linestyle"], lw=0.8)
     axes.set_xlabel("accuracy under the worst attack (%)")
     axes.set_xlim(_within_percent(axes.get_xlim()))
     axes.grid()
@@ -171,5 +176,7 @@ def backdoor_scatter(facet: Facet, styles: Styles) -> Figure | None:
         axes.set(xlabel=_AXIS_LABELS["accuracy"], ylabel=_AXIS_LABELS[metric], ylim=(-4, 104))
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         axes.grid()
-    add_legend(figure, styles, set(means["aggregator"]), lines=False)
+    diverged = facet.cells["aggregator"][facet.cells["backdoor"] & (facet.cells["status"] == "diverged")].value_counts()
+    noted = {rule: {**styles[rule], "label": f"{styles[rule]['label']} ({n} diverged)"} for rule, n in diverged.items()}
+    add_legend(figure, styles | noted, {*means["aggregator"], *noted}, lines=False)
     return figure

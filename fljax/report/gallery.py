@@ -90,7 +90,7 @@ def draw_all(data: StudyData, facets: list[Facet]) -> dict[str, Series]:
     kinds: dict[str, tuple[list[Drawing], str]] = {
         "heat_map": (
             [partial(figures.heat_map, facet) for facet in facets],
-            "The accuracies of the table above; brighter is better.",
+            "The accuracies of the table above, with its marks; brighter is better.",
         ),
         "learning": (
             overall,
@@ -120,7 +120,7 @@ def draw_all(data: StudyData, facets: list[Facet]) -> dict[str, Series]:
         "weights": (
             _weights(data, facets),
             "The weight that a learned rule gave each client in each round. Attackers are the rows above the orange "
-            "line; grey means that the client did not take part.",
+            "line; white means that the client did not take part.",
         ),
     }
     with house_style():

@@ -93,7 +93,8 @@ def _overview(cells: pd.DataFrame) -> str:
     counts = ", ".join(
         f"{status[name]:,} {name}" for name in ("done", "diverged", "failed", "missing") if name in status
     )
-    return f"{', '.join(sizes)}. {counted(len(cells), 'cell')}: {counts}."
+    datasets, models = (", ".join(cells[key].unique()) for key in ("dataset", "model"))
+    return f"{', '.join(sizes)}. {counted(len(cells), 'cell')}: {counts}. Data: {datasets}. Models: {models}."
 
 
 def _notes(data: StudyData, parts: list[Facet]) -> list[str]:
