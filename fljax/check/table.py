@@ -1,0 +1,75 @@
+"""Runs the properties of each kind of component, and turns whatever happens into findings."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+from fljax.aggregators.base import Rule
+from fljax.attacks.base import Attack, DataAttack
+from fljax.check.attacks import AttackTrial, DataAttackTrial
+from fljax.check.rules import RuleTrial
+from fljax.check.samples import explain
+from fljax.errors import suggest
+from fljax.registry import Component
+
+TRIALS: dict[type[Component], Any] = {Rule: RuleTrial, Attack: AttackTrial, DataAttack: DataAttackTrial}
+
+
+class Finding(NamedTuple):
+    """What became of one property of one component."""
+
+    component: str
+    property: str
+    outcome: Literal["passed", "failed", "exempt"]
+    detail: str
+    """What went wrong, or the reason for the exemption. Empty for a property that passed."""
+
+
+def check(components: Iterable[Component], options: Mapping[str, Mapping[str, Any]] | None = None) -> list[Finding]:
+    """Try the properties of aggregators, pre-aggregators and attacks. Other components are passed over.
+
+    The first property, `runs`, is a plain call on an ordinary round; if that fails, no other is tried. An exception in
+    a component is a failed finding. A decorator's `exempt={"property": "reason"}` excuses it from a property.
+
+    Args:
+        components: The decorated functions.
+        options: By component name, option values to use in place of the defaults.
+
+    Example:
+        >>> from fljax.aggregators import monna
+        >>> [(finding.property, finding.outcome) for finding in check([monna]) if finding.outcome != "passed"]
+        [('client order', 'exempt')]
+    """
+    return [
+        finding
+        for component in components
+        for kind, trial in TRIALS.items()
+        if isinstance(component, kind)
+        for finding in _findings(component, trial(component, (options or {}).get(component.name, {})))
+    ]
+
+
+def _findings(component: Component, trial: RuleTrial | AttackTrial | DataAttackTrial) -> Iterator[Finding]:
+    first = _attempt(component, "runs", trial.runs)
+    yield first
+    if first.outcome == "failed":
+        return
+    properties = trial.properties()
+    for name, test in properties.items():
+        if name not in component.exempt:
+            yield _attempt(component, name, test)
+        elif reason := str(component.exempt[name] or "").strip():
+            yield Finding(component.name, name, "exempt", reason)
+        else:
+            yield Finding(component.name, name, "failed", "An exemption needs a reason.")
+    for name in component.exempt:
+        if name not in properties:
+            detail = f"There is no such property to be exempt from. {suggest(name, properties)}"
+            yield Finding(component.name, name, "failed", detail)
+
+
+def _attempt(component: Component, name: str, test: Callable[[], None]) -> Finding:
+    try:
+        test()
+    except Exception as error:
+        return Finding(component.name, name, "failed", explain(error))
+    return Finding(component.name, name, "passed", "")

@@ -1,0 +1,44 @@
+"""Inputs that the tests of the rules share."""
+
+import jax
+import numpy as np
+
+from fljax.aggregators import AGGREGATORS, PRE_AGGREGATORS, Evidence
+
+RULES = [rule for rule in AGGREGATORS if not rule.name.startswith("attention")]
+STEPS = list(PRE_AGGREGATORS)
+
+
+def name(component):
+    return component.name
+
+
+def column(*values):
+    return np.array(values, np.float32)[:, None]
+
+
+def rows(n, d, seed=0):
+    return np.random.default_rng(seed).normal(size=(n, d)).astype(np.float32)
+
+
+def nest(flat):
+    """The last axis as a nested pytree whose leaves come in the same order."""
+    lead = flat.shape[:-1]
+    return {"a": {"w": flat[..., :6].reshape(*lead, 2, 3)}, "b": [flat[..., 6], flat[..., 7:]]}
+
+
+def unnest(nested):
+    weight, scalar, rest = map(np.asarray, jax.tree.leaves(nested))
+    return np.concatenate([weight.reshape(*scalar.shape, 6), scalar[..., None], rest], axis=-1)
+
+
+def supplied(n, d):
+    """Every array that a rule may ask for."""
+    rng = np.random.default_rng(1)
+    evidence = Evidence(
+        rng.dirichlet(np.ones(3), (n, 8)).astype(np.float32), np.arange(8) % 3, rng.random(n, np.float32)
+    )
+    ones = np.ones(d, np.float32)
+    return dict(
+        key=jax.random.key(0), global_params=ones, root_update=ones, evidence=evidence, reported_evidence=evidence
+    )
