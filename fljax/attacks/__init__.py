@@ -6,10 +6,12 @@ from fljax.attacks.fang import fang_krum, fang_trimmed_mean
 from fljax.attacks.line_search import opt_alie, opt_ipm
 from fljax.attacks.own import gaussian, inf, model_replacement, nan, omniscient, sign_flip
 from fljax.attacks.poisoning import badnets, dba, label_flip, neurotoxin
+from fljax.attacks.search import adaptive
 
 __all__ = [
     "ATTACKS",
     "Attacked",
+    "adaptive",
     "alie",
     "attack",
     "badnets",

@@ -24,10 +24,12 @@ def ipm(updates: jax.Array, *, malicious: jax.Array, tau: float = 2.0) -> jax.Ar
 
     Sends −τμ, where μ is the honest mean. With a attackers among n, the plain mean reverses once τ > (n − a)/a.
 
-    Xie, Koyejo and Gupta, "Fall of Empires", UAI 2019.
+    Reference: Xie, Koyejo and Gupta, "Fall of Empires", UAI 2019.
 
-    >>> ipm(jnp.array([[1.0], [3.0], [0.0]]), malicious=jnp.array([False, False, True])).updates.tolist()
-    [[1.0], [3.0], [-4.0]]
+    Example:
+        >>> import jax.numpy as jnp
+        >>> ipm(jnp.array([[1.0], [3.0], [0.0]]), malicious=jnp.array([False, False, True])).updates.tolist()
+        [[1.0], [3.0], [-4.0]]
     """
     return -tau * honest_rows(updates, malicious).mean
 
@@ -49,11 +51,13 @@ def alie(updates: jax.Array, *, malicious: jax.Array, tau: float | Literal["auto
     attackers present: τ = Φ⁻¹((n − a − s)/(n − a)) with s = ⌊n/2⌋ + 1 − a. More than ⌊n/2⌋ attackers count as ⌊n/2⌋,
     and n ≤ 2 gives 0. The derived value is weak for small n: at n = 10 and a = 2 it is 0, which does no harm.
 
-    Baruch, Baruch and Goldberg, "A Little Is Enough", NeurIPS 2019.
+    Reference: Baruch, Baruch and Goldberg, "A Little Is Enough", NeurIPS 2019.
 
-    >>> updates = jnp.array([[1.0], [3.0], [5.0], [0.0]])
-    >>> round(alie(updates, malicious=jnp.arange(4) == 3).updates[3].item(), 3)
-    6.0
+    Example:
+        >>> import jax.numpy as jnp
+        >>> updates = jnp.array([[1.0], [3.0], [5.0], [0.0]])
+        >>> round(alie(updates, malicious=jnp.arange(4) == 3).updates[3].item(), 3)
+        6.0
     """
     honest = honest_rows(updates, malicious)
     return honest.mean + (_derived_tau(malicious) if isinstance(tau, str) else tau) * honest.std
@@ -70,11 +74,13 @@ def min_max(updates: jax.Array, *, malicious: jax.Array, perturbation: Perturbat
     Sends m = μ + γp with the largest γ ≥ 0 such that maxᵢ‖m − hᵢ‖ ≤ maxᵢⱼ‖hᵢ − hⱼ‖, over the honest updates hᵢ with
     mean μ and deviation σ. The direction p is −σ (`std`), −μ (`unit`) or −sign(μ) (`sign`). γ has a closed form.
 
-    Shejwalkar and Houmansadr, "Manipulating the Byzantine", NDSS 2021.
+    Reference: Shejwalkar and Houmansadr, "Manipulating the Byzantine", NDSS 2021.
 
-    >>> updates = jnp.array([[1.0], [2.0], [6.0], [0.0]])
-    >>> round(min_max(updates, malicious=jnp.arange(4) == 3).updates[3].item(), 3)
-    1.0
+    Example:
+        >>> import jax.numpy as jnp
+        >>> updates = jnp.array([[1.0], [2.0], [6.0], [0.0]])
+        >>> round(min_max(updates, malicious=jnp.arange(4) == 3).updates[3].item(), 3)
+        1.0
     """
     honest = honest_rows(updates, malicious)
     direction = _direction(honest, perturbation)
@@ -93,11 +99,13 @@ def min_sum(updates: jax.Array, *, malicious: jax.Array, perturbation: Perturbat
     Sends m = μ + γp with the largest γ such that Σᵢ‖m − hᵢ‖² ≤ maxⱼ Σᵢ‖hⱼ − hᵢ‖², which gives ‖γp‖ = maxᵢ‖hᵢ − μ‖.
     The direction p is as in `min_max`. The bound is the paper's; its authors' code takes the smallest honest sum.
 
-    Shejwalkar and Houmansadr, "Manipulating the Byzantine", NDSS 2021.
+    Reference: Shejwalkar and Houmansadr, "Manipulating the Byzantine", NDSS 2021.
 
-    >>> updates = jnp.array([[2.0], [3.0], [7.0], [0.0]])
-    >>> round(min_sum(updates, malicious=jnp.arange(4) == 3).updates[3].item(), 3)
-    1.0
+    Example:
+        >>> import jax.numpy as jnp
+        >>> updates = jnp.array([[2.0], [3.0], [7.0], [0.0]])
+        >>> round(min_sum(updates, malicious=jnp.arange(4) == 3).updates[3].item(), 3)
+        1.0
     """
     honest = honest_rows(updates, malicious)
     return honest.mean + jnp.max(tree.norms(honest.centred)) * _direction(honest, perturbation)
@@ -110,10 +118,13 @@ def mimic(updates: jax.Array, *, malicious: jax.Array, index: Index = 0) -> jax.
     Copies honest update number `index` in the round's order, or the last one in a round with fewer. The paper instead
     picks the client in a warm-up, along the top direction of variance.
 
-    Karimireddy, He and Jaggi, "Byzantine-Robust Learning on Heterogeneous Datasets via Bucketing", ICLR 2022.
+    Reference: Karimireddy, He and Jaggi, "Byzantine-Robust Learning on Heterogeneous Datasets via Bucketing",
+    ICLR 2022.
 
-    >>> mimic(jnp.array([[0.0], [1.0], [2.0]]), malicious=jnp.array([True, False, False])).updates.tolist()
-    [[1.0], [1.0], [2.0]]
+    Example:
+        >>> import jax.numpy as jnp
+        >>> mimic(jnp.array([[0.0], [1.0], [2.0]]), malicious=jnp.array([True, False, False])).updates.tolist()
+        [[1.0], [1.0], [2.0]]
     """
     if index >= len(updates):
         raise InputError(f"mimic: index is {index}, but a round has {len(updates)} updates. Choose a smaller one.")

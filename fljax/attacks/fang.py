@@ -29,13 +29,16 @@ def fang_trimmed_mean(
     the least honest value and that value lowered by a factor b; where it is negative, between the greatest and that
     value raised by a factor b; where it is 0, it sends 0. The paper states this on weights; here it acts on updates.
 
-    Fang, Cao, Jia and Gong, "Local Model Poisoning Attacks to Byzantine-Robust Federated Learning", USENIX Security
-    2020.
+    Reference: Fang, Cao, Jia and Gong, "Local Model Poisoning Attacks to Byzantine-Robust Federated Learning",
+    USENIX Security 2020.
 
-    >>> updates = jnp.array([[2.0], [3.0], [0.0]])
-    >>> sent = fang_trimmed_mean(updates, malicious=jnp.arange(3) == 2, key=jax.random.key(0)).updates
-    >>> 1.0 <= sent[2].item() <= 2.0
-    True
+    Example:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> updates = jnp.array([[2.0], [3.0], [0.0]])
+        >>> sent = fang_trimmed_mean(updates, malicious=jnp.arange(3) == 2, key=jax.random.key(0)).updates
+        >>> 1.0 <= sent[2].item() <= 2.0
+        True
     """
     honest = honest_rows(updates, malicious)
     side = -jnp.sign(honest.mean)
@@ -65,12 +68,14 @@ def fang_krum(updates: jax.Array, *, malicious: jax.Array, f: int | None = None)
     counts at least 1. It is halved until Krum picks an attacker or λ < 1e-5. The attacker simulates Krum with the
     server's f (a, in a direct call without `f`), whatever the real rule is. All attackers send the same vector.
 
-    Fang, Cao, Jia and Gong, "Local Model Poisoning Attacks to Byzantine-Robust Federated Learning", USENIX Security
-    2020.
+    Reference: Fang, Cao, Jia and Gong, "Local Model Poisoning Attacks to Byzantine-Robust Federated Learning",
+    USENIX Security 2020.
 
-    >>> updates = jnp.array([[-1.0], [3.0], [7.0], [0.0], [0.0]])
-    >>> fang_krum(updates, malicious=jnp.arange(5) >= 3, f=1).updates[3:].tolist()
-    [[-5.5], [-5.5]]
+    Example:
+        >>> import jax.numpy as jnp
+        >>> updates = jnp.array([[-1.0], [3.0], [7.0], [0.0], [0.0]])
+        >>> fang_krum(updates, malicious=jnp.arange(5) >= 3, f=1).updates[3:].tolist()
+        [[-5.5], [-5.5]]
     """
     n, d = updates.shape
     honest = honest_rows(updates, malicious)

@@ -58,12 +58,15 @@ def opt_ipm(
     τ = `start` with a step of `delta`, and takes a step only if the distance strictly grows. The step doubles until the
     first rejection, and from then on shrinks by `ratio` after every try.
 
-    Allouah et al., "Fixing by Mixing", AISTATS 2023. The search is that of the ByzFL library.
+    Reference: Allouah et al., "Fixing by Mixing", AISTATS 2023. The search is that of the ByzFL library.
 
-    >>> from fljax.aggregators import fedavg
-    >>> updates = jnp.array([[1.0], [1.0], [0.0]])
-    >>> opt_ipm(updates, malicious=jnp.arange(3) == 2, defence=fedavg, evals=3).updates[2].tolist()
-    [-30.0]
+    Example:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> from fljax.aggregators import fedavg
+        >>> updates = jnp.array([[1.0], [1.0], [0.0]])
+        >>> opt_ipm(updates, malicious=jnp.arange(3) == 2, defence=fedavg, evals=3).updates[2].tolist()
+        [-30.0]
     """
     mean = honest_rows(updates, malicious).mean
     tau = _maximise(lambda tau: _distance(defence, updates, malicious, -tau * mean, mean), evals, start, delta, ratio)
@@ -85,12 +88,15 @@ def opt_alie(
 
     Sends μ + τσ, where τ maximises ‖defence(updates) − μ‖ by the line search of `opt_ipm`.
 
-    Allouah et al., "Fixing by Mixing", AISTATS 2023. The search is that of the ByzFL library.
+    Reference: Allouah et al., "Fixing by Mixing", AISTATS 2023. The search is that of the ByzFL library.
 
-    >>> from fljax.aggregators import fedavg
-    >>> updates = jnp.array([[1.0], [3.0], [5.0], [0.0]])
-    >>> round(opt_alie(updates, malicious=jnp.arange(4) == 3, defence=fedavg, evals=3).updates[3].item(), 3)
-    63.0
+    Example:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> from fljax.aggregators import fedavg
+        >>> updates = jnp.array([[1.0], [3.0], [5.0], [0.0]])
+        >>> round(opt_alie(updates, malicious=jnp.arange(4) == 3, defence=fedavg, evals=3).updates[3].item(), 3)
+        63.0
     """
     _, mean, _, std = honest_rows(updates, malicious)
     tau = _maximise(

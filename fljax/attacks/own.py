@@ -14,8 +14,10 @@ def sign_flip(updates: jax.Array, *, scale: Positive = 1.0) -> jax.Array:
 
     Sends −scale·x. The benchmark of Mazumdar, Rakesh and Samanta (arXiv 2608.11423) runs with `scale: 3`.
 
-    >>> sign_flip(jnp.array([[1.0, 2.0], [3.0, 4.0]]), malicious=jnp.array([False, True])).updates.tolist()
-    [[1.0, 2.0], [-3.0, -4.0]]
+    Example:
+        >>> import jax.numpy as jnp
+        >>> sign_flip(jnp.array([[1.0, 2.0], [3.0, 4.0]]), malicious=jnp.array([False, True])).updates.tolist()
+        [[1.0, 2.0], [-3.0, -4.0]]
     """
     return -scale * updates
 
@@ -29,9 +31,12 @@ def gaussian(
     Sends x + std·ξ, with ξ standard normal and drawn from the round's key and the client's identity, as in the
     benchmark of Mazumdar, Rakesh and Samanta (arXiv 2608.11423). Some libraries send noise in place of x.
 
-    >>> sent = gaussian(jnp.zeros((2, 10_000)), malicious=jnp.array([False, True]), key=jax.random.key(0)).updates
-    >>> [round(float(row.std()), 1) for row in sent]
-    [0.0, 0.5]
+    Example:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> sent = gaussian(jnp.zeros((2, 10_000)), malicious=jnp.array([False, True]), key=jax.random.key(0)).updates
+        >>> [round(float(row.std()), 1) for row in sent]
+        [0.0, 0.5]
     """
 
     def add_noise(key: jax.Array, row: jax.Array) -> jax.Array:
@@ -47,11 +52,13 @@ def omniscient(updates: jax.Array, *, trainable: jax.Array, scale: Positive = 1.
     Sends −scale·x, but leaves batch-norm statistics as they are. It differs from `sign_flip` only under
     `server.buffers: joint`. Despite its name, it reads no other client's update.
 
-    Wan and Chen, "Robust Federated Learning with Attack-Adaptive Aggregation", arXiv 2102.05257.
+    Reference: Wan and Chen, "Robust Federated Learning with Attack-Adaptive Aggregation", arXiv 2102.05257.
 
-    >>> trainable = jnp.array([True, False])
-    >>> omniscient(jnp.ones((2, 2)), malicious=jnp.array([False, True]), trainable=trainable).updates.tolist()
-    [[1.0, 1.0], [-1.0, 1.0]]
+    Example:
+        >>> import jax.numpy as jnp
+        >>> trainable = jnp.array([True, False])
+        >>> omniscient(jnp.ones((2, 2)), malicious=jnp.array([False, True]), trainable=trainable).updates.tolist()
+        [[1.0, 1.0], [-1.0, 1.0]]
     """
     return jnp.where(trainable, -scale * updates, updates)
 
@@ -67,10 +74,12 @@ def model_replacement(
     backdoor write `{name: dba, then: model_replacement}`. The paper attacks once, near convergence, which
     `attackers.start` and `attackers.stop` reproduce. Its evasive training loss is not included.
 
-    Bagdasaryan, Veit, Hua, Estrin and Shmatikov, "How To Backdoor Federated Learning", AISTATS 2020.
+    Reference: Bagdasaryan, Veit, Hua, Estrin and Shmatikov, "How To Backdoor Federated Learning", AISTATS 2020.
 
-    >>> model_replacement(jnp.ones((4, 1)), malicious=jnp.array([False, False, True, True])).updates.tolist()
-    [[1.0], [1.0], [2.0], [2.0]]
+    Example:
+        >>> import jax.numpy as jnp
+        >>> model_replacement(jnp.ones((4, 1)), malicious=jnp.array([False, False, True, True])).updates.tolist()
+        [[1.0], [1.0], [2.0], [2.0]]
     """
     if scale is None:
         return len(updates) / (server_lr * jnp.maximum(jnp.sum(malicious), 1)) * updates
@@ -83,8 +92,10 @@ def nan(updates: jax.Array) -> jax.Array:
 
     A fault more than an attack: it shows how a rule does when f rows are invalid.
 
-    >>> nan(jnp.ones((2, 1)), malicious=jnp.array([False, True])).updates.tolist()
-    [[1.0], [nan]]
+    Example:
+        >>> import jax.numpy as jnp
+        >>> nan(jnp.ones((2, 1)), malicious=jnp.array([False, True])).updates.tolist()
+        [[1.0], [nan]]
     """
     return jnp.full_like(updates[0], jnp.nan)
 
@@ -95,7 +106,9 @@ def inf(updates: jax.Array) -> jax.Array:
 
     A fault more than an attack: it shows how a rule does when f rows are invalid.
 
-    >>> inf(jnp.ones((2, 1)), malicious=jnp.array([False, True])).updates.tolist()
-    [[1.0], [inf]]
+    Example:
+        >>> import jax.numpy as jnp
+        >>> inf(jnp.ones((2, 1)), malicious=jnp.array([False, True])).updates.tolist()
+        [[1.0], [inf]]
     """
     return jnp.full_like(updates[0], jnp.inf)

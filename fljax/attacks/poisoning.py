@@ -79,11 +79,13 @@ def badnets(
     square fills the bottom right corner in every channel. With `space: pixel` its value is `patch_value`, where 1 is
     white. With `space: normalized` it is mean + patch_value·deviation, unclipped, as if stamped after normalisation.
 
-    Gu, Dolan-Gavitt and Garg, "BadNets", arXiv 1708.06733.
+    Reference: Gu, Dolan-Gavitt and Garg, "BadNets", arXiv 1708.06733.
 
-    >>> images, labels = badnets(jnp.zeros((4, 8, 8, 1)), jnp.array([5, 6, 7, 8]), poison_fraction=0.5)
-    >>> images.sum(axis=(1, 2, 3)).tolist(), labels.tolist()
-    ([16.0, 16.0, 0.0, 0.0], [0, 0, 7, 8])
+    Example:
+        >>> import jax.numpy as jnp
+        >>> images, labels = badnets(jnp.zeros((4, 8, 8, 1)), jnp.array([5, 6, 7, 8]), poison_fraction=0.5)
+        >>> images.sum(axis=(1, 2, 3)).tolist(), labels.tolist()
+        ([16.0, 16.0, 0.0, 0.0], [0, 0, 7, 8])
     """
     _check_label("target_label", target_label, num_classes)
     stamped = _square(
@@ -138,11 +140,13 @@ def dba(
     offset + (j mod 2)·(bar_length + gap). Attacker a stamps bar a mod 4 on the examples that `badnets` would poison.
     This is the multi-shot form; `then: model_replacement` gives the single-shot one.
 
-    Xie, Huang, Chen and Li, "DBA: Distributed Backdoor Attacks against Federated Learning", ICLR 2020.
+    Reference: Xie, Huang, Chen and Li, "DBA: Distributed Backdoor Attacks against Federated Learning", ICLR 2020.
 
-    >>> images, _ = dba(jnp.zeros((1, 3, 5, 1)), jnp.array([4]), attacker_index=1, bar_length=2, gap=1)
-    >>> images[0, :, :, 0].astype(int).tolist()
-    [[0, 0, 0, 1, 1], [0, 0, 0, 0, 0], [0, 0, 0, 0, 0]]
+    Example:
+        >>> import jax.numpy as jnp
+        >>> images, _ = dba(jnp.zeros((1, 3, 5, 1)), jnp.array([4]), attacker_index=1, bar_length=2, gap=1)
+        >>> images[0, :, :, 0].astype(int).tolist()
+        [[0, 0, 0, 1, 1], [0, 0, 0, 0, 0], [0, 0, 0, 0, 0]]
     """
     _check_label("target_label", target_label, num_classes)
     stamped = _bars(images, jnp.arange(4) == attacker_index % 4, bar_length, gap, offset, patch_value)
@@ -185,10 +189,12 @@ def neurotoxin(
     update, ranked over the whole model, and those tied with them. In the first round that update is zero, so every
     coordinate may move.
 
-    Zhang et al., "Neurotoxin: Durable Backdoors in Federated Learning", ICML 2022.
+    Reference: Zhang et al., "Neurotoxin: Durable Backdoors in Federated Learning", ICML 2022.
 
-    >>> neurotoxin.mask(jnp.array([0.1, -5.0, 0.3, -0.2]), keep_ratio=0.75).tolist()
-    [1.0, 0.0, 1.0, 1.0]
+    Example:
+        >>> import jax.numpy as jnp
+        >>> neurotoxin.mask(jnp.array([0.1, -5.0, 0.3, -0.2]), keep_ratio=0.75).tolist()
+        [1.0, 0.0, 1.0, 1.0]
     """
     return badnets(
         images,
@@ -220,11 +226,13 @@ def label_flip(
     `mode: reverse` turns every label y of C classes into C − 1 − y. `mode: directed` turns `source_label` into
     `target_label` and leaves the rest.
 
-    The reverse form is that of Fang, Cao, Jia and Gong, USENIX Security 2020, and the directed one that of Wan and
-    Chen, arXiv 2102.05257.
+    Reference: the reverse form as in the ByzFL and Blades libraries; the directed one as in Wan and Chen,
+    arXiv 2102.05257.
 
-    >>> label_flip(jnp.zeros((3, 8, 8, 1)), jnp.array([0, 1, 9]), num_classes=10)[1].tolist()
-    [9, 8, 0]
+    Example:
+        >>> import jax.numpy as jnp
+        >>> label_flip(jnp.zeros((3, 8, 8, 1)), jnp.array([0, 1, 9]), num_classes=10)[1].tolist()
+        [9, 8, 0]
     """
     if mode == "reverse":
         if num_classes is None:
