@@ -31,17 +31,17 @@ class Adapter(Protocol):
 
 def adapt(create: Callable[[jax.Array], Any], example: jax.ShapeDtypeStruct) -> Adapter:
     """The adapter for the module that `create` makes from a key. Unless it holds constants, no weights are computed."""
-    adapters: list[Adapter | None] = []
+    adapters: list[Adapter] = []
 
     def inspect_abstractly() -> None:
         module = create(jax.random.key(0))
         if not isinstance(module, nnx.Module | linen.Module):
             raise InputError(f"it must return a Flax NNX or Linen module, not {type(module).__name__}.")
-        abstract_will_do = isinstance(module, nnx.Module) and not _holds_constants(module)
-        adapters.append(NnxAdapter(create, module) if abstract_will_do else None)
+        if isinstance(module, nnx.Module) and not _holds_constants(module):
+            adapters.append(NnxAdapter(create, module))
 
     jax.eval_shape(inspect_abstractly)
-    if adapters[0] is not None:
+    if adapters:
         return adapters[0]
     module = create(jax.random.key(0))
     return LinenAdapter(module, example) if isinstance(module, linen.Module) else NnxAdapter(create, module)
@@ -157,11 +157,11 @@ class LinenAdapter:
 
     def _in_mode(self, train: bool, mask: jax.Array | None, key: jax.Array | None) -> tuple[Any, dict[str, Any]]:
         """The module with its mode fields set, and the arguments that its call asks for."""
-        fields = {name: value for name, value in _mode(train).items() if name in self._module.__dataclass_fields__}
         arguments = _asked_for(self._module, {**_mode(train), "mask": mask, "key": key})
         # Flax refuses a setting that is given both as a field and as an argument.
-        module = self._module.clone(**{name: value for name, value in fields.items() if name not in arguments})
-        return module, arguments
+        fields = self._module.__dataclass_fields__.keys() - arguments.keys()
+        settings: dict[str, Any] = {name: value for name, value in _mode(train).items() if name in fields}
+        return self._module.clone(**settings), arguments
 
     def _initial_variables(self, key: jax.Array) -> Tree:
         weights, noise = jax.random.split(key)
