@@ -1,7 +1,5 @@
 """CSV that a spreadsheet opens safely and that reads back exactly."""
 
-import csv
-import io
 import re
 from typing import Any
 
@@ -11,6 +9,7 @@ import pandas as pd
 # Text that already starts with apostrophes before such a sign gets one more, so that the guard can always be undone.
 # Space at either end is guarded too, since a reader strips it from other fields.
 _FORMULA = re.compile(r"'*[=+\-@\s]|.*\s\Z", re.DOTALL)
+_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 
 
 def guard(text: str) -> str:
@@ -34,13 +33,13 @@ def plain(value: Any) -> str:
     return "" if value is None or value is pd.NA else str(value)
 
 
+def _field(value: Any) -> str:
+    # Python's csv module does not always quote a lone carriage return, at which a reader then ends the row.
+    text = guard(value) if isinstance(value, str) else plain(value)
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+
+
 def to_csv(frame: pd.DataFrame) -> str:
     """A frame's columns as CSV, without its index."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(guard(str(name)) for name in frame.columns)
-    writer.writerows(
-        [guard(value) if isinstance(value, str) else plain(value) for value in row]
-        for row in frame.itertuples(index=False, name=None)
-    )
-    return text.getvalue()
+    rows = [map(str, frame.columns), *frame.itertuples(index=False, name=None)]
+    return "".join(",".join(map(_field, row)) + "\n" for row in rows)

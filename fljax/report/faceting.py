@@ -9,7 +9,7 @@ from fljax.report.csv_text import plain
 from fljax.report.inputs import FACT_COLUMNS, StudyData
 from fljax.report.pairing import IDENTITY, flag
 
-VARIANT = "variant"
+VARIANT = "variant no."
 
 
 class Facet(NamedTuple):
@@ -46,7 +46,7 @@ def facets(data: StudyData) -> list[Facet]:
     """A facet for each combination of the other axes; one facet for a study that has none.
 
     A cell to which an axis does not apply is in every facet of that axis. So are clean cells that were run at only
-    one value of an `attackers.*` or `attack.*` axis. Cells that nothing else tells apart are numbered as `variant`.
+    one value of an `attackers.*` or `attack.*` axis. Cells that nothing else tells apart are numbered as variants.
     """
     cells, axes = with_facts(data), varied_axes(data)
     for axis in shared_baselines(cells, axes):

@@ -1,6 +1,7 @@
 """The figures that compare rules. Each function gives None where it would have nothing to draw."""
 
 import numbers
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -17,6 +18,7 @@ from fljax.report.faceting import Facet
 from fljax.report.pairing import pair
 
 _AXIS_LABELS = {"accuracy": "accuracy (%)", "asr": "ASR (%)", "ttlr": "TTLR (%)"}
+_SLANTED: dict[str, Any] = dict(rotation=40, ha="right", rotation_mode="anchor")
 
 
 def _rule_rows(labels: list[str], width: float, extra_height: float, heading: str) -> tuple[Figure, Axes]:
@@ -49,7 +51,7 @@ def heat_map(facet: Facet) -> Figure | None:
     for (row, place), text in np.ndenumerate(texts):
         dark = values[row, place] < np.mean(image.get_clim())
         axes.text(place, row, text, ha="center", va="center", size=8, color="white" if dark else "black")
-    slant = dict(rotation=40, ha="right", rotation_mode="anchor") if slanted else {}
+    slant = _SLANTED if slanted else {}
     axes.set_xticks(range(len(attacks)), names, **slant)
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
@@ -63,7 +65,7 @@ def worst_case(facet: Facet, styles: Styles) -> Figure | None:
         return None
     references = set(facet.cells["aggregator"][facet.cells["reference"]])
     labels = [wording.marked(styles[row.aggregator]["label"], row) for row in table.itertuples()]
-    for place in np.flatnonzero(table["attacks"] < table["attacks"].max()):
+    for place in np.flatnonzero(table["attacks"] < table["attacks"].max()).tolist():
         labels[place] += " (not ranked)"
     figure, axes = _rule_rows(labels, 4.5, 0.2, facet.name)
     for place, row in enumerate(table.itertuples()):
@@ -149,7 +151,7 @@ def along_axis(axis: str, facets: list[Facet], heading: str, styles: Styles) -> 
     figure, all_axes = _line_panels(curves, heading, axis, styles, bands=False)
     labels = [wrapped(plain(facet.settings[axis]), 18, 1) for facet in facets]
     step = 1 + len(labels) // 13
-    slant = dict(rotation=45, ha="right", rotation_mode="anchor") if max(map(len, labels)) * len(labels) > 26 else {}
+    slant = _SLANTED if max(map(len, labels)) * len(labels) > 26 else {}
     for axes in all_axes:
         axes.set_xticks(range(0, len(labels), step), labels[::step], **slant)
         axes.set_xlim(-0.4, len(labels) - 0.6)

@@ -66,10 +66,10 @@ def _along_axes(facets: list[Facet], styles: Styles) -> list[Drawing]:
     # The first figure of every axis comes before the second of any.
     turns: dict[str, int] = defaultdict(int)
     drawings = []
-    for (axis, rest), line in lines.items():
+    for (axis, heading), line in lines.items():
         if len(line) > 1:
             turns[axis] += 1
-            drawings.append((turns[axis], partial(figures.along_axis, axis, line, rest, styles)))
+            drawings.append((turns[axis], partial(figures.along_axis, axis, line, heading, styles)))
     return [draw for _, draw in sorted(drawings, key=lambda entry: entry[0])]
 
 

@@ -26,7 +26,7 @@ def headline(data: StudyData) -> list[tuple[str, pd.DataFrame]]:
 
 def mean_entry(row: Any) -> str:
     entry = wording.marked(wording.percent(row.mean, row.margin), row)
-    return "unpaired" if entry == wording.NOTHING and getattr(row, "dropped", 0) else entry
+    return "unpaired" if entry == wording.NOTHING and getattr(row, "dropped", False) else entry
 
 
 def headline_table(cells: pd.DataFrame) -> pd.DataFrame:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 
@@ -210,7 +210,7 @@ def comparison_tables(facets: list[Facet], versus: str | None) -> list[Table]:
     ]
     if versus is None:
         return tables
-    entries = {
+    entries: dict[str, Entry] = {
         "difference": _change,
         "tasks": _record,
         "probability": lambda row: f"{row.probability:.2f}",
@@ -248,7 +248,8 @@ def detail_tables(facets: list[Facet]) -> list[Table]:
             "there are several.",
         ),
     ]
-    for by, noun in (("dataset", "dataset"), ("model", "architecture")):
+    nouns: dict[Literal["dataset", "model"], str] = {"dataset": "dataset", "model": "architecture"}
+    for by, noun in nouns.items():
         tables += [
             table(
                 f"ranks_by_{by}",

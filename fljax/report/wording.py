@@ -20,7 +20,7 @@ def percent(mean: float, margin: float = float("nan"), *, signed: bool = False) 
 def marked(text: str, row: Any) -> str:
     """A number followed by the row's counts of diverged, failed and missing cells; words where there is no number."""
     counts = [(count, mark, word) for name, mark, word in MARKS if (count := getattr(row, name, 0))]
-    if text != NOTHING and getattr(row, "done", 1):
+    if text != NOTHING and getattr(row, "done", None) != 0:
         return " ".join([text, *(f"{mark}{count}" for count, mark, _ in counts)])
     words = ", ".join(f"{count} {word}" for count, _, word in counts)
     return words or text

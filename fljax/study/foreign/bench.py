@@ -34,7 +34,7 @@ _RENAMED = {
 }
 _SECTIONS = {"federated": "clients", "method": "aggregator", "fedpareto": "aggregator"}
 # Settings, or whole sections, that a run has only when another setting has this value, and their defaults there.
-_CONDITIONAL = {
+_CONDITIONAL: dict[tuple[str, str], dict[str, Any]] = {
     ("partition.type", "dirichlet"): {"partition.dirichlet_alpha": None},
     ("partition.type", "pathological"): {"partition.pathological_classes_per_client": None},
     ("method.name", "fedpareto"): {"fedpareto": None},
@@ -123,7 +123,7 @@ def _read_run(folder: Path, root: Path, success_rate: str | None) -> ForeignCell
     if not isinstance(config["seed"], int):
         raise InputError(f"{folder / CONFIG}: seed is '{config['seed']}', but must be a whole number.")
     labels = {name: str(config[key]) for name, key in _LABELS.items()} | {"seed": config["seed"]}
-    rates, backdoor = dict(_RATES), labels["attack"].lower() == "badnets"
+    rates, backdoor = dict(_RATES), str(labels["attack"]).lower() == "badnets"
     if backdoor:
         if success_rate is None:
             raise InputError(

@@ -1,18 +1,20 @@
 """Reads a CSV in the columns of `fljax export`."""
 
+import unicodedata
 from pathlib import Path
 from typing import Any
 
 from fljax.errors import InputError, suggest
 from fljax.files import sha256
-from fljax.report.inputs import CELL_COLUMNS, METRICS
+from fljax.report.inputs import CELL_COLUMNS, FACT_COLUMNS, METRICS
 from fljax.report.statistics import STATUSES
 from fljax.study.foreign.cell import ROUNDS_AXIS, ForeignCell
 from fljax.study.foreign.sheet import Row, Sheet, read_sheet
 
 _LABELS = ("dataset", "model", "aggregator", "attack")
-_FLAGS = ("clean", "backdoor", "reference")
-_KNOWN = (*CELL_COLUMNS, *_FLAGS, "num_classes", "f", "round")
+_FLAGS = ("clean", "backdoor", "reference", "seen_in_fitting")
+_KNOWN = (*CELL_COLUMNS, *FACT_COLUMNS, "round")
+_DOES_NOT_APPLY = ("", "NA", "N/A", "#N/A", "NaN", "nan")
 _RATES = [metric for metric in METRICS if metric != "loss"]
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -26,9 +28,9 @@ def read_exported(path: Path) -> list[ForeignCell]:
     _require_one_unit(sheet)
     source = {"file": path.name, "sha256": sha256(path)}
     cells = [_cell(row, dict(source)) for row in sheet.rows]
-    if len({cell.identity for cell in cells}) < len(cells) and all(cell.status == "done" for cell in cells):
-        for cell in cells:
-            cell.axes |= {ROUNDS_AXIS: cell.rounds} if cell.rounds is not None else {}
+    for column in [name for name in sheet.columns if name not in _KNOWN]:
+        _add_axis(sheet, column, cells)
+    _require_one_spelling(sheet, cells)
     lines: dict[tuple[Any, ...], int] = {}
     for row, cell in zip(sheet.rows, cells, strict=True):
         if (first := lines.setdefault(cell.identity, row.line)) != row.line:
@@ -37,6 +39,38 @@ def read_exported(path: Path) -> list[ForeignCell]:
                 "too. Remove one, or give them different seeds or a column in which they differ."
             )
     return cells
+
+
+def _add_axis(sheet: Sheet, column: str, cells: list[ForeignCell]) -> None:
+    """Among numbers, `NA` means that the axis does not apply; among words it is a word."""
+    stated = [row for row in sheet.rows if row.text(column) not in _DOES_NOT_APPLY]
+    blank = _DOES_NOT_APPLY if all(row.is_number(column) for row in stated) else ("",)
+    is_setting = "." in column or column in (ROUNDS_AXIS, "partition")
+    needed = len({cell.identity for cell in cells}) < len(cells)
+    if not is_setting and not needed and len({row.text(column) for row in stated}) == len(cells) > 1:
+        raise InputError(
+            f"{sheet.path}: the column '{column}' differs in every row, so as an axis it would leave no two cells to "
+            "compare. Remove it, or if it is a setting, give it a dotted name such as partition.alpha."
+        )
+    for row, cell in zip(sheet.rows, cells, strict=True):
+        if row.text(column) not in blank:
+            cell.axes[column] = _axis_value(row, column)
+
+
+def _require_one_spelling(sheet: Sheet, cells: list[ForeignCell]) -> None:
+    """`Krum` and `krum` are two rules only if they meet in some task, condition and seed."""
+
+    def folded(label: Any) -> str:
+        return unicodedata.normalize("NFKC", str(label)).casefold()
+
+    if len({(*map(folded, cell.labels.values()), cell.identity[-1]) for cell in cells}) < len(cells):
+        return
+    for column in _LABELS:
+        first_rows: dict[str, Row] = {}
+        for row in sheet.rows:
+            first = first_rows.setdefault(folded(row.text(column)), row)
+            if first.text(column) != row.text(column):
+                row.refuse(column, f", but '{first.text(column)}' on line {first.line}. Spell it in one way.")
 
 
 def _require_one_unit(sheet: Sheet) -> None:
@@ -61,13 +95,14 @@ def _cell(row: Row, source: dict[str, Any]) -> ForeignCell:
     if status == "done" and metrics["accuracy"] is None:
         row.refuse("accuracy", ". Fill it in, or give the row a status: diverged, failed or incomplete.")
     facts: dict[str, Any] = {"num_classes": row.whole("num_classes", 2), "f": row.whole("f")}
+    facts |= {name: row.text(name) or None for name in ("error", "environment")}
     for name in _FLAGS:
         facts[name] = _TRUTH.get(row.text(name).lower())
         if facts[name] is None and row.text(name):
             row.refuse(name, ", but must be true, false or empty.")
     return ForeignCell(
         labels=labels,
-        axes={name: _axis_value(row, name) for name in row.sheet.columns if name not in _KNOWN and row.text(name)},
+        axes={},
         status=status,
         rounds=row.whole("rounds"),
         metrics=metrics if status == "done" else dict.fromkeys(METRICS),
