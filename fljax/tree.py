@@ -57,9 +57,12 @@ def unflattener(updates: Updates) -> Callable[[jax.Array], Any]:
 
     def unflatten(flat: jax.Array) -> Any:
         parts = jnp.split(flat, ends[:-1], axis=-1)
-        return structure.unflatten(
-            part.reshape(flat.shape[:-1] + shape).astype(dtype)
-            for part, (shape, dtype) in zip(parts, layout, strict=True)
+        return jax.tree.unflatten(
+            structure,
+            [
+                part.reshape(flat.shape[:-1] + shape).astype(dtype)
+                for part, (shape, dtype) in zip(parts, layout, strict=True)
+            ],
         )
 
     return unflatten
@@ -67,7 +70,9 @@ def unflattener(updates: Updates) -> Callable[[jax.Array], Any]:
 
 def squared_norms(updates: Updates) -> jax.Array:
     """Each row's squared Euclidean norm, `(n,)`."""
-    return sum((jnp.sum(jnp.square(_rows(leaf)), axis=1) for leaf in jax.tree.leaves(updates)), jnp.zeros(()))
+    return sum(
+        (jnp.sum(jnp.square(_rows(leaf)), axis=1) for leaf in jax.tree.leaves(updates)), jnp.zeros((), jnp.float32)
+    )
 
 
 def safe_sqrt(x: jax.Array) -> jax.Array:
@@ -84,7 +89,7 @@ def norms(updates: Updates) -> jax.Array:
 def dots(updates: Updates, other: Update) -> jax.Array:
     """Each row's inner product with one update, `(n,)`."""
     parts = jax.tree.map(lambda x, y: jnp.matmul(_rows(x), jnp.ravel(y), precision="highest"), updates, other)
-    return sum(jax.tree.leaves(parts), jnp.zeros(()))
+    return sum(jax.tree.leaves(parts), jnp.zeros((), jnp.float32))
 
 
 def weighted_sum(updates: Updates, weights: jax.Array) -> Update:

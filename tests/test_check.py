@@ -14,7 +14,7 @@ from fljax.registry import Component
 from tests.aggregators.support import RULES, STEPS
 
 EXEMPT = {"monna": ["client order"], "bucketing": ["client order"]}
-QUICK = {"fedavg", "krum", "fedpareto", "bucketing", "sign_flip", "neurotoxin"}
+QUICK = {"fedavg", "krum", "centered_clipping", "bucketing", "sign_flip", "neurotoxin"}
 
 
 def failures(component, **options):

@@ -50,11 +50,18 @@ class Rule(Component):
     supplied_if_required = frozenset({"trainable"})
 
     def __init__(
-        self, fn: Callable[..., Any], *, requires: requirements.Requires = (), flat: bool = False, **settings: Any
+        self,
+        fn: Callable[..., Any],
+        *,
+        requires: requirements.Requires = (),
+        flat: bool = False,
+        _zeroed: bool = True,
+        **settings: Any,
     ) -> None:
         super().__init__(fn, **settings)
         self.requires = requires
         self.flat = flat
+        self._zeroed = _zeroed  # off for a built-in rule that never reads an invalid row, to save a copy of them all
 
     def check(self, n: int, f: int | None, options: Mapping[str, Any]) -> None:
         """Refuse n and f that the rule is not defined for. `options` are parsed ones."""
@@ -97,7 +104,7 @@ class Rule(Component):
         }
         self.asked_for(supplied)
         self.check(n, supplied.get("f"), options)
-        rows = tree.keep(updates, valid)
+        rows = tree.keep(updates, valid) if self._zeroed else updates
         if self.flat:
             wanted = {name: value for name, value in supplied.items() if name != "trainable" or name in self.needs}
             return tree.flatten(rows), tree.flatten_supplied(wanted, updates), options

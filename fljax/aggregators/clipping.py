@@ -34,7 +34,10 @@ def geometric_median(updates: jax.Array, *, valid: jax.Array, nu: Positive = 1e-
 @functools.partial(jax.jit, static_argnames="iterations")
 def _weiszfeld(updates: jax.Array, valid: jax.Array, nu: float, iterations: int) -> Aggregate:
     def step(_: jax.Array, last: Aggregate) -> Aggregate:
-        return average(updates, jnp.where(valid, 1 / jnp.maximum(nu, tree.norms(updates - last.update)), 0))
+        distances = jnp.maximum(nu, tree.norms(updates - last.update))
+        # The unit cancels in the mean. It keeps the gradient within float32's range.
+        unit = jnp.min(jax.lax.stop_gradient(distances), where=valid, initial=tree.MAX_NORM)
+        return average(updates, jnp.where(valid, unit / distances, 0))
 
     start = Aggregate(jnp.zeros_like(updates[0]), jnp.zeros(len(updates), updates.dtype))
     return jax.lax.fori_loop(0, iterations, step, start)

@@ -44,7 +44,8 @@ class Defence:
                 own["key"] = jax.random.fold_in(own["key"], position)
             updates, mixing = step(updates, **own)
             if mixing is not None:
-                for later in (*self.pre[position + 1 :], self.rule):
+                rest: list[Configured[Any]] = [*self.pre[position + 1 :], self.rule]
+                for later in rest:
                     if clash := sorted(later.needs & PER_CLIENT):
                         raise InputError(
                             f"{step.component} mixes clients' rows, but {later.component} asks for {clash[0]}, which "

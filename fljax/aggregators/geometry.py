@@ -6,8 +6,10 @@ import numpy as np
 
 from fljax import tree
 
-CPU_BLOCK, ACCELERATOR_BLOCK = 2**17, 2**26
+CPU_BLOCK, ACCELERATOR_BLOCK = 2**16, 2**24
 """Differences held at once: few enough for a CPU's cache, and many enough to keep an accelerator busy."""
+STRIPS = 4
+"""How many such sets of differences one step of the loop adds up."""
 
 
 def divide(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
@@ -27,16 +29,20 @@ def squared_distances(x: jax.Array) -> jax.Array:
     first, second = np.triu_indices(n, 1)
     budget = CPU_BLOCK if jax.default_backend() == "cpu" else ACCELERATOR_BLOCK
     width = max(budget // max(len(first), 1) // 64, 1) * 64
+    blocks, rest = divmod(d, STRIPS * width)
 
-    def of_pairs(block: jax.Array) -> jax.Array:
-        return jnp.sum(jnp.square(block[first] - block[second]), axis=1)
+    def squares(columns: jax.Array) -> jax.Array:
+        return jnp.square(columns[first] - columns[second])
 
-    def add_block(i: jax.Array, total: jax.Array) -> jax.Array:
-        return total + of_pairs(jax.lax.dynamic_slice_in_dim(x, i * width, width, axis=1))
+    def add_block(block: jax.Array, sums: jax.Array) -> jax.Array:
+        # Sums stay apart by column until the end, so that a step is one elementwise kernel with no reduction.
+        for strip in range(STRIPS):
+            sums += squares(jax.lax.dynamic_slice_in_dim(x, (block * STRIPS + strip) * width, width, axis=1))
+        return sums
 
-    total = of_pairs(x[:, d - d % width :])
-    if d >= width:
-        total = jax.lax.fori_loop(0, d // width, add_block, total)
+    total = jnp.sum(squares(x[:, d - rest :]), axis=1)
+    if blocks:
+        total += jnp.sum(jax.lax.fori_loop(0, blocks, add_block, jnp.zeros((len(first), width), x.dtype)), axis=1)
     upper = jnp.zeros((n, n), x.dtype).at[first, second].set(total)
     return upper + upper.T
 

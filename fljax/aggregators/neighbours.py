@@ -22,7 +22,7 @@ def krum_scores(distances: jax.Array, valid: jax.Array, neighbours: int | jax.Ar
     return jnp.where(valid, jnp.sum(jnp.where(counted, ordered, 0), axis=1), jnp.inf)
 
 
-@aggregator(flat=True, requires="n >= 2f + 3")
+@aggregator(flat=True, requires="n >= 2f + 3", _zeroed=False)
 def krum(updates: jax.Array, *, f: int, valid: jax.Array) -> Aggregate:
     """The one update that lies closest to its n − f − 2 nearest neighbours.
 
@@ -37,7 +37,7 @@ def krum(updates: jax.Array, *, f: int, valid: jax.Array) -> Aggregate:
         [5.0]
     """
     scores = krum_scores(squared_distances(updates), valid, len(updates) - f - 2)
-    return Aggregate(updates[jnp.argmin(scores)], normalise(lowest(scores, 1, valid)))
+    return Aggregate(jnp.where(jnp.any(valid), updates[jnp.argmin(scores)], 0), normalise(lowest(scores, 1, valid)))
 
 
 @aggregator(flat=True, requires=("n >= 2f + 3", "m <= n"))

@@ -1,5 +1,6 @@
 """Steps that many rules share: choosing rows, averaging them, and adding noise."""
 
+import functools
 from fractions import Fraction
 
 import jax
@@ -8,13 +9,14 @@ import jax.numpy as jnp
 from fljax import tree
 from fljax.aggregators.base import Aggregate
 from fljax.aggregators.geometry import clip_factors, divide
+from fljax.aggregators.sorting import NETWORK_LIMIT
 from fljax.errors import InputError
 
 
 @jax.jit
 def normalise(shares: jax.Array) -> jax.Array:
     """Non-negative shares, or a mask, as weights that sum to 1 along the last axis; to 0 if all are zero."""
-    shares = shares * 1.0
+    shares = shares.astype(jnp.promote_types(shares.dtype, jnp.float32))
     return divide(shares, jnp.sum(shares, axis=-1, keepdims=True))
 
 
@@ -36,7 +38,10 @@ def valid_median(values: jax.Array, valid: jax.Array) -> jax.Array:
 def average(x: jax.Array, shares: jax.Array) -> Aggregate:
     """The mean of the rows in proportion to `shares`, which may be a mask."""
     weights = normalise(shares)
-    return Aggregate(tree.weighted_sum(x, weights), weights)
+    if len(x) > NETWORK_LIMIT:
+        return Aggregate(tree.weighted_sum(x, weights), weights)
+    # Unlike a matrix product, this sum fuses with the zeroing of invalid rows, which saves a copy of the matrix.
+    return Aggregate(functools.reduce(jnp.add, map(jnp.multiply, weights, x)), weights)
 
 
 @jax.jit

@@ -30,7 +30,7 @@ def nest(flat: np.ndarray) -> Any:
     """Vectors or rows as pytrees of `SHAPES`."""
     parts = np.split(flat.astype(np.float32), _ENDS[:-1], axis=-1)
     shaped = [part.reshape(flat.shape[:-1] + shape) for part, shape in zip(parts, _LEAVES, strict=True)]
-    return _STRUCTURE.unflatten(shaped)
+    return jax.tree.unflatten(_STRUCTURE, shaped)
 
 
 def unnest(nested: Any) -> np.ndarray:
@@ -55,7 +55,7 @@ def per_client(n: int, seed: int) -> dict[str, Any]:
     """The supplied values that describe single clients, of whom there are 2n in all."""
     rng = np.random.default_rng([2, seed])
     probs = rng.dirichlet(np.full(CLASSES, 0.3), (n, 32)).astype(np.float32)
-    evidence = Evidence(probs, np.arange(32, dtype=np.int32) % CLASSES, rng.random(n, np.float32))
+    evidence = Evidence(*jax.device_put([probs, np.arange(32, dtype=np.int32) % CLASSES, rng.random(n, np.float32)]))
     return {
         "num_samples": rng.integers(50, 200, n, np.int32),
         "client_ids": rng.permutation(2 * n)[:n].astype(np.int32),

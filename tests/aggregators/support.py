@@ -32,13 +32,14 @@ def unnest(nested):
     return np.concatenate([weight.reshape(*scalar.shape, 6), scalar[..., None], rest], axis=-1)
 
 
-def supplied(n, d):
-    """Every array that a rule may ask for."""
+def supplied(rule, n, d):
+    """The arrays that the rule asks for and that have no default."""
     rng = np.random.default_rng(1)
     evidence = Evidence(
         rng.dirichlet(np.ones(3), (n, 8)).astype(np.float32), np.arange(8) % 3, rng.random(n, np.float32)
     )
     ones = np.ones(d, np.float32)
-    return dict(
+    available = dict(
         key=jax.random.key(0), global_params=ones, root_update=ones, evidence=evidence, reported_evidence=evidence
     )
+    return {key: value for key, value in available.items() if key in rule.needs}

@@ -8,8 +8,8 @@ import pytest
 
 from fljax import aggregators, metrics, tree
 from fljax.aggregators import Evidence, geometry, neighbours, pareto, similarity, spectral, weighting
+from tests import reference
 from tests.aggregators.support import nest, unnest
-from tests.reference import cases
 
 LIKE_AN_UPDATE = ("updates", "root_update", "global_params")
 
@@ -45,8 +45,14 @@ def form(request):
     return Form(*request.param)
 
 
+def cases(name):
+    """A file's cases. Each has shapes of its own to compile for, so all but the first are slow."""
+    first, *rest = reference.cases(name)
+    return [first, *(pytest.param(*case.values, id=case.id, marks=pytest.mark.slow) for case in rest)]
+
+
 def files(*names):
-    return [pytest.param(name, *case.values, id=case.id) for name in names for case in cases(name)]
+    return [pytest.param(name, *case.values, id=case.id, marks=case.marks) for name in names for case in cases(name)]
 
 
 def check_result(case, result, expected):
