@@ -137,7 +137,8 @@ class NnxAdapter:
                 if isinstance(layer, nnx.Module) and getattr(layer, "dtype", "absent") is None:
                     layer.dtype = images.dtype  # type: ignore[attr-defined]
         arguments = _asked_for(module, {**_mode(train), "mask": mask, "key": key, "rngs": None})
-        if "rngs" in arguments and key is not None:
+        # Newer releases of Flax hide Sequential's `rngs` in **kwargs.
+        if key is not None and ("rngs" in arguments or type(module).__call__ is nnx.Sequential.__call__):
             arguments["rngs"] = nnx.Rngs(jax.random.fold_in(key, 0))
         logits = module(images, **arguments)
         return logits, self._trees(self._values(module))[1] if train and self._buffers else buffers
