@@ -51,7 +51,7 @@ def fang_trimmed_mean(
     return draw_for_attackers(draw, updates, malicious, key, client_ids)
 
 
-def _nearest_sums(distances: jax.Array, among: jax.Array, neighbours: jax.Array) -> jax.Array:
+def _nearest_sums(distances: jax.Array, among: jax.Array, neighbours: jax.Array | int) -> jax.Array:
     """For each marked row, the sum of its distances to its nearest other marked rows; infinite for the rest."""
     n = len(among)
     ordered = jnp.sort(jnp.where(among & ~jnp.eye(n, dtype=bool), distances, jnp.inf), axis=1)

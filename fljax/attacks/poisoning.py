@@ -129,8 +129,8 @@ def dba(
     num_classes: int | None = None,
     poison_fraction: Share = 0.3,
     target_label: Index = 0,
-    bar_length: Count = 6,
-    gap: Index = 3,
+    bar_length: Count = 8,
+    gap: Index = 2,
     offset: Index = 0,
     patch_value: float = 1.0,
 ) -> tuple[jax.Array, jax.Array]:

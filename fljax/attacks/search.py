@@ -194,6 +194,7 @@ def adaptive(
     `attacker_loss` the harm is ‖u − μ‖, and the outermost honest update stands in for the gradient.
 
     This attack is fljax's own. It looks one round ahead, so a rule that withstands it is not thereby proved robust.
+    Against `krum`, `fang_krum` can do more harm over a whole run.
 
     Args:
         budget: Evaluations of the defence in each round.

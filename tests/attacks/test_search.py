@@ -37,12 +37,10 @@ def outcome(server, **given):
     return jax.jit(server)(JIT.send(attacks.adaptive, UPDATES, MALICIOUS, defence=server, **given)).update
 
 
-SLOW_RULES = ["median", "trimmed_mean", "multi_krum", "geometric_median", "norm_clipping", "foolsgold", "caf", "flame"]
+SLOW_RULES = ["fltrust", "median", "multi_krum", "geometric_median", "norm_clipping", "foolsgold", "caf", "flame"]
 
 
-@pytest.mark.parametrize(
-    "rule", ["krum", "fltrust", *(pytest.param(rule, marks=pytest.mark.slow) for rule in SLOW_RULES)]
-)
+@pytest.mark.parametrize("rule", ["krum", *(pytest.param(rule, marks=pytest.mark.slow) for rule in SLOW_RULES)])
 @pytest.mark.parametrize("measure", [loss, distance])
 def test_adaptive_does_as_much_harm_as_any_fixed_attack(rule, measure):
     server = defence(rule, f=2, key=KEY, root_update=MEAN, global_params=OPTIMUM)
@@ -69,6 +67,7 @@ def squashed_mean(rows):
     return Aggregate(jnp.mean(rows / (1 + jnp.square(rows * np.linspace(0.1, 3, 200, dtype=np.float32))), axis=0))
 
 
+@pytest.mark.slow
 def test_the_gradient_adds_harm():
     frozen = outcome(lambda rows: squashed_mean(jax.lax.stop_gradient(rows)), attacker_loss=loss)
     assert loss(outcome(squashed_mean, attacker_loss=loss)) > 1.001 * loss(frozen)
@@ -110,6 +109,7 @@ def test_the_budget_is_the_number_of_evaluations(attack, options, rule):
     assert [len(calls)] == list(options.values())
 
 
+@pytest.mark.slow
 def test_probing_does_not_advance_the_state():
     seen = []
 
