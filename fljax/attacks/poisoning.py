@@ -129,7 +129,7 @@ def dba(
     num_classes: int | None = None,
     poison_fraction: Share = 0.3,
     target_label: Index = 0,
-    bar_length: Count = 8,
+    bar_length: Count = 12,
     gap: Index = 2,
     offset: Index = 0,
     patch_value: float = 1.0,
@@ -138,7 +138,8 @@ def dba(
 
     The trigger is four bars of 1×`bar_length` pixels. Bar j starts at row offset + ⌊j/2⌋·(1 + gap) and column
     offset + (j mod 2)·(bar_length + gap). Attacker a stamps bar a mod 4 on the examples that `badnets` would poison.
-    This is the multi-shot form; `then: model_replacement` gives the single-shot one.
+    This is the multi-shot form; `then: model_replacement` gives the single-shot one. The default bars are longer than
+    the 4 to 8 pixels of other implementations, with which the backdoor takes hold only partly in a short run.
 
     Reference: Xie, Huang, Chen and Li, "DBA: Distributed Backdoor Attacks against Federated Learning", ICLR 2020.
 
