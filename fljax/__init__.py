@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 # Names load on first use, so that `fljax --help` does not wait for JAX.
-_MODULES = ("aggregators", "attacks", "data", "metrics", "models", "options", "report", "tree")
+_MODULES = ("aggregators", "attacks", "check", "data", "metrics", "models", "options", "report", "tree")
 _NAMES = {
     "fljax.aggregators": ("Aggregate", "Evidence", "Mixed", "aggregator", "pre_aggregator"),
     "fljax.attacks": ("Attacked", "attack", "data_attack"),
@@ -23,6 +23,7 @@ __all__ = [*_MODULES, *(name for names in _NAMES.values() for name in names)]
 if TYPE_CHECKING:
     from fljax import aggregators as aggregators
     from fljax import attacks as attacks
+    from fljax import check as check
     from fljax import data as data
     from fljax import metrics as metrics
     from fljax import models as models

@@ -1,4 +1,4 @@
-"""The one exception for bad input, and help with misspelt names."""
+"""The exceptions for bad input and for damaged files, and help with misspelt names."""
 
 import difflib
 import re
@@ -7,6 +7,10 @@ from collections.abc import Iterable
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the remedy; the command line prints it alone and exits with 2."""
+
+
+class Damaged(Exception):
+    """A stored file is not as it was written. The message names the file and what is wrong."""
 
 
 def plain_name(name: str) -> str:

@@ -66,7 +66,7 @@ class Option:
 
     def dump(self, value: Any) -> Any:
         """A parsed value as plain data."""
-        return self._adapter.dump_python(value, mode="json", warnings=False)
+        return self._adapter.dump_python(value, mode="json", warnings=False, fallback=repr)
 
     def _explain(self, error: ValidationError, value: Any) -> str:
         problems = error.errors()

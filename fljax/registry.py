@@ -144,9 +144,12 @@ class Configured(Generic[C]):
     component: C
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
+    def keywords(self, supplied: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's keywords. A supplied value never reaches an option that happens to have its name."""
+        return {**{key: value for key, value in supplied.items() if key not in self.component.options}, **self.options}
+
     def __call__(self, *data: Any, **supplied: Any) -> Any:
-        own = {key: value for key, value in supplied.items() if key not in self.component.options}
-        return self.component(*data, **{**own, **self.options})
+        return self.component(*data, **self.keywords(supplied))
 
     @property
     def needs(self) -> set[str]:

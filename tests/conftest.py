@@ -1,14 +1,36 @@
 import os
+import subprocess
+import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import jax
+import pytest
 from hypothesis import settings
+
+from fljax import cli
 
 # Compiling is most of the suite's time, and many tests compile the same small programs.
 CACHE = Path(os.environ.setdefault("FLJAX_CACHE_DIR", str(Path(tempfile.gettempdir()) / "fljax-test-cache")))
 jax.config.update("jax_compilation_cache_dir", str(CACHE / "compiled"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.config.update("jax_num_cpu_devices", 2)
+os.environ["FLJAX_OFFLINE"] = "1"
 
 settings.register_profile("quick", max_examples=15, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture
+def fljax_cli(monkeypatch, capsys):
+    """Runs the command line in this process, and gives its exit status and both streams."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["fljax", *map(str, arguments)])
+        with warnings.catch_warnings(action="default"), pytest.raises(SystemExit) as stop:
+            cli.main()
+        return subprocess.CompletedProcess(arguments, stop.value.code or 0, *capsys.readouterr())
+
+    return call

@@ -1,5 +1,6 @@
 """Aggregators and pre-aggregators: pure functions over stacked updates."""
 
+from fljax.aggregators.attending import attention
 from fljax.aggregators.averaging import fedavg, rlr
 from fljax.aggregators.base import AGGREGATORS, PRE_AGGREGATORS, Aggregate, Evidence, Mixed, aggregator, pre_aggregator
 from fljax.aggregators.clipping import centered_clipping, geometric_median, norm_clipping
@@ -20,6 +21,7 @@ __all__ = [
     "Mixed",
     "aggregator",
     "arc",
+    "attention",
     "bucketing",
     "bulyan",
     "caf",

@@ -66,14 +66,20 @@ class Defence:
             weights = None if weights is None else jnp.matmul(weights, mixing, precision="highest")
         return Aggregate(update, weights, state)
 
-    def check(self, updates: Updates, f: int, num_clients: int) -> None:
-        """Refuse a chain that cannot run on updates of these shapes, without computing anything."""
+    def initial_state(self, updates: Updates, **supplied: Any) -> Any:
+        """The aggregator's state before the first round."""
+        rows, supplied, _ = self._mix(updates, supplied)
+        return self.rule.component.initial_state(rows, **self.rule.keywords(supplied))
 
-        def trace(updates: Updates) -> None:
+    def check(self, updates: Updates, f: int, num_clients: int) -> int:
+        """Refuse a chain that cannot run on updates of these shapes, or say how many rows reach the aggregator."""
+
+        def trace(updates: Updates) -> Updates:
             one = jax.tree.map(lambda leaf: leaf[0], updates)
             supplied = dict(f=f, num_clients=num_clients, key=jax.random.key(0), global_params=one, root_update=one)
             rows = self._mix(updates, supplied)[0]
             own, options = self.rule.component.split(self.rule.options)
             self.rule.component.check(tree.count(rows), own.get("f", f), options)
+            return rows
 
-        jax.eval_shape(trace, updates)
+        return tree.count(jax.eval_shape(trace, updates))

@@ -137,8 +137,22 @@ def resized(dataset: Dataset, image_size: int | None) -> Dataset:
         f"The images of {dataset.name} are resized from {height} × {width} to {image_size} × {image_size}.",
         stacklevel=2,
     )
+    x_train, x_test = np.split(images, [len(dataset.x_train)])
+    return _with_arrays(dataset, x_train=x_train, x_test=x_test)
+
+
+def subset(dataset: Dataset, train: np.ndarray, test: np.ndarray | None) -> Dataset:
+    """The examples at these positions, with the same classes. Without `test`, one training example stands in."""
+    x_test, y_test = (dataset.x_train, dataset.y_train) if test is None else (dataset.x_test, dataset.y_test)
+    test = train[:1] if test is None else test
+    owners = {} if dataset.client_ids is None else {"client_ids": dataset.client_ids[train]}
+    x_train, y_train = dataset.x_train[train], dataset.y_train[train]
+    return _with_arrays(dataset, x_train=x_train, y_train=y_train, x_test=x_test[test], y_test=y_test[test], **owners)
+
+
+def _with_arrays(dataset: Dataset, **arrays: np.ndarray) -> Dataset:
     result = copy.copy(dataset)
-    result.x_train, result.x_test = np.split(_read_only(images), [len(dataset.x_train)])
+    vars(result).update({name: _read_only(array) for name, array in arrays.items()})
     for cached in ("digest", "_statistics"):
         vars(result).pop(cached, None)
     return result

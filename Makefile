@@ -1,0 +1,46 @@
+# Every target sets up what it needs in $(VENV). Only Python 3.11+ and make are assumed.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test test-slow lint docs bench clean
+
+demo: $(VENV)/.base
+	$(BIN)/fljax run runs/quickstart.yaml
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2
+
+test-slow: $(VENV)/.extras
+	$(BIN)/pytest -n 2 -m "slow and not torch"
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(VENV)/.base
+	$(BIN)/python scripts/write_methods.py
+	$(BIN)/python scripts/write_study_file.py
+
+bench: $(VENV)/.base
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) dist
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fljax needs Python 3.11+: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); exit 1; }
+
+$(VENV)/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	@touch $@ $(VENV)/.base
+
+$(VENV)/.extras: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[dev,tfds,ray,tensorboard]" nbclient ipykernel build
+	@touch $@ $(VENV)/.dev $(VENV)/.base

@@ -1,0 +1,114 @@
+"""fljax's side of each comparison. Every workload runs in a process of its own."""
+
+import functools
+import tempfile
+import time
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+import fljax
+from benchmarks import work
+from fljax.engine.lanes import Trainer
+from fljax.engine.simulation import Simulation
+from fljax.engine.task import Task
+from fljax.models.layers import adaptive_average
+from fljax.study.execution import allocate, describe_devices, start_jax
+from fljax.study.study import load_study
+
+
+@fljax.model(name="stock_cnn2", version=1)
+class StockCnn(nnx.Module):
+    """cnn2 as a user would write it, from Flax's own layers."""
+
+    def __init__(self, *, rngs: nnx.Rngs) -> None:
+        self.first, self.second = nnx.Conv(1, 32, (3, 3), rngs=rngs), nnx.Conv(32, 64, (3, 3), rngs=rngs)
+        self.hidden, self.out = nnx.Linear(1024, 128, rngs=rngs), nnx.Linear(128, work.CLASSES, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for layer in (self.first, self.second):
+            x = nnx.max_pool(nnx.relu(layer(x)), (2, 2), (2, 2))
+        return self.out(nnx.relu(self.hidden(adaptive_average(x, 4))))
+
+
+def _peak() -> int | None:
+    return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+
+
+def training(
+    model: str, clients: int, steps: int, repeats: int, cells: int = 1, precision: str = "float32"
+) -> dict[str, Any]:
+    """Rounds of FedAvg in which every client of every cell takes `steps` full batches."""
+    x, y = work.images_for(model, clients * steps * work.BATCH * 5 // 4)
+    study = load_study(
+        {
+            "dataset": fljax.Dataset(x, y, x[:10], y[:10]),
+            "model": model,
+            "precision": precision,
+            "rounds": repeats + 2,
+            "partition": "iid",
+            "clients": {"total": clients, "per_round": clients, "batch_size": work.BATCH, **work.SGD},
+            "server": {"root_size": 0, "anchor_size": 0},
+            "eval": {"every": repeats + 2},
+            "matrix": {"seed": list(range(cells))},
+        }
+    )
+    first, allocation = study.cells[0], allocate(study.execution, study.cells)
+    task = Task(first.source.dataset, first.network, None, allocation.devices)
+    trainer = Trainer(task, allocation.lanes, work.BATCH)
+    simulations = [Simulation(cell.settings, task) for cell in study.cells[: allocation.cells]]
+
+    def round() -> None:
+        jobs = [simulation.jobs() for simulation in simulations]
+        trained = trainer.train([job for own in jobs for job in own])
+        for number, (simulation, own) in enumerate(zip(simulations, jobs, strict=True)):
+            simulation.finish_round(own, trained[number * clients : (number + 1) * clients])
+        jax.block_until_ready([simulation.state.model for simulation in simulations])
+
+    examples = len(simulations) * clients * steps * work.BATCH
+    return {**work.timed(round, repeats), "examples": examples, "peak": _peak()}
+
+
+def matrix_product(side: int) -> dict[str, Any]:
+    """Every device multiplies matrices at once, at JAX's default precision."""
+    matrices = [jax.device_put(np.ones((side, side), np.float32), device) for device in jax.local_devices()]
+    product = jax.jit(lambda a: a @ a)
+    timing = work.timed(lambda: jax.block_until_ready([product(a) for a in matrices]), 9)
+    return {
+        "rate": 2 * side**3 * len(matrices) / timing["seconds"],
+        "device": describe_devices(),
+        "jax": jax.__version__,
+    }
+
+
+def aggregation(repeats: int) -> dict[str, Any]:
+    x = jax.device_put(np.random.default_rng(0).standard_normal(work.ROWS, np.float32))
+    rules = {
+        name: functools.partial(getattr(fljax.aggregators, name), f=2) for name in ("trimmed_mean", "median", "krum")
+    }
+    means = {"mean": lambda x: x.mean(axis=0), "mean of rows": lambda x: sum(x[i] for i in range(len(x))) / len(x)}
+    programs = {name: jax.jit(rule) for name, rule in (means | rules).items()}
+    timings = {name: work.timed(lambda p=p: jax.block_until_ready(p(x)), repeats) for name, p in programs.items()}
+    return {name: timing["seconds"] for name, timing in timings.items()}
+
+
+def study(settings: dict[str, Any], examples: int | None = None) -> dict[str, Any]:
+    """A whole study, stored as usual. With `examples`, on that many random images."""
+    if examples:
+        x, y = work.images_for("mlp", examples)
+        settings = {**settings, "dataset": fljax.Dataset(x, y, x[:1000], y[:1000])}
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        start = time.perf_counter()
+        cells = fljax.run(settings, folder).cells
+        seconds = time.perf_counter() - start
+    if not cells["status"].isin(["done", "diverged"]).all():
+        raise RuntimeError("a cell failed")
+    return {"seconds": seconds, "peak": _peak(), "accuracy": cells["accuracy"].iloc[0]}
+
+
+if __name__ == "__main__":
+    start_jax()
+    work.serve(training, matrix_product, aggregation, study)

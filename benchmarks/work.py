@@ -1,0 +1,45 @@
+"""The work that every contender does, and how a contender reports. It imports neither JAX nor PyTorch."""
+
+import json
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+BATCH, CLIENTS, CLASSES = 64, 10, 10
+SGD = {"lr": 0.003, "momentum": 0.9, "weight_decay": 5e-4}
+SMALL = ("mlp", "lenet", "cnn2", "cnn4", "stock_cnn2")
+DEEP = ("resnet18", "mobilenet_v2", "mobilenet_v3_small", "efficientnet_b0", "shufflenet_v2", "densenet121")
+ROWS = (10, 4_000_000)
+"""The matrix that aggregators are timed on."""
+BUNDLED = Path(__file__).parents[1] / "fljax/data/bundled/fashion_mnist_small.npz"
+
+
+def images_for(model: str, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Random uint8 images and labels: 28 × 28 grey for the small networks, and 32 × 32 colour for the deep ones."""
+    rng = np.random.default_rng(0)
+    shape = (28, 28, 1) if model in SMALL else (32, 32, 3)
+    return rng.integers(0, 256, (count, *shape), np.uint8), np.arange(count) % CLASSES
+
+
+def timed(work: Callable[[], object], repeats: int) -> dict[str, float]:
+    """The median seconds of `work` once warm, and how much longer its first call took. It must wait for its result."""
+    seconds = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    median = statistics.median(seconds[1:])
+    return {"seconds": median, "first": max(seconds[0] - median, 0)}
+
+
+def serve(*workloads: Callable[..., dict[str, Any]]) -> None:
+    """Run the workload that the command line names, with its JSON arguments, and print its result as JSON."""
+    result = {workload.__name__: workload for workload in workloads}[sys.argv[1]](**json.loads(sys.argv[2]))
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(json.dumps({**result, "peak": result.get("peak") or resident}))

@@ -1,0 +1,3 @@
+from fljax.cli import main
+
+main()

@@ -1,0 +1,142 @@
+"""Attack-adaptive aggregation: learned attention over principal components of the updates."""
+
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from fljax import tree
+from fljax.aggregators.attention_encoder import Encoder, Weights, encode
+from fljax.aggregators.base import Aggregate, aggregator
+from fljax.aggregators.weighting import normalise
+from fljax.errors import InputError
+from fljax.options import Count, Index, NonNegative, Positive
+from fljax.tree import Updates
+
+FirstQuery = Literal["median_lower", "mean"]
+
+
+class Fitting(BaseModel):
+    """How an encoder is fitted when a study names none."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    attacks: tuple[str | dict[str, Any], ...] = ("omniscient", {"name": "label_flip", "mode": "directed"}, "badnets")
+    rounds: Count = 30
+    """Of each simulated run."""
+    steps: Index = 3000
+    """Of Adam, on 32 rounds each; 0 leaves the encoder untrained."""
+    lr: Positive = 1e-3
+
+
+def pca_features(tensors: list[jax.Array], components: int = 10) -> jax.Array:
+    """Each row's coordinates along the leading uncentred principal axes of each `(n, ...)` tensor, side by side.
+
+    The entry of largest magnitude in each column is positive. The features carry no gradient.
+    """
+    blocks = [tree.flatten(jax.lax.stop_gradient(tensor)) for tensor in tensors]
+    n = len(blocks[0])
+    grams = jnp.stack([jnp.matmul(block, block.T, precision="highest") for block in blocks])
+    unit = jnp.max(jnp.abs(grams), axis=(1, 2), keepdims=True)
+    values, vectors = jnp.linalg.eigh(grams / jnp.where(unit > 0, unit, 1))
+    values, vectors = values[:, None, ::-1], vectors[:, :, ::-1]
+    real = values > 8 * jnp.finfo(values.dtype).eps * values[..., :1]  # below this, an eigenpair is rounding noise
+    columns = vectors * jnp.sqrt(jnp.where(real, values, 0)) * jnp.sqrt(unit)
+    columns = jnp.where(columns.max(axis=1, keepdims=True) < -columns.min(axis=1, keepdims=True), -columns, columns)
+    kept = [own[:, : min(components, n, block.shape[1])] for own, block in zip(columns, blocks, strict=True)]
+    return jnp.concatenate(kept, axis=1)
+
+
+class Attended(NamedTuple):
+    weights: jax.Array
+    """The last pass's, truncated and not renormalised."""
+    query: jax.Array
+
+
+def attend(
+    encoder: Weights, features: jax.Array, valid: jax.Array, passes: int, scale: float, epsilon: float, init: FirstQuery
+) -> Attended:
+    """The passes of alignment, softmax and truncation over `(n, k)` features."""
+    features = tree.keep(features, valid)
+    unit = jnp.max(jnp.abs(features))
+    rows = features / jnp.where(unit > 0, unit, 1)  # the encoder ignores scale, and this keeps its squares in range
+    count = jnp.maximum(jnp.sum(valid), 1)
+    if init == "mean":
+        query = rows.sum(axis=0) / count
+    else:
+        ordered = jnp.sort(jnp.where(valid[:, None], rows, 2), axis=0)
+        query = ordered[(count - 1) // 2]
+    keys = encode(encoder, "key", rows)
+    for _ in range(passes):
+        alignment = scale * jnp.matmul(keys, encode(encoder, "query", query), precision="highest")
+        weights = jax.nn.softmax(jnp.where(valid, alignment, -1e30))
+        weights = jnp.where(valid & (weights > epsilon / len(rows)), weights, 0)
+        query = jnp.matmul(weights, rows, precision="highest")
+    return Attended(weights, query * unit)
+
+
+def trainable_tensors(updates: Updates, trainable: Any) -> list[Any]:
+    pairs = zip(jax.tree.leaves(updates), jax.tree.leaves(trainable), strict=True)
+    return [leaf if free is True else leaf * free for leaf, free in pairs if free is not False]
+
+
+@aggregator(
+    exempt={
+        "pytree": "it takes principal components of each tensor apart, so it needs the model's structure",
+        "smallest n": "an encoder is fitted for one number of clients",
+    }
+)
+def attention(
+    updates: Updates,
+    *,
+    valid: jax.Array,
+    trainable: Any,
+    encoder: Path | Encoder | None = None,
+    shared_encoder: bool = False,
+    passes: Count = 5,
+    scale: Positive = 10.0,
+    epsilon: NonNegative = 0.5,
+    init: FirstQuery = "median_lower",
+    components: Count = 10,
+    layer_sizes: tuple[Count, ...] | None = None,
+    fit: Fitting = Fitting(),  # noqa: B008
+) -> Aggregate:
+    """Weights from attention that is trained, on simulated attacks, to find the mean of the honest updates.
+
+    zᵢ holds update i's principal components, tensor by tensor. From q, their coordinate-wise median, each pass takes
+    aᵢ = softmax(scale · cos(Q(q), K(zᵢ))), sets aᵢ ≤ epsilon/n to 0, and moves q to Σ aᵢzᵢ. The last a, renormalised,
+    weighs the original updates. No bound on f is claimed. It sees directions, not lengths: put `arc` or
+    `static_clipping` before it where attackers may scale their updates.
+
+    Reference: Wan and Chen, arXiv 2102.05257.
+
+    Args:
+        encoder: A file from `fljax fit`. A study that names none fits one for each task.
+        shared_encoder: One leaky-ReLU perceptron for queries and keys, as in the authors' code, not two with ReLU.
+        layer_sizes: Splits the rows into tensors of these sizes, for updates that are one matrix.
+        fit: The `attacks`, `rounds`, `steps` and `lr` of fitting.
+
+    Example:
+        >>> import numpy as np
+        >>> from fljax.aggregators.attention_encoder import Encoder, initial_weights
+        >>> untrained = Encoder(initial_weights(2, False, np.random.default_rng(0)))
+        >>> rows = np.array([[1.0, 1.0], [1.0, 1.1], [1.1, 1.0], [-1.0, -1.0]])
+        >>> float(attention(rows, encoder=untrained).weights[3])
+        0.0
+    """
+    if encoder is None:
+        raise InputError("attention needs encoder=, a file from `fljax fit`, when it is called outside a study.")
+    encoder = encoder if isinstance(encoder, Encoder) else Encoder.load(encoder)
+    tensors = trainable_tensors(updates, trainable)
+    if layer_sizes:
+        matrix = tree.flatten(tensors)
+        if sum(layer_sizes) != matrix.shape[1]:
+            raise InputError(f"layer_sizes add up to {sum(layer_sizes)}, but an update has {matrix.shape[1]} entries.")
+        tensors = jnp.split(matrix, np.cumsum(layer_sizes)[:-1], axis=1)
+    encoder.check(len(valid), [tensor.shape[1:] for tensor in tensors], components, shared_encoder)
+    features = pca_features(tensors, components)
+    weights = normalise(attend(encoder.weights, features, valid, passes, scale, epsilon, init).weights)
+    return Aggregate(tree.weighted_sum(updates, weights), weights)

@@ -1,0 +1,43 @@
+"""Named arrays in a safetensors file, with a checksum, so that a damaged file is never used."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from fljax.errors import Damaged
+from fljax.files import write_atomically
+
+
+def _checksum(arrays: Mapping[str, np.ndarray], notes: Any) -> str:
+    digest = hashlib.sha256(json.dumps(notes, sort_keys=True).encode())
+    for name in sorted(arrays):
+        digest.update(f"{name} {arrays[name].dtype} {arrays[name].shape}".encode())
+        digest.update(arrays[name].reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any], notes: Any = None) -> None:
+    """The same arrays and notes always give the same bytes."""
+    dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    header = json.dumps({"format": 1, "checksum": _checksum(dense, notes), "notes": notes})
+    write_atomically(path, safetensors.numpy.save(dense, metadata={"fljax": header}))
+
+
+def read_arrays(path: Path) -> tuple[dict[str, np.ndarray], Any]:
+    """The arrays and the notes."""
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            header = json.loads((file.metadata() or {})["fljax"])
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        intact = header["checksum"] == _checksum(arrays, header["notes"])
+    except (safetensors.SafetensorError, KeyError, ValueError, TypeError):
+        intact = False
+    if not intact:
+        raise Damaged(f"{path.name} is truncated, edited, or not fljax's")
+    return arrays, header["notes"]

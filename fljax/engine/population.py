@@ -1,0 +1,86 @@
+"""Who holds which examples, who is malicious, and who takes part in each round."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fljax.data import Dataset
+from fljax.data.partitions import MIN_EXAMPLES
+from fljax.engine.settings import Protocol, Server
+from fljax.engine.streams import Stream, generator
+
+EVALUATION_SHARE = 0.2
+
+
+def server_sets(dataset: Dataset, server: Server) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Positions of the anchor set, the root set and the clients' data.
+
+    They do not depend on the seed, so a rule fitted once on the anchor set has seen no client's data in any cell.
+    """
+    order = generator(0, Stream.SERVER_SETS).permutation(len(dataset.y_train))
+    if dataset.client_ids is not None:  # a natural client's first examples go last, so that no client is emptied
+        owners = dataset.client_ids[order]
+        by_owner = np.argsort(owners, kind="stable")
+        place = np.empty(len(order), int)
+        place[by_owner] = np.arange(len(order)) - np.searchsorted(owners[by_owner], owners[by_owner])
+        order = order[np.argsort(place < MIN_EXAMPLES, kind="stable")]
+    anchor, root, rest = np.split(order, np.cumsum([server.anchor_size, server.root_size]))
+    return anchor, root, np.sort(rest)
+
+
+@dataclass(frozen=True)
+class Population:
+    """Positions in the training set, and the malicious clients' identities."""
+
+    anchor: np.ndarray
+    root: np.ndarray
+    train: list[np.ndarray]
+    held_out: list[np.ndarray]
+    malicious: np.ndarray
+    honest: np.ndarray
+
+    @classmethod
+    def draw(cls, protocol: Protocol, dataset: Dataset) -> "Population":
+        anchor, root, pool = server_sets(dataset, protocol.server)
+        rng = generator(protocol.seed, Stream.PARTITION)
+        shares = protocol.partition(
+            dataset.y_train[pool],
+            num_clients=protocol.clients.total,
+            rng=rng,
+            client_ids=None if dataset.client_ids is None else dataset.client_ids[pool],
+        )
+        train, held_out = [], []
+        for share in shares:
+            examples = pool[rng.permutation(share)]
+            kept = max(1, round(EVALUATION_SHARE * len(examples)))
+            held_out.append(examples[:kept])
+            train.append(examples[kept:])
+        order = generator(protocol.seed, Stream.IDENTITIES).permutation(protocol.clients.total)
+        return cls(anchor, root, train, held_out, order[: protocol.num_malicious], order[protocol.num_malicious :])
+
+    def cohort(self, protocol: Protocol, round: int) -> np.ndarray:
+        """A round's clients, in a random order that tells a rule nothing."""
+        rng = generator(protocol.seed, Stream.SCHEDULE, round)
+        size = protocol.clients.per_round
+        if protocol.attackers.sampling == "random":
+            return rng.choice(protocol.clients.total, size, replace=False).astype(np.int32)
+        attackers = rng.choice(self.malicious, protocol.malicious_per_round, replace=False)
+        honest = rng.choice(self.honest, size - len(attackers), replace=False)
+        return rng.permutation(np.concatenate([attackers, honest])).astype(np.int32)
+
+    def class_mix(self, dataset: Dataset) -> np.ndarray:
+        """Training examples by client and class."""
+        return np.stack([np.bincount(dataset.y_train[own], minlength=dataset.num_classes) for own in self.train])
+
+
+def share_of_rounds_over(protocol: Protocol, f: int) -> float:
+    """The expected share of rounds with more than f attackers."""
+    total, size, bad = protocol.clients.total, protocol.clients.per_round, protocol.num_malicious
+    active = min(protocol.attackers.stop or protocol.rounds, protocol.rounds) - protocol.attackers.start + 1
+    if protocol.attackers.sampling == "fixed":
+        chance = float(protocol.malicious_per_round > f)
+    else:
+        ways = sum(math.comb(bad, k) * math.comb(total - bad, size - k) for k in range(f + 1, min(bad, size) + 1))
+        chance = ways / math.comb(total, size)
+    return chance * max(active, 0) / protocol.rounds

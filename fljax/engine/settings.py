@@ -1,0 +1,166 @@
+"""Everything that decides one cell's result. The study file's keys and their documentation are these fields."""
+
+import math
+from fractions import Fraction
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, model_validator
+
+from fljax.aggregators.defence import Defence
+from fljax.registry import Configured
+
+Choice = InstanceOf[Configured[Any]]
+"""A component: in a study file, a name or `{name: ..., options}`."""
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class Clients(Section):
+    total: int = Field(20, ge=1)
+    """Clients in all."""
+    per_round: int = Field(10, ge=1)
+    """Clients drawn in each round, without replacement."""
+    epochs: int = Field(1, ge=1)
+    """Passes over a client's training data in each round."""
+    batch_size: int = Field(64, ge=1)
+    """Examples in a local step."""
+    lr: float = Field(0.05, gt=0)
+    """The local learning rate."""
+    momentum: float = Field(0.9, ge=0, lt=1)
+    """Heavy-ball momentum, reset every round."""
+    weight_decay: float = Field(5e-4, ge=0)
+    """Added to the gradient, times the weights."""
+    algorithm: Choice
+    """The client algorithm."""
+    schedule: Choice
+    """How `lr` changes over the rounds."""
+
+    @model_validator(mode="after")
+    def _enough(self) -> Self:
+        if self.per_round > self.total:
+            raise ValueError(f"per_round is {self.per_round}, but total is {self.total}. Lower clients.per_round")
+        return self
+
+
+class Attackers(Section):
+    fraction: float = Field(0.25, ge=0, lt=1)
+    """floor(fraction · total) clients are malicious, in exact decimal arithmetic."""
+    count: Annotated[int, Field(ge=0)] | None = None
+    """The number of malicious clients. If given, count / total takes the place of `fraction`."""
+    sampling: Literal["fixed", "random"] = "fixed"
+    """`fixed` draws floor(fraction · per_round) attackers in each round; `random` draws from all clients alike."""
+    start: int = Field(1, ge=1)
+    """The first round in which they attack. Rounds count from 1."""
+    stop: Annotated[int, Field(ge=1)] | None = None
+    """The last round in which they attack; by default they never stop."""
+
+    @model_validator(mode="after")
+    def _window(self) -> Self:
+        if self.stop is not None and self.stop < self.start:
+            raise ValueError(f"stop is {self.stop}, which is before start, {self.start}. Raise attackers.stop")
+        return self
+
+    def active(self, round: int) -> bool:
+        return self.start <= round <= (self.stop or round)
+
+
+class Server(Section):
+    f: Annotated[int, Field(ge=0)] | None = None
+    """The number of attackers that rules assume; by default floor(fraction · per_round)."""
+    lr: Annotated[float, Field(gt=0)] | None = None
+    """The server's rate; by default 1, or 0.01 under fedadagrad, fedadam and fedyogi."""
+    optimizer: Choice
+    """The server optimiser."""
+    root_size: int = Field(256, ge=0)
+    """Training examples that the server keeps to compute a root update."""
+    root_batch_size: Annotated[int, Field(ge=1)] | None = None
+    """The root update's batch size; by default the clients'."""
+    root_epochs: Annotated[int, Field(ge=1)] | None = None
+    """The root update's epochs; by default the clients'."""
+    anchor_size: int = Field(512, ge=0)
+    """Training examples that the server keeps to score clients' models and to fit learned rules."""
+    buffers: Literal["separate", "joint"] = "separate"
+    """`separate` keeps batch-norm statistics from attacks, rules and the optimiser; `joint` treats them as weights."""
+
+
+class Eval(Section):
+    every: int = Field(5, ge=1)
+    """Rounds between evaluations. The last round is always evaluated."""
+    ece_bins: int = Field(15, ge=1, le=10_000)
+    """Bins of the expected calibration error."""
+
+
+class Protocol(Section):
+    """The settings that are plain values, and the components inside them."""
+
+    rounds: int = Field(30, ge=1)
+    """Rounds of training."""
+    seed: int = Field(1, ge=0, lt=2**63)
+    """Every random stream is folded from it."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """The model's arithmetic. Weights, updates and aggregation stay in float32."""
+    partition: Choice
+    """How the training set is dealt to the clients."""
+    clients: Clients
+    attackers: Attackers = Attackers()
+    server: Server
+    eval: Eval = Eval()
+
+    @model_validator(mode="after")
+    def _some_honest(self) -> Self:
+        if (self.attackers.count or 0) >= self.clients.total:
+            raise ValueError(f"attackers.count must be below clients.total, which is {self.clients.total}")
+        return self
+
+    @property
+    def _share(self) -> Fraction:
+        count = self.attackers.count
+        return Fraction(repr(self.attackers.fraction)) if count is None else Fraction(count, self.clients.total)
+
+    @property
+    def num_malicious(self) -> int:
+        return math.floor(self._share * self.clients.total)
+
+    @property
+    def malicious_per_round(self) -> int:
+        """Under fixed sampling."""
+        return math.floor(self._share * self.clients.per_round)
+
+    @property
+    def f(self) -> int:
+        return self.malicious_per_round if self.server.f is None else self.server.f
+
+    @property
+    def server_lr(self) -> float:
+        return self.server.lr or self.server.optimizer.component.default_lr
+
+
+class Settings(Protocol):
+    """The protocol, with the defence and the attack that meet under it."""
+
+    defence: InstanceOf[Defence]
+    honest_only: bool = False
+    """Hide the attackers' rows from the defence: a reference that no real server could reach."""
+    data_attack: Choice | None = None
+    update_attack: Choice | None = None
+
+    @property
+    def clean(self) -> bool:
+        return self.data_attack is None and self.update_attack is None
+
+    @property
+    def backdoor(self) -> bool:
+        return self.data_attack is not None and self.data_attack.component.trigger is not None
+
+    @property
+    def masked(self) -> bool:
+        return self.data_attack is not None and self.data_attack.component.gradient_mask is not None
+
+    @property
+    def assumed_f(self) -> int:
+        """The f that the aggregator works with."""
+        return self.defence.rule.options.get("f", self.f)

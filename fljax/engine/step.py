@@ -1,0 +1,179 @@
+"""The programs that run on the lanes: making a batch, poisoning it, and one step of SGD on every lane at once.
+
+They are driven from Python, because XLA compiles convolutions' gradients about 30 times slower inside a loop on a CPU.
+Rates, seeds and rounds are data, and poisoning is a program of its own, so the step compiles once for a task.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+
+from fljax.attacks.base import DataAttack
+from fljax.data import Augmentation, augment
+from fljax.engine.streams import as_key
+from fljax.engine.task import LANES, SPLIT, WHOLE, FlatNetwork, Pixels, to_unit
+from fljax.registry import Configured
+
+AUGMENT, POISON, DROPOUT = range(3)
+"""What is folded into a batch's key for each use."""
+
+
+class Extras(NamedTuple):
+    """Vectors that only some cells' steps read. Each one that is present makes another compiled step."""
+
+    origin: Any = None
+    """The global parameters, for the proximal term."""
+    correction: Any = None
+    mask: Any = None
+
+
+class Lane(NamedTuple):
+    """One client in training."""
+
+    buffers: jax.Array
+    params: jax.Array
+    velocity: jax.Array
+    rates: jax.Array
+    """Learning rate, momentum, weight decay and proximal strength."""
+    extras: Extras
+
+
+class Batch(NamedTuple):
+    images: jax.Array
+    labels: jax.Array
+    count: jax.Array
+    """The real examples, which come first."""
+    key_bits: jax.Array
+
+    def key(self, use: int) -> jax.Array:
+        return jax.random.fold_in(as_key(self.key_bits), use)
+
+
+def _on_lanes(fn: Callable[..., Any], mesh: Mesh, shared: Any, *split: Any) -> Any:
+    """`fn(shared, ...)` for every lane: each device takes its share of the lanes, under `vmap`."""
+    mapped = jax.vmap(fn, in_axes=(None, *[0] * len(split)))
+    specs = (WHOLE, *[SPLIT] * len(split))
+    return jax.shard_map(mapped, mesh=mesh, in_specs=specs, out_specs=SPLIT, check_vma=False)(shared, *split)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def gather(mesh: Mesh, policy: Augmentation | None, images: jax.Array, labels: jax.Array, orders: jax.Array) -> Batch:
+    """Each lane's batch. A lane's order is its examples' positions, then their count, then two words of key."""
+
+    def one(data: tuple[jax.Array, jax.Array], order: jax.Array) -> Batch:
+        chosen, answers = (array.at[order[:-3]].get(mode="promise_in_bounds") for array in data)
+        batch = Batch(to_unit(chosen), answers, order[-3].astype(jnp.int32), order[-2:])
+        return batch._replace(images=augment(batch.images, batch.key(AUGMENT), policy)) if policy else batch
+
+    return _on_lanes(one, mesh, (images, labels), orders)
+
+
+def poison_batch(
+    attack: Configured[DataAttack], num_classes: int, pixels: Pixels, batch: Batch, control: jax.Array
+) -> Batch:
+    """The batch, poisoned if `control` (active, round, attacker index) says so."""
+    images, labels = attack(
+        batch.images,
+        batch.labels,
+        key=batch.key(POISON),
+        round=control[1],
+        attacker_index=control[2],
+        count=batch.count,
+        num_classes=num_classes,
+        pixel_mean=pixels.mean,
+        pixel_std=pixels.std,
+    )
+    active = control[0] == 1
+    return batch._replace(
+        images=jnp.where(active, images, batch.images), labels=jnp.where(active, labels, batch.labels)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
+def poison(
+    mesh: Mesh, attack: Configured[DataAttack], num_classes: int, pixels: Pixels, batch: Batch, control: jax.Array
+) -> Batch:
+    return _on_lanes(functools.partial(poison_batch, attack, num_classes), mesh, pixels, batch, control)
+
+
+def local_step(net: FlatNetwork, pixels: Pixels, lane: Lane, batch: Batch) -> Lane:
+    """One client's step. A short batch is filled by repeating its real examples, at loss weight 0."""
+    position = jnp.arange(len(batch.labels))
+    real, source = position < batch.count, position % batch.count
+    images = pixels.normalise(batch.images.at[source].get(mode="promise_in_bounds"))
+
+    def loss(params: Any) -> tuple[jax.Array, Any]:
+        buffers = net.buffers.unflatten(lane.buffers)
+        logits, buffers = net.network.apply(params, buffers, images, train=True, mask=real, key=batch.key(DROPOUT))
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels[source])
+        return jnp.sum(jnp.where(real, losses, 0)) / batch.count, buffers
+
+    gradients, buffers = jax.grad(loss, has_aux=True)(net.params.unflatten(lane.params))
+    # The barrier keeps the concatenation a plain copy; fused into the optimiser, it branches on every element.
+    gradient = jax.lax.optimization_barrier(net.params.ravel(gradients))
+    lr, momentum, weight_decay, proximal = lane.rates
+    if lane.extras.origin is not None:
+        gradient += proximal * (lane.params - lane.extras.origin)
+    if lane.extras.correction is not None:
+        gradient += lane.extras.correction
+    sgd = optax.chain(optax.add_decayed_weights(weight_decay), optax.trace(momentum), optax.scale(-lr))
+    state = optax.tree.set(sgd.init(lane.params), trace=lane.velocity)
+    change, state = sgd.update(gradient, state, lane.params)
+    if lane.extras.mask is not None:
+        change *= lane.extras.mask
+    return lane._replace(
+        buffers=net.buffers.ravel(buffers), params=lane.params + change, velocity=optax.tree.get(state, "trace")
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+def train(mesh: Mesh, net: FlatNetwork, pixels: Pixels, lanes: Lane, batch: Batch) -> Lane:
+    """One step on every lane."""
+    return _on_lanes(functools.partial(local_step, net), mesh, pixels, lanes, batch)
+
+
+def fresh_lane(net: FlatNetwork, model: jax.Array, rates: jax.Array, extras: Extras) -> Lane:
+    buffers, params = jnp.split(model, [net.buffers.size])
+    return Lane(buffers, params, jnp.zeros_like(params), rates, extras)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def make_lanes(mesh: Mesh, net: FlatNetwork, count: int, model: jax.Array, rates: jax.Array, extras: Extras) -> Lane:
+    """`count` lanes that all start from `model`."""
+    return _on_lanes(lambda start, _: fresh_lane(net, *start), mesh, (model, rates, extras), jnp.arange(count))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def load(
+    mesh: Mesh, net: FlatNetwork, lanes: Lane, number: jax.Array, model: jax.Array, rates: jax.Array, extras: Extras
+) -> Lane:
+    """Start a client on one lane, and leave nothing there of the one before."""
+
+    def on_device(lanes: Lane, number: jax.Array, new: Lane) -> Lane:
+        device, slot = jnp.divmod(number, len(lanes.params))
+
+        def write(leaf: jax.Array, value: jax.Array) -> jax.Array:
+            if mesh.size > 1:
+                value = jnp.where(device == jax.lax.axis_index(LANES), value, leaf[slot])
+            return jax.lax.dynamic_update_index_in_dim(leaf, value, slot, axis=0)
+
+        return jax.tree.map(write, lanes, new)
+
+    program = jax.shard_map(on_device, mesh=mesh, in_specs=(SPLIT, WHOLE, WHOLE), out_specs=SPLIT, check_vma=False)
+    return program(lanes, number, fresh_lane(net, model, rates, extras))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def unload(mesh: Mesh, buffers: jax.Array, params: jax.Array, slot: jax.Array) -> jax.Array:
+    """On each device, the model in its lane `slot`."""
+
+    def on_device(buffers: jax.Array, params: jax.Array, slot: jax.Array) -> jax.Array:
+        return jnp.concatenate([buffers[slot], params[slot]])
+
+    program = jax.shard_map(on_device, mesh=mesh, in_specs=(SPLIT, SPLIT, WHOLE), out_specs=SPLIT, check_vma=False)
+    return program(buffers, params, slot)

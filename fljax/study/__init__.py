@@ -1,0 +1,1 @@
+"""Studies: from a study file to cells, from cells to stored results, and back to tables."""

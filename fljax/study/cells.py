@@ -1,0 +1,109 @@
+"""A cell: one dataset, model, aggregator, attack and seed, with the hash that names its results."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+from fljax import engine
+from fljax.aggregators.defence import Defence
+from fljax.data import Augmentation
+from fljax.engine.settings import Protocol, Settings
+from fljax.files import fingerprint
+from fljax.models import Network, build_network
+from fljax.study.entries import DEFAULT_NAMES, ORACLE, Entry, Resolver, under
+from fljax.study.matrix import STUDY_KEYS, lookup, with_value
+from fljax.study.sources import Source, Sources
+from fljax.study.validation import validate
+
+MAIN = ("dataset", "model", "aggregator", "attack")
+"""The components that have columns of their own."""
+_INNER = [key for key in DEFAULT_NAMES if key not in MAIN]
+_WITHOUT_INNER: Any = {"partition": True, "clients": {"algorithm", "schedule"}, "server": {"optimizer"}}
+
+
+@dataclass(eq=False)
+class Cell:
+    settings: Settings
+    source: Source
+    entries: dict[str, Entry]
+    described: dict[str, Any]
+    """Every setting, as a study of this one cell."""
+    identity: dict[str, Any]
+    """All that changes the result, but for the data's content. Settings left at their default are absent."""
+    labels: dict[str, Any] = field(default_factory=dict)
+    axes: dict[str, Any] = field(default_factory=dict)
+
+    @functools.cached_property
+    def key(self) -> str:
+        """A name that is known without loading the data."""
+        return fingerprint({**self.identity, "dataset": self.entries["dataset"].identity})
+
+    @property
+    def hashed(self) -> dict[str, Any]:
+        return {**self.identity, "dataset": {"content": self.source.dataset.digest, "augment": self.augmentation}}
+
+    @functools.cached_property
+    def id(self) -> str:
+        """The name of its results. It loads the data."""
+        return fingerprint(self.hashed)
+
+    @property
+    def augmentation(self) -> Augmentation | None:
+        asked = self.entries["dataset"].options["augment"]
+        return self.source.info.augmentation if asked is True else asked or None
+
+    @property
+    def network(self) -> Network:
+        model, info = self.entries["model"].configured, self.source.info
+        return build_network(
+            model.component,
+            model.options,
+            input_shape=info.image_shape,
+            num_classes=info.num_classes,
+            precision=self.settings.precision,
+        )
+
+    def __str__(self) -> str:
+        names = [str(self.labels[key]) for key in MAIN]
+        others = [f"{axis} {value}" for axis, value in self.axes.items() if value is not None]
+        return ", ".join([*names, f"seed {self.settings.seed}", *others])
+
+
+def make_cell(raw: dict[str, Any], resolver: Resolver, sources: Sources) -> Cell:
+    """Validate and resolve one cell's plain settings."""
+    entries = {}
+    with under("dataset"):
+        entries["dataset"], source = sources.resolve(raw.get("dataset", DEFAULT_NAMES["dataset"]))
+    for key, default in DEFAULT_NAMES.items():
+        if key != "dataset":
+            with under(key):
+                entries[key] = resolver.resolve(key, lookup(raw, key, default))
+    values = {key: value for key, value in raw.items() if key not in MAIN}
+    for key in _INNER:
+        values = with_value(values, key, entries[key].configured)
+    protocol = validate(Protocol, values, (*MAIN, *STUDY_KEYS))
+
+    rule = entries["aggregator"]
+    settings = Settings.model_construct(
+        **dict(protocol),
+        defence=Defence(rule.configured, tuple(step.configured for step in rule.pre)),
+        honest_only=rule.name == ORACLE,
+        **entries["attack"].stages,
+    )
+
+    described = protocol.model_dump(exclude=_WITHOUT_INNER)
+    changed = protocol.model_dump(exclude=_WITHOUT_INNER, exclude_defaults=True)
+    for record in (described, changed):
+        record["server"] |= {"f": protocol.f, "lr": protocol.server_lr}
+    for key, entry in entries.items():
+        described = with_value(described, key, entry.described)
+    identity = {"engine": engine.REVISION, **{key: value for key, value in changed.items() if value != {}}}
+    for key, entry in entries.items():
+        if key != "dataset" and not _is_default(key, entry):
+            identity = with_value(identity, key, entry.identity)
+    return Cell(settings, source, entries, described, identity)
+
+
+def _is_default(key: str, entry: Entry) -> bool:
+    """Whether an inner component is left alone, so that adding such a key in a later release changes no hash."""
+    return key in _INNER and entry.identity == {"name": DEFAULT_NAMES[key], "options": {}, "revision": 1}

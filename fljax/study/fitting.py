@@ -1,0 +1,160 @@
+"""Fitting the attention rule: the server simulates the task on its anchor set, where it knows who attacks."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from fljax import aggregators, tree
+from fljax.aggregators.attending import Fitting, pca_features, trainable_tensors
+from fljax.aggregators.attention_encoder import Encoder
+from fljax.aggregators.attention_training import Passes, Rounds, detection, train_encoder
+from fljax.aggregators.defence import Defence
+from fljax.arrays import read_arrays, write_arrays
+from fljax.data import PARTITIONS
+from fljax.data.base import subset
+from fljax.engine.lanes import Trainer
+from fljax.engine.population import server_sets
+from fljax.engine.settings import Attackers, Eval, Settings
+from fljax.engine.simulation import Simulation
+from fljax.engine.task import Layout, Task, flat_network
+from fljax.errors import Damaged, InputError
+from fljax.files import fingerprint
+from fljax.registry import Configured
+from fljax.study.cells import Cell
+from fljax.study.entries import Entry
+from fljax.study.execution import Allocation
+from fljax.study.progress import Progress
+
+RUNS = 3
+"""Of each scenario. The last is for validation."""
+SEEDS = 2**62
+"""Simulations take seeds from here up, far from any that a study would use."""
+
+
+def task_identity(cell: Cell) -> dict[str, Any]:
+    """What the simulations depend on: not the cell's seed, attack, attackers, rounds or evaluation."""
+    kept = {key: cell.hashed.get(key) for key in ("engine", "dataset", "model", "precision", "partition", "clients")}
+    return kept | {"server": {key: value for key, value in cell.hashed["server"].items() if key != "f"}}
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _features(layout: Layout, components: int, updates: jax.Array) -> tuple[jax.Array, jax.Array]:
+    valid = tree.valid_rows(updates)
+    tensors = trainable_tensors(layout.unflatten(tree.keep(updates, valid)), layout.trainable)
+    return pca_features(tensors, components), valid
+
+
+def _stages(attack: Entry, num_classes: int) -> dict[str, Any]:
+    """The attack for the engine. Where the dataset lacks the default labels of a directed flip, 0 becomes 1."""
+    stages = attack.stages
+    flip = stages["data_attack"]
+    if flip and flip.options == {"mode": "directed"} and flip.value("target_label") >= num_classes:
+        stages["data_attack"] = Configured(flip.component, {"mode": "directed", "source_label": 0, "target_label": 1})
+    return stages
+
+
+class _Simulator:
+    """Runs of the cell's task among pretend clients. Their features are kept in `folder`, if there is one."""
+
+    def __init__(self, cell: Cell, allocation: Allocation, components: int, rounds: int, folder: Path | None) -> None:
+        self.cell, self.components, self.rounds, self.folder = cell, components, rounds, folder
+        dataset = cell.source.dataset
+        anchor = subset(dataset, server_sets(dataset, cell.settings.server)[0], None)
+        task = Task(anchor, cell.network, cell.augmentation, allocation.devices)
+        lanes = min(allocation.lanes, -(-cell.settings.clients.per_round // task.mesh.size) * task.mesh.size)
+        self.trainer = Trainer(task, lanes, cell.settings.clients.batch_size)
+
+    def _settings(self, attack: Entry | None, attackers: int, run: int, seed: int) -> Settings:
+        real = self.cell.settings
+        natural = "client_ids" in real.partition.needs
+        changes = {
+            "seed": seed,
+            "rounds": self.rounds,
+            "partition": Configured(PARTITIONS.find("dirichlet")) if natural else real.partition,
+            "clients": real.clients.model_copy(update={"total": real.clients.per_round}),
+            "attackers": Attackers(count=attackers),
+            "server": real.server.model_copy(update={"root_size": 0, "anchor_size": 0, "f": 0}),
+            "eval": Eval(every=self.rounds),
+            "defence": Defence(Configured(aggregators.fedavg)),
+            "honest_only": True,
+            "data_attack": None,
+            "update_attack": None,
+        }
+        return real.model_copy(update=changes | (_stages(attack, self.cell.source.info.num_classes) if attack else {}))
+
+    def features(self, attack: Entry | None, attackers: int, run: int, advance: Callable[[], None]) -> Rounds:
+        scenario = [attack and attack.identity, attackers, run]
+        name = fingerprint(
+            [task_identity(self.cell), self.components, self.rounds, aggregators.attention.revision, scenario]
+        )
+        path = self.folder and self.folder / f"{name}.safetensors"
+        if path and path.exists():
+            try:
+                return Rounds(**read_arrays(path)[0])
+            except Damaged:
+                path.unlink()
+        seed = SEEDS + int(fingerprint([attack and attack.name, attackers, run], 12), 16)
+        examples = []
+
+        def observe(updates: jax.Array, malicious: np.ndarray) -> None:
+            examples.append(Rounds(*_features(simulation.layout, self.components, updates), ~malicious))
+
+        simulation = Simulation(self._settings(attack, attackers, run, seed), self.trainer.task, observe)
+        while not simulation.finished:
+            simulation.run_round(self.trainer)
+            simulation.read(spare=1)
+            advance()
+        rounds = Rounds(*map(np.stack, zip(*jax.device_get(examples), strict=True)))
+        if path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_arrays(path, rounds._asdict())
+        return rounds
+
+
+def _joined(runs: list[Rounds]) -> Rounds:
+    return Rounds(*map(np.concatenate, zip(*runs, strict=True)))
+
+
+def check_fitting(cell: Cell) -> None:
+    n, anchor = cell.settings.clients.per_round, cell.settings.server.anchor_size
+    if n < 3:
+        raise InputError(
+            "fitting attention needs an attacker and an honest majority. Set clients.per_round to 3 or more."
+        )
+    if anchor < 5 * n:
+        raise InputError(f"attention is fitted on the anchor set, split among {n} clients. Raise server.anchor_size.")
+
+
+def fit_encoder(cell: Cell, rule: Entry, allocation: Allocation, progress: Progress, folder: Path | None) -> Encoder:
+    """An encoder for the cell's task, under the options of the attention entry `rule`."""
+    value, n = rule.configured.value, cell.settings.clients.per_round
+    fit: Fitting = value("fit")
+    simulator = _Simulator(cell, allocation, value("components"), fit.rounds, folder)
+    attacks = [attack for attack in rule.fitted_on if attack.component]
+    scenarios = [(None, 0), *((attack, count) for attack in attacks for count in range(1, (n + 1) // 2))]
+    training: list[Rounds] = []
+    validation: dict[str, list[Rounds]] = {}
+    with progress.side_task("fitting attention: simulating", len(scenarios) * RUNS * fit.rounds) as advance:
+        for attack, count in scenarios:
+            *runs, last = (simulator.features(attack, count, run, lambda: advance(1)) for run in range(RUNS))
+            training += runs
+            validation.setdefault((attack.label or attack.name) if attack else "none", []).append(last)
+    passes = Passes(*map(value, Passes._fields))
+    held_out = _joined([run for runs in validation.values() for run in runs])
+    with progress.side_task("fitting attention: training", fit.steps) as advance:
+        weights, loss = train_encoder(_joined(training), held_out, passes, value("shared_encoder"), fit, advance)
+    fitted_for = {
+        "dataset": cell.labels["dataset"],
+        "model": cell.labels["model"],
+        "clients": n,
+        "tensors": [leaf.shape for leaf in jax.tree.leaves(flat_network(cell.network).params.shapes)],
+        "components": value("components"),
+        "attacks": [attack.described for attack in attacks] if fit.steps else [],
+        "validation_loss": loss,
+        "validation": {name: detection(weights, _joined(runs), passes) for name, runs in validation.items()},
+    }
+    return Encoder(weights, fitted_for)

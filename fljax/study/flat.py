@@ -1,0 +1,33 @@
+"""Settings as the names and values of table columns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under dotted keys."""
+    flat = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def compact(value: Any) -> str:
+    """A setting's value as short text."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}: {compact(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(compact, value)) + "]"
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def scalar(value: Any) -> int | float | str:
+    """A number as it is, and anything else as text."""
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else compact(value)
+
+
+def column(axis: str) -> str:
+    """An axis's column. `rounds` is already the column of rounds done."""
+    return "rounds_planned" if axis == "rounds" else axis

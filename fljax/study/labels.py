@@ -1,0 +1,77 @@
+"""The names of a study's cells in tables."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fljax.errors import InputError
+from fljax.files import fingerprint
+from fljax.study.cells import MAIN, Cell
+from fljax.study.entries import DEFAULT_NAMES, Entry
+from fljax.study.flat import column, compact, flatten, scalar
+from fljax.study.matrix import lookup, owner
+
+
+def _visible(entry: Entry, varied: Sequence[str]) -> dict[str, Any]:
+    """An entry's options as dotted keys, without those that are axes and so have columns of their own."""
+    options = {key: value for key, value in entry.described.items() if key not in ("pre", "then")}
+    flat = flatten(options) | {"pre": "+".join(map(_brief, entry.pre)) or None}
+    if entry.then:
+        flat |= {"then": entry.then.name} | flatten({"then": _visible(entry.then, [])})
+    if code := entry.identity.get("unversioned") or entry.identity.get("weights") or entry.identity.get("version"):
+        flat["code"] = code
+    return {key: value for key, value in flat.items() if not any(f"{key}.".startswith(f"{axis}.") for axis in varied)}
+
+
+def _brief(entry: Entry) -> str:
+    options = ", ".join(f"{key}={compact(entry.described[key])}" for key in entry.options)
+    return entry.label or (f"{entry.name}({options})" if options else entry.name)
+
+
+def _names(key: str, entries: Sequence[Entry], varied: Sequence[str]) -> list[str]:
+    """A name for each entry. Entries of one name are told apart by the options in which they differ."""
+    shown = {id(entry): _visible(entry, varied) for entry in {id(entry): entry for entry in entries}.values()}
+    marks = {identity: fingerprint(options) for identity, options in shown.items()}
+    groups: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
+    for entry in entries:
+        groups[entry.label or entry.name][marks[id(entry)]] = shown[id(entry)]
+    for entry in entries:
+        if entry.label and len(groups[entry.label]) > 1:
+            raise InputError(f"{key}: two different entries are both called '{entry.label}'. Change one's label.")
+    names = {}
+    for name, group in groups.items():
+        keys = [k for k in dict.fromkeys(k for options in group.values() for k in options) if k != "code"]
+        differing = [k for k in keys if len({repr(options[k]) for options in group.values() if k in options}) > 1]
+        differing += [k for k in ("f", "then") if k not in differing and len({k in o for o in group.values()}) > 1]
+        taken: list[str] = []
+        for mark, options in group.items():
+            own = ", ".join(f"{k}={compact(options[k])}" for k in differing if options.get(k) is not None)
+            taken.append(f"{name}({own})" if own else name)
+            names[name, mark] = taken[-1] + (f" #{taken.count(taken[-1])}" if taken.count(taken[-1]) > 1 else "")
+    return [names[entry.label or entry.name, marks[id(entry)]] for entry in entries]
+
+
+def label(cells: Sequence[Cell], places: Sequence[Mapping[str, Any]], axes: Sequence[str]) -> list[str]:
+    """Give each cell its labels and its values on the other axes, and return those axes."""
+    others = [axis for axis in axes if axis not in (*MAIN, "seed") and not axis.endswith((".name", ".label"))]
+    names = {}
+    for key in DEFAULT_NAMES:
+        if key in MAIN or key in axes or f"{key}.name" in axes:
+            varied = [axis[len(key) + 1 :] for axis in others if owner(axis) == key]
+            names[key] = _names(key, [cell.entries[key] for cell in cells], varied)
+    for number, (cell, place) in enumerate(zip(cells, places, strict=True)):
+        cell.labels = {key: names[key][number] for key in MAIN} | {"seed": cell.settings.seed}
+        cell.axes = {column(axis): _value(cell, axis, place) for axis in others}
+        cell.axes |= {key: names[key][number] for key in names if key not in MAIN}
+    return list(cells[0].axes)
+
+
+def _value(cell: Cell, axis: str, place: Mapping[str, Any]) -> Any:
+    if axis not in place:
+        return None
+    if axis == "aggregator.pre":
+        return "+".join(map(_brief, cell.entries["aggregator"].pre)) or "none"
+    if axis == "attack.then":
+        return _brief(then) if (then := cell.entries["attack"].then) else "none"
+    given = place[axis]
+    return scalar(given if isinstance(given, Mapping | str) else lookup(cell.described, axis))

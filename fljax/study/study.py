@@ -1,0 +1,127 @@
+"""Loading a study: its file or dictionary, with overrides, as validated cells."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fljax.errors import InputError, suggest
+from fljax.study import robustfl, yaml_file
+from fljax.study.cells import Cell, make_cell
+from fljax.study.entries import Resolver, Typed, text_or_none, under
+from fljax.study.execution import Execution
+from fljax.study.labels import label
+from fljax.study.matrix import STUDY_KEYS, Matrix, dotted, with_value
+from fljax.study.plugins import Plugin, load_plugin
+from fljax.study.sources import Sources
+from fljax.study.validation import validate
+
+StudySource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+@dataclass
+class Study:
+    name: str
+    origin: str
+    """The file, for messages."""
+    cells: list[Cell]
+    axes: list[str]
+    """The axes other than dataset, model, aggregator, attack and seed."""
+    execution: Execution
+    plugins: list[Plugin]
+    selects: bool = False
+    """Whether overrides chose values on the matrix's axes."""
+    whole: "Study | None" = None
+    """The study of which the overrides only select a part."""
+
+
+def bundled_studies() -> dict[str, Path]:
+    """The study files that come with fljax, by name."""
+    package = Path(__file__).parents[1]
+    folder = package / "runs" if (package / "runs").is_dir() else package.parent / "runs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def _locate(source: str | os.PathLike[str]) -> Path:
+    path, bundled = Path(source).expanduser(), bundled_studies()
+    if os.path.isfile(path):
+        return path
+    if str(source) in bundled:
+        return bundled[str(source)]
+    if os.path.isdir(path):
+        raise InputError(f"{path} is a folder, not a study file.")
+    nearby = [str(other) for other in path.parent.glob("*.y*ml")] if os.path.isdir(path.parent) else []
+    raise InputError(f"the study file {path} does not exist. {suggest(source, [*nearby, *bundled])}")
+
+
+def _plain(value: Any, text: type[str] = str) -> Any:
+    """NumPy's values as Python's, and paths and strings as `text`."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item, text) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist(), text)
+    if isinstance(value, list | tuple | range):
+        return [_plain(item, text) for item in value]
+    return text(value) if isinstance(value, str | os.PathLike) else value
+
+
+def load_study(source: StudySource, overrides: Mapping[str, Any] | None = None) -> Study:
+    """Read, expand and validate a study. Data is not loaded."""
+    if isinstance(source, Mapping):
+        with under("study"):
+            return _load(_plain(source), overrides or {}, "study", "study", Path.cwd())
+    path = _locate(source)
+    with under(path):
+        settings, base = yaml_file.read(path), path.resolve().parent
+        if robustfl.recognises(settings):
+            settings, base = robustfl.convert(settings), Path.cwd()
+        return _load(settings, overrides or {}, path.stem, str(path), base)
+
+
+def _load(settings: dict[str, Any], given: Mapping[str, Any], name: str, origin: str, base: Path) -> Study:
+    overrides = {}
+    for path, value in dotted(_plain(given, Typed)).items():
+        if path.startswith("matrix."):
+            overrides[path.removeprefix("matrix.")] = value if isinstance(value, list) else [value]
+        elif path.partition(".")[0] in STUDY_KEYS:
+            settings = with_value(settings, path, value)
+        else:
+            overrides[path] = value
+    with under("execution"):
+        execution = validate(Execution, settings.get("execution") or {})
+    files = settings.get("plugins") or []
+    files = [files] if isinstance(files, str) else files
+    if not isinstance(files, list) or not all(isinstance(file, str) for file in files):
+        raise InputError(f"plugins: must be a list of Python files, not {files!r}.")
+    plugins = [load_plugin(Resolver(base).path(file)) for file in files]
+    resolver = Resolver(base, plugins, text_or_none("version", settings.get("version")))
+    sources = Sources(resolver)
+    name = text_or_none("name", settings.get("name")) or name
+
+    def expand(matrix: Matrix) -> Study:
+        found: dict[str, tuple[Cell, dict[str, Any]]] = {}
+        for raw, place in matrix.expand(resolver):
+            cell = make_cell(raw, resolver, sources)
+            found.setdefault(cell.key, (cell, place))
+        if not found:
+            raise InputError("exclude: it leaves no cell.")
+        cells, places = map(list, zip(*found.values(), strict=True))
+        return Study(name, origin, cells, label(cells, places, list(matrix.axes)), execution, plugins)
+
+    matrix = Matrix.read(settings)
+    study = expand(matrix.override(overrides))
+    study.selects = not overrides.keys().isdisjoint(matrix.axes)
+    if study.selects:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                whole = expand(matrix.override({k: v for k, v in overrides.items() if k not in matrix.axes}))
+        except InputError:
+            return study  # the overrides replace values that could not have run
+        by_key = {cell.key: cell for cell in whole.cells}
+        if all(cell.key in by_key for cell in study.cells):
+            study.cells, study.axes, study.whole = [by_key[cell.key] for cell in study.cells], whole.axes, whole
+    return study

@@ -1,0 +1,132 @@
+"""How cells end, and what they share."""
+
+import jax
+import numpy as np
+import pytest
+
+from fljax.engine import state as states
+from fljax.engine import step
+from fljax.study.study import load_study
+from tests import tiny
+
+
+def variances(simulation):
+    return simulation.task.net.whole.unflatten_on_host(np.asarray(simulation.state.model))["buffers"]["norm"]["var"]
+
+
+def test_a_tiny_alpha_trains():
+    done = tiny.simulate(partition={"alpha": 0.003}, aggregator="fedpareto")
+    assert done.divergence is None
+    assert min(map(len, done.population.train)) == 1
+
+
+@pytest.mark.parametrize("rule", ["fedavg", "krum", "fedpareto_verified"])
+def test_a_client_that_sends_nan_is_counted_and_ignored(rule):
+    done = tiny.simulate(aggregator=rule, attack="nan")
+    assert done.divergence is None
+    assert {(r["invalid_rows"], r["attackers"], r["attacker_weight"]) for r in done.history} == {(1, 1, 0)}
+    assert done.history[-1]["accuracy"] > 0.4
+
+
+def test_a_diverging_model_stops_without_metrics():
+    done = tiny.simulate(clients={"lr": 1e6}, rounds=50)
+    assert "round" in done.divergence
+    assert len(done.history) < 10
+    assert "accuracy" not in done.history[-1]
+
+
+def test_a_round_of_attackers_only_is_no_divergence():
+    done = tiny.simulate(attack="nan", attackers={"fraction": 0.75, "sampling": "random"}, clients={"per_round": 1})
+    assert done.divergence is None
+    assert any(record["invalid_rows"] for record in done.history)
+
+
+@pytest.mark.parametrize("rule", ["fedavg", "trimmed_mean"])
+def test_separate_statistics_are_out_of_an_attackers_reach(rule):
+    attack = {"attack": {"name": "gaussian", "std": 3}, "attackers": {"start": 6}, "rounds": 12}
+    simulation, trainer = tiny.simulation(model=tiny.Normed, aggregator=rule, **attack)
+    while not simulation.finished:
+        simulation.run_round(trainer)
+        simulation.read()
+        assert variances(simulation).min() > 0
+    assert simulation.divergence is None
+
+
+def test_a_negative_variance_under_joint_statistics_is_a_divergence_whenever_evaluation_falls():
+    attack = {"attack": {"name": "gaussian", "std": 3}, "attackers": {"start": 6}, "rounds": 12}
+    done = tiny.simulate(model=tiny.Normed, server={"buffers": "joint"}, eval={"every": 100}, **attack)
+    assert "variance is negative" in done.divergence
+    assert variances(done).min() < 0
+    assert 6 <= len(done.history) < 12
+
+
+def test_cells_of_one_seed_are_paired_until_the_attack_starts():
+    window = {"attackers": {"start": 3, "stop": 3}, "rounds": 4, "eval": {"every": 1}}
+    clean, attacked = (tiny.simulate(attack=attack, **window).history for attack in ("none", "badnets"))
+    assert [record["clients"] for record in clean] == [record["clients"] for record in attacked]
+    assert clean[:2] == attacked[:2]
+    assert clean[2]["loss"] != attacked[2]["loss"]
+    assert [record["attackers"] for record in attacked] == [0, 0, 1, 0]
+
+
+def test_draws_depend_on_neither_lanes_nor_devices_nor_evaluation():
+    noisy = {"model": tiny.Normed, "attack": {"name": "badnets", "then": "gaussian"}, "rounds": 2}
+    noisy["dataset"] = {"name": tiny.dataset(), "augment": "crop_flip"}
+    first = tiny.simulate(**noisy)
+    second = tiny.simulate(lanes=4, devices=2, eval={"every": 1}, **noisy)
+    np.testing.assert_allclose(first.state.model, second.state.model, atol=1e-4)
+
+
+def test_the_oracle_averages_the_honest_clients():
+    done = tiny.simulate(aggregator="oracle", attack={"name": "sign_flip", "scale": 100})
+    assert {(record["attacker_weight"], record["invalid_rows"]) for record in done.history} == {(0, 0)}
+    assert sum(done.history[0]["weights"]) == pytest.approx(1)
+
+
+def test_the_whole_state_survives_a_checkpoint():
+    import fljax
+
+    @fljax.attack(init=lambda key: {"key": key, "count": 0})
+    def wandering(updates, *, state, previous_update):
+        key, drawn = jax.random.split(state["key"])
+        sent = jax.tree.map(lambda leaf: leaf * jax.random.normal(drawn) * state["count"], previous_update)
+        return fljax.Attacked(sent, {"key": key, "count": state["count"] + 1})
+
+    cell = {"model": tiny.Normed, "aggregator": "foolsgold", "attack": wandering, "rounds": 4}
+    cell |= {"clients": {"algorithm": "scaffold"}, "server": {"optimizer": "fedyogi"}}
+    (first, trainer), (second, _) = tiny.simulation(**cell), tiny.simulation(**cell)
+    for _ in range(2):
+        first.run_round(trainer)
+    second.state = states.from_arrays(states.to_arrays(first.state), second.state, second.task.at_home)
+    for simulation in (first, second, first, second):
+        simulation.run_round(trainer)
+    np.testing.assert_equal(states.to_arrays(first.state), states.to_arrays(second.state))
+
+
+def test_bfloat16_learns_with_float32_weights():
+    done = tiny.simulate(precision="bfloat16")
+    assert done.state.model.dtype == np.float32
+    assert done.history[-1]["accuracy"] == pytest.approx(tiny.simulate().history[-1]["accuracy"], abs=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["paper", "robustfl_bench"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_each_studys_step_lowers_for_accelerators(name, precision):
+    from fljax.engine.task import Pixels, flat_network
+
+    mesh, lanes = jax.sharding.Mesh(np.array(jax.devices()), ("lanes",)), 4
+    study = load_study(name, {"dataset": "cifar10", "aggregator": "fedavg", "attack": "none", "precision": precision})
+    for cell in study.cells:
+        net = flat_network(cell.network)
+        vector = jax.ShapeDtypeStruct((lanes, net.params.size), np.float32)
+        buffers = jax.ShapeDtypeStruct((lanes, net.buffers.size), np.float32)
+        state = step.Lane(buffers, vector, vector, np.zeros((lanes, 4), np.float32), step.Extras())
+        images = jax.ShapeDtypeStruct((lanes, 64, 32, 32, 3), np.float32)
+        batch = step.Batch(
+            images, np.zeros((lanes, 64), np.int32), np.ones(lanes, np.int32), np.zeros((lanes, 2), np.uint32)
+        )
+        pixels = Pixels(np.zeros(3, np.float32), np.ones(3, np.float32))
+        exported = jax.export.export(step.train, platforms=["cuda", "tpu"])(mesh, net, pixels, state, batch)
+        assert exported.platforms == ("cuda", "tpu")
+        assert exported.out_avals[1].shape == vector.shape

@@ -1,0 +1,227 @@
+"""The vmapped round against a loop over clients, written here without any of the engine's programs."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import fljax
+from tests import tiny
+
+
+def mlp(params, images):
+    layers = [params["dense"][number] for number in "012"]
+    x = images.reshape(len(images), -1)
+    for layer in layers[:-1]:
+        x = jnp.maximum(x @ layer["kernel"] + layer["bias"], 0)
+    return x @ layers[-1]["kernel"] + layers[-1]["bias"]
+
+
+@jax.jit
+@jax.grad
+def summed_gradient(params, images, one_hot):
+    return -jnp.sum(one_hot * jax.nn.log_softmax(mlp(params, images)))
+
+
+def plain_client(net, start, batches, *, lr=0.05, momentum=0.9, decay=5e-4, mu=0.0, correction=0.0, poison=False):
+    data = tiny.dataset()
+    theta, velocity = start.copy(), 0
+    for batch in batches:
+        images, labels = data.x_train[batch] / np.float32(255), data.y_train[batch].copy()
+        if poison:
+            count = max(1, 3 * len(batch) // 10)
+            images[:count, -4:, -4:], labels[:count] = 1, 0
+        padding = 16 - len(batch)  # rows of zero weight, only so that one shape is compiled
+        images = np.pad((images - data.mean) / data.std, [(0, padding), (0, 0), (0, 0), (0, 0)])
+        one_hot = np.pad(np.eye(4, dtype=np.float32)[labels], [(0, padding), (0, 0)])
+        gradient = net.params.ravel_on_host(summed_gradient(net.params.unflatten_on_host(theta), images, one_hot))
+        velocity = momentum * velocity + gradient / len(batch) + decay * theta + mu * (theta - start) + correction
+        theta = (theta - lr * velocity).astype(np.float32)
+    return theta - start
+
+
+def batches_of(job):
+    return [order[: order[-3]] for order in job.orders]
+
+
+def one_round(simulation, trainer):
+    """The model before, the jobs, the model's change, and the record."""
+    before, jobs = np.asarray(simulation.state.model), simulation.jobs()
+    simulation.finish_round(jobs, trainer.train(jobs))
+    simulation.read()
+    return before, jobs, np.asarray(simulation.state.model) - before, simulation.history[-1]
+
+
+def sizes(simulation, record):
+    return [len(simulation.population.train[client]) for client in record["clients"]]
+
+
+@pytest.mark.parametrize(("lanes", "devices"), [(1, 1), (3, 1), (5, 1), (2, 2), (4, 2)])
+def test_a_round_equals_a_plain_loop(lanes, devices):
+    simulation, trainer = tiny.simulation(
+        lanes,
+        devices,
+        clients={"epochs": 2},
+        partition={"alpha": 0.3},
+        attack={"name": "badnets", "then": {"name": "sign_flip", "scale": 2}},
+        server={"lr": 0.5},
+    )
+    for _ in range(2):  # momentum must not survive into the second round
+        before, jobs, change, record = one_round(simulation, trainer)
+        assert len({len(job.orders) for job in jobs}) > 1
+        assert sum(record["malicious"]) == 1
+        updates = []
+        for job, client, bad in zip(jobs, record["clients"], record["malicious"], strict=True):
+            own = simulation.population.train[client]
+            assert sorted(np.concatenate(batches_of(job))) == sorted([*own, *own])
+            updates.append((-2 if bad else 1) * plain_client(simulation.task.net, before, batches_of(job), poison=bad))
+        np.testing.assert_allclose(change, 0.5 * np.average(updates, 0, sizes(simulation, record)), atol=2e-6)
+
+
+def test_the_root_update_is_trained_like_a_clients():
+    @fljax.aggregator(flat=True)
+    def root_only(updates, *, root_update):
+        return root_update
+
+    simulation, trainer = tiny.simulation(aggregator=root_only)
+    before, jobs, change, _ = one_round(simulation, trainer)
+    assert sorted(np.concatenate(batches_of(jobs[-1]))) == sorted(simulation.population.root)
+    np.testing.assert_allclose(change, plain_client(simulation.task.net, before, batches_of(jobs[-1])), atol=1e-6)
+
+
+def test_fedprox_and_a_schedule():
+    clients = {"algorithm": {"name": "fedprox", "mu": 2.0}, "schedule": {"name": "exponential", "decay": 0.5}}
+    simulation, trainer = tiny.simulation(clients=clients)
+    for lr in (0.05, 0.025):
+        before, jobs, change, record = one_round(simulation, trainer)
+        updates = [plain_client(simulation.task.net, before, batches_of(job), mu=2.0, lr=lr) for job in jobs]
+        np.testing.assert_allclose(change, np.average(updates, 0, sizes(simulation, record)), atol=1e-6)
+
+
+def test_scaffold():
+    simulation, trainer = tiny.simulation(clients={"algorithm": "scaffold", "momentum": 0.0})
+    variates, server = np.zeros((8, simulation.layout.size)), 0
+    for _ in range(3):
+        before, jobs, change, record = one_round(simulation, trainer)
+        updates, old = [], variates.copy()
+        for job, client in zip(jobs, record["clients"], strict=True):
+            correction = server - variates[client]
+            updates.append(
+                plain_client(simulation.task.net, before, batches_of(job), momentum=0, correction=correction)
+            )
+            variates[client] += -server - updates[-1] / (len(job.orders) * 0.05)
+        server = server + (variates - old).sum(axis=0) / 8
+        np.testing.assert_allclose(change, np.average(updates, 0, sizes(simulation, record)), atol=1e-6)
+
+
+def test_fednova():
+    simulation, trainer = tiny.simulation(clients={"algorithm": "fednova"}, partition={"alpha": 0.3})
+    before, jobs, change, record = one_round(simulation, trainer)
+    a = np.array([sum((1 - 0.9**k) / 0.1 for k in range(1, len(job.orders) + 1)) for job in jobs])
+    updates = np.array([plain_client(simulation.task.net, before, batches_of(job)) for job in jobs])
+    counts = sizes(simulation, record)
+    np.testing.assert_allclose(
+        change, np.average(a, 0, counts) * np.average(updates / a[:, None], 0, counts), atol=1e-6
+    )
+
+
+def test_client_momentum():
+    simulation, trainer = tiny.simulation(clients={"algorithm": {"name": "client_momentum", "beta": 0.6}})
+    momenta = np.zeros((8, simulation.layout.size))
+    for _ in range(3):
+        before, jobs, change, record = one_round(simulation, trainer)
+        for job, client in zip(jobs, record["clients"], strict=True):
+            [batch] = batches_of(job)
+            momenta[client] = 0.6 * momenta[client] - 0.4 * plain_client(simulation.task.net, before, [batch], lr=1)
+        want = -0.05 * np.average(momenta[record["clients"]], 0, sizes(simulation, record))
+        np.testing.assert_allclose(change, want, atol=1e-6)
+
+
+def test_metrics_and_evidence_equal_plain_ones():
+    seen = {}
+
+    def keep(name, evidence):
+        seen[name] = jax.tree.map(np.asarray, evidence)
+
+    @fljax.aggregator(flat=True)
+    def spy(updates, *, evidence, reported_evidence):
+        jax.debug.callback(lambda a, b: (keep("submitted", a), keep("reported", b)), evidence, reported_evidence)
+        return updates.mean(axis=0)
+
+    sent = []
+    simulation, trainer = tiny.simulation(
+        2, 2, lambda updates, _: sent.append(np.asarray(updates)), aggregator=spy, attack="sign_flip", rounds=1
+    )
+    before, _, change, record = one_round(simulation, trainer)
+    data, population = tiny.dataset(), simulation.population
+
+    def probs(model, images):
+        params = simulation.task.net.params.unflatten_on_host(model)
+        everything = np.resize((images / np.float32(255) - data.mean) / data.std, (80, 8, 8, 1))
+        return np.asarray(jax.nn.softmax(jax.jit(mlp)(params, everything)))[: len(images)]
+
+    def accuracy(model, positions):
+        return np.mean(probs(model, data.x_train[positions]).argmax(1) == data.y_train[positions])
+
+    test = probs(before + change, data.x_test)
+    assert record["accuracy"] == pytest.approx(np.mean(test.argmax(1) == data.y_test))
+    assert record["loss"] == pytest.approx(-np.log(test[np.arange(80), data.y_test]).mean(), rel=1e-4)
+    worst = min(accuracy(before + change, own) for own in population.held_out)
+    assert record["worst_client_accuracy"] == pytest.approx(worst)
+    assert "asr" not in record
+    for row, (client, bad) in enumerate(zip(record["clients"], record["malicious"], strict=True)):
+        for name, model in ("submitted", before + sent[0][row]), ("reported", before + (-1) ** bad * sent[0][row]):
+            np.testing.assert_allclose(
+                seen[name].anchor_probs[row], probs(model, data.x_train[population.anchor]), atol=1e-5
+            )
+            assert seen[name].local_accuracy[row] == pytest.approx(accuracy(model, population.held_out[client]))
+
+
+@pytest.mark.parametrize("rule", ["krum", "fedpareto_verified", "fltrust", {"name": "foolsgold", "pre": ["arc"]}])
+def test_the_defence_that_an_attack_probes_is_the_servers(rule):
+    @fljax.attack(flat=True, init=lambda updates: updates[0])
+    def predicts(updates, *, malicious, defence, state):
+        rows = jnp.where(malicious[:, None], -3 * updates, updates)
+        defence(100 * rows)  # a probe must leave no trace
+        return fljax.Attacked(rows, defence(rows).update)
+
+    simulation, trainer = tiny.simulation(aggregator=rule, attack=predicts)
+    for _ in range(2):
+        change = one_round(simulation, trainer)[2]
+        np.testing.assert_allclose(simulation.state.attack, change, atol=1e-6)
+
+
+def test_nothing_recompiles_for_another_round_seed_rule_or_attack(tmp_path):
+    chex.clear_trace_counter()
+    training = chex.assert_max_traces(lambda x: x, n=1)
+
+    class Counted(nnx.Module):
+        def __init__(self, *, num_classes, rngs):
+            self.out = nnx.Linear(64, num_classes, rngs=rngs)
+
+        def __call__(self, x, train):
+            return self.out((training(x) if train else x).reshape(len(x), -1))
+
+    @fljax.aggregator(init=lambda: 0.0)
+    @chex.assert_max_traces(n=1)
+    def counting(updates, *, state):
+        return fljax.Aggregate(jax.tree.map(lambda leaf: leaf.mean(axis=0), updates), None, state + jnp.float32(1))
+
+    matrix = {"seed": [1, 2], "aggregator": [counting, "fltrust"], "attack": ["none", "sign_flip", "badnets"]}
+    study = tiny.study(model=Counted, matrix=matrix, attackers={"sampling": "random"}, version=1)
+    assert set(fljax.run(study, tmp_path).cells["status"]) == {"done"}
+
+
+def test_a_later_round_compiles_nothing(caplog):
+    simulation, trainer = tiny.simulation(
+        2, 2, aggregator="fedpareto", attack="neurotoxin", attackers={"sampling": "random"}, rounds=6,
+        clients={"algorithm": "scaffold"}, server={"optimizer": "fedadam"},
+    )  # fmt: skip
+    for _ in range(2):
+        simulation.run_round(trainer)
+    with jax.log_compiles():
+        for _ in range(4):
+            simulation.run_round(trainer)
+    assert not [record.message[:80] for record in caplog.records if "Compiling" in record.message]

@@ -1,0 +1,87 @@
+"""A dataset, models and a study that are small enough to train in a moment."""
+
+import functools
+import hashlib
+
+import jax
+import numpy as np
+import yaml
+from flax import nnx
+
+import fljax
+from fljax.engine.lanes import Trainer
+from fljax.engine.simulation import Simulation
+from fljax.engine.task import Task
+from fljax.study.study import load_study
+
+SETTINGS = {
+    "rounds": 3,
+    "clients": {"total": 8, "per_round": 5, "batch_size": 16},
+    "server": {"root_size": 24, "anchor_size": 40},
+    "eval": {"every": 2},
+}
+
+
+def arrays(seed=0):
+    """Four classes of noisy 8 × 8 patterns."""
+    rng = np.random.default_rng(seed)
+    patterns = rng.uniform(0, 160, (4, 8, 8, 1))
+    labels = np.arange(520) % 4
+    images = np.clip(patterns[labels] + rng.normal(0, 40, (520, 8, 8, 1)), 0, 255).astype(np.uint8)
+    return {"x_train": images[:440], "y_train": labels[:440], "x_test": images[440:], "y_test": labels[440:]}
+
+
+@functools.cache
+def dataset():
+    return fljax.Dataset(**arrays(), name="tiny")
+
+
+@fljax.model(version=1)
+class Normed(nnx.Module):
+    """A user's module with stock batch norm and dropout."""
+
+    def __init__(self, *, num_classes, rngs):
+        self.hidden = nnx.Linear(64, 12, rngs=rngs)
+        self.norm = nnx.BatchNorm(12, momentum=0.5, rngs=rngs)
+        self.drop = nnx.Dropout(0.1, rngs=rngs)
+        self.out = nnx.Linear(12, num_classes, rngs=rngs)
+
+    def __call__(self, x):
+        return self.out(self.drop(nnx.relu(self.norm(self.hidden(x.reshape(len(x), -1))))))
+
+
+def study(**changes):
+    """A study as a dictionary. A section in `changes` adds to the tiny one's."""
+    merged = {key: SETTINGS.get(key, {}) | value for key, value in changes.items() if key in ("clients", "server")}
+    return {"dataset": dataset(), **SETTINGS, **changes, **merged}
+
+
+def study_file(folder, **changes):
+    np.savez(folder / "tiny.npz", **arrays())
+    path = folder / "study.yaml"
+    path.write_text(yaml.safe_dump(study(**{"dataset": "tiny.npz", **changes}), sort_keys=False))
+    return path
+
+
+def simulation(lanes=1, devices=1, observe=None, **changes):
+    """A cell's simulation, and a trainer for it."""
+    [cell] = load_study(study(**changes)).cells
+    task = Task(cell.source.dataset, cell.network, cell.augmentation, jax.devices()[:devices])
+    return Simulation(cell.settings, task, observe), Trainer(task, lanes, cell.settings.clients.batch_size)
+
+
+def simulate(**arguments):
+    """A cell's simulation after its last round."""
+    running, trainer = simulation(**arguments)
+    while not running.finished:
+        running.run_round(trainer)
+        running.read()
+    return running
+
+
+def result_bits(folder):
+    """A hash of every file that holds a result, by its place."""
+    names = ("rounds.csv", "weights.csv", "clients.csv", "model.safetensors")
+    files = [path for name in names for path in folder.glob(f"cells/*/{name}")]
+    assert files
+    return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
