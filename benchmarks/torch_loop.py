@@ -18,7 +18,7 @@ def network(name: str) -> nn.Module:
     def dense(*widths: int) -> list[nn.Module]:
         layers = [
             layer for pair in zip(widths, widths[1:], strict=False) for layer in (nn.Linear(*pair), nn.ReLU(True))
-        ]  # noqa: RUF007
+        ]
         return [nn.Flatten(), *layers[:-1]]
 
     def stage(inputs: int, outputs: int) -> list[nn.Module]:

@@ -1,6 +1,7 @@
-"""Local training of many clients at once. A lane is one slot of the vmapped axis, and takes clients one after another."""
+"""Local training of many clients at once. A lane is one slot of the vmapped axis, and takes clients in turn."""
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from fljax.attacks.base import DataAttack
 from fljax.engine import step
 from fljax.engine.task import Task
 from fljax.registry import Configured
+
+STRIDE = 8
+"""Steps whose batches are made at once, and that one call may take, where a loop is safe and pays."""
 
 
 class Poison(NamedTuple):
@@ -64,6 +68,7 @@ class Trainer:
         self.task = task
         self.lanes = lanes
         self.batch_size = batch_size
+        self.stride = STRIDE if task.home.platform == "cpu" and not task.net.network.convolves else 1
         self._pools: dict[Any, step.Lane] = {}
 
     def train(self, jobs: Sequence[Job]) -> list[jax.Array]:
@@ -79,45 +84,55 @@ class Trainer:
     def _run(self, kind: tuple[Any, ...], jobs: list[Job]) -> list[jax.Array]:
         task, mesh = self.task, self.task.mesh
         width = self.lanes if kind[0] == self.batch_size else mesh.size  # only root runs have another batch size
-        orders, controls, starting, ending = _timetable(jobs, width)
+        orders, controls, starting, ending = _timetable(jobs, width, self.stride)
         lanes = self._pools.pop(kind, None)
         if lanes is None:
             lanes = step.make_lanes(mesh, task.net, width, jobs[0].model, jobs[0].rates, jobs[0].extras)
         models = {}
-        for now, order in enumerate(orders):
+        for now, until in itertools.pairwise(sorted({*range(0, max(ending), self.stride), *ending})):
             for lane, number in starting[now]:
                 job = jobs[number]
                 lanes = step.load(mesh, task.net, lanes, np.int32(lane), job.model, job.rates, job.extras)
-            batch = step.gather(mesh, task.augmentation, task.x_train, task.y_train, order)
-            for attack, control in controls.items():
-                if control[now, :, 0].any():
-                    batch = step.poison(mesh, attack, task.dataset.num_classes, task.pixels, batch, control[now])
-            lanes = step.train(mesh, task.net, task.pixels, lanes, batch)
-            for lane, number in ending[now]:
+            if now % self.stride == 0:
+                batches = self._batches(orders, controls, slice(now, now + self.stride))
+            span = np.array([now, until], np.int32) - now // self.stride * self.stride if self.stride > 1 else None
+            lanes = step.train(mesh, task.net, task.pixels, lanes, batches, span)
+            for lane, number in ending.get(until, ()):
                 device, slot = divmod(lane, width // mesh.size)
                 taken = step.unload(mesh, lanes.buffers, lanes.params, np.int32(slot))
                 models[number] = task.at_home(taken.addressable_data(device))
         self._pools[kind] = lanes
         return [models[number] for number in range(len(jobs))]
 
+    def _batches(self, orders: np.ndarray, controls: dict[Any, np.ndarray], steps: slice) -> step.Batch:
+        task = self.task
+        batches = step.gather(task.mesh, task.augmentation, task.x_train, task.y_train, orders[:, steps])
+        for attack, control in controls.items():
+            if control[:, steps, 0].any():
+                batches = step.poison(
+                    task.mesh, attack, task.dataset.num_classes, task.pixels, batches, control[:, steps]
+                )
+        return batches
+
 
 Events = dict[int, list[tuple[int, int]]]
 
 
-def _timetable(jobs: list[Job], width: int) -> tuple[np.ndarray, dict[Any, np.ndarray], Events, Events]:
-    """By step: every lane's order, each attack's controls, and the (lane, job) pairs that start and that end."""
+def _timetable(jobs: list[Job], width: int, stride: int) -> tuple[np.ndarray, dict[Any, np.ndarray], Events, Events]:
+    """Orders and each attack's controls by lane and step, and the (lane, job) pairs that start and end before a step."""
     places = pack([len(job.orders) for job in jobs], width)
     length = max(start + len(job.orders) for job, (_, start) in zip(jobs, places, strict=True))
-    orders = np.zeros((length, width, jobs[0].orders.shape[1]), np.uint32)
+    length += -length % stride
+    orders = np.zeros((width, length, jobs[0].orders.shape[1]), np.uint32)
     orders[:, :, -3] = 1  # an idle lane steps on one example, and nobody reads its result
-    controls: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros((length, width, 3), np.int32))
+    controls: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros((width, length, 3), np.int32))
     starting: Events = defaultdict(list)
     ending: Events = defaultdict(list)
     for number, (job, (lane, start)) in enumerate(zip(jobs, places, strict=True)):
         end = start + len(job.orders)
-        orders[start:end, lane] = job.orders
+        orders[lane, start:end] = job.orders
         if job.poison:
-            controls[job.poison.attack][start:end, lane] = 1, job.poison.round, job.poison.attacker_index
+            controls[job.poison.attack][lane, start:end] = 1, job.poison.round, job.poison.attacker_index
         starting[start].append((lane, number))
-        ending[end - 1].append((lane, number))
+        ending[end].append((lane, number))
     return orders, controls, starting, ending

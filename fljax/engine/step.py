@@ -1,6 +1,7 @@
 """The programs that run on the lanes: making a batch, poisoning it, and one step of SGD on every lane at once.
 
-They are driven from Python, because XLA compiles convolutions' gradients about 30 times slower inside a loop on a CPU.
+They are driven from Python, because on a CPU, convolutions' gradients run about 30 times slower inside a compiled loop.
+Only a network without convolutions, whose step costs little more than a dispatch, takes several steps in one call.
 Rates, seeds and rounds are data, and poisoning is a program of its own, so the step compiles once for a task.
 """
 
@@ -36,8 +37,8 @@ class Lane(NamedTuple):
     """One client in training."""
 
     buffers: jax.Array
-    params: jax.Array
-    velocity: jax.Array
+    params: Any
+    velocity: Any
     rates: jax.Array
     """Learning rate, momentum, weight decay and proximal strength."""
     extras: Extras
@@ -63,14 +64,14 @@ def _on_lanes(fn: Callable[..., Any], mesh: Mesh, shared: Any, *split: Any) -> A
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def gather(mesh: Mesh, policy: Augmentation | None, images: jax.Array, labels: jax.Array, orders: jax.Array) -> Batch:
-    """Each lane's batch. A lane's order is its examples' positions, then their count, then two words of key."""
+    """The batches of `(lanes, steps)` orders. An order is its examples' positions, then their count, then two words of key."""
 
     def one(data: tuple[jax.Array, jax.Array], order: jax.Array) -> Batch:
         chosen, answers = (array.at[order[:-3]].get(mode="promise_in_bounds") for array in data)
         batch = Batch(to_unit(chosen), answers, order[-3].astype(jnp.int32), order[-2:])
         return batch._replace(images=augment(batch.images, batch.key(AUGMENT), policy)) if policy else batch
 
-    return _on_lanes(one, mesh, (images, labels), orders)
+    return _on_lanes(jax.vmap(one, (None, 0)), mesh, (images, labels), orders)
 
 
 def poison_batch(
@@ -98,11 +99,15 @@ def poison_batch(
 def poison(
     mesh: Mesh, attack: Configured[DataAttack], num_classes: int, pixels: Pixels, batch: Batch, control: jax.Array
 ) -> Batch:
-    return _on_lanes(functools.partial(poison_batch, attack, num_classes), mesh, pixels, batch, control)
+    each = jax.vmap(functools.partial(poison_batch, attack, num_classes), (None, 0, 0))
+    return _on_lanes(each, mesh, pixels, batch, control)
 
 
 def local_step(net: FlatNetwork, pixels: Pixels, lane: Lane, batch: Batch) -> Lane:
-    """One client's step. A short batch is filled by repeating its real examples, at loss weight 0."""
+    """One client's step. A short batch is filled by repeating its real examples, at loss weight 0.
+
+    The lane's parameters, and all that is shaped like them, are either vectors or pytrees.
+    """
     position = jnp.arange(len(batch.labels))
     real, source = position < batch.count, position % batch.count
     images = pixels.normalise(batch.images.at[source].get(mode="promise_in_bounds"))
@@ -110,31 +115,44 @@ def local_step(net: FlatNetwork, pixels: Pixels, lane: Lane, batch: Batch) -> La
     def loss(params: Any) -> tuple[jax.Array, Any]:
         buffers = net.buffers.unflatten(lane.buffers)
         logits, buffers = net.network.apply(params, buffers, images, train=True, mask=real, key=batch.key(DROPOUT))
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels[source])
+        losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(batch.labels[source], logits.shape[-1]))
         return jnp.sum(jnp.where(real, losses, 0)) / batch.count, buffers
 
-    gradients, buffers = jax.grad(loss, has_aux=True)(net.params.unflatten(lane.params))
-    # The barrier keeps the concatenation a plain copy; fused into the optimiser, it branches on every element.
-    gradient = jax.lax.optimization_barrier(net.params.ravel(gradients))
+    flat = not isinstance(lane.params, dict)
+    gradient, buffers = jax.grad(loss, has_aux=True)(net.params.unflatten(lane.params) if flat else lane.params)
+    if flat:  # the barrier keeps the concatenation a plain copy; fused into the optimiser, it branches on every element
+        gradient = jax.lax.optimization_barrier(net.params.ravel(gradient))
     lr, momentum, weight_decay, proximal = lane.rates
-    if lane.extras.origin is not None:
-        gradient += proximal * (lane.params - lane.extras.origin)
-    if lane.extras.correction is not None:
-        gradient += lane.extras.correction
+    origin, correction, mask = lane.extras
+    if origin is not None:
+        gradient = optax.tree.add_scale(gradient, proximal, optax.tree.sub(lane.params, origin))
+    if correction is not None:
+        gradient = optax.tree.add(gradient, correction)
     sgd = optax.chain(optax.add_decayed_weights(weight_decay), optax.trace(momentum), optax.scale(-lr))
-    state = optax.tree.set(sgd.init(lane.params), trace=lane.velocity)
-    change, state = sgd.update(gradient, state, lane.params)
-    if lane.extras.mask is not None:
-        change *= lane.extras.mask
-    return lane._replace(
-        buffers=net.buffers.ravel(buffers), params=lane.params + change, velocity=optax.tree.get(state, "trace")
-    )
+    change, state = sgd.update(gradient, optax.tree.set(sgd.init(lane.params), trace=lane.velocity), lane.params)
+    params = optax.apply_updates(lane.params, change if mask is None else optax.tree.mul(change, mask))
+    return lane._replace(buffers=net.buffers.ravel(buffers), params=params, velocity=optax.tree.get(state, "trace"))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
-def train(mesh: Mesh, net: FlatNetwork, pixels: Pixels, lanes: Lane, batch: Batch) -> Lane:
-    """One step on every lane."""
-    return _on_lanes(functools.partial(local_step, net), mesh, pixels, lanes, batch)
+def train(mesh: Mesh, net: FlatNetwork, pixels: Pixels, lanes: Lane, batches: Batch, span: jax.Array | None) -> Lane:
+    """Step every lane on its one batch or, given a `span` of several, on each of those in turn."""
+
+    def run(shared: tuple[Pixels, Any], lane: Lane, batches: Batch) -> Lane:
+        pixels, span = shared
+
+        def step(number: Any, lane: Lane) -> Lane:
+            return local_step(net, pixels, lane, jax.tree.map(lambda column: column[number], batches))
+
+        if span is None:
+            return step(0, lane)
+        params, velocity, extras = jax.tree.map(net.params.unflatten, (lane.params, lane.velocity, lane.extras))
+        end = jax.lax.fori_loop(span[0], span[1], step, lane._replace(params=params, velocity=velocity, extras=extras))
+        return lane._replace(
+            buffers=end.buffers, params=net.params.ravel(end.params), velocity=net.params.ravel(end.velocity)
+        )
+
+    return _on_lanes(run, mesh, (pixels, span), lanes, batches)
 
 
 def fresh_lane(net: FlatNetwork, model: jax.Array, rates: jax.Array, extras: Extras) -> Lane:

@@ -6,7 +6,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,25 @@ from jax import Array, lax
 
 Tap = tuple[int, int]
 """A row and a column within a window."""
+BLOCK_POSITIONS = 1024
 
 
 def _sum(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
+
+
+def _over_positions(a: Array, b: Array) -> Array:
+    """aᵀb, over all axes but the last."""
+    return lax.dot_general(a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1]), (((0,), (0,)), ((), ())))
+
+
+@jax.custom_vjp
+def matmul(x: Array, kernel: Array) -> Array:
+    """A product of matrices. JAX's own rule computes the kernel's gradient transposed, and then copies it."""
+    return x @ kernel
+
+
+matmul.defvjp(lambda x, w: (x @ w, (x, w)), lambda saved, g: (g @ saved[1].T, _over_positions(saved[0], g)))
 
 
 def _output_side(side: int, size: int, stride: int) -> int:
@@ -62,6 +77,14 @@ def _overlap_add(parts: dict[Tap, Array], shape: tuple[int, ...], size: int, str
     return woven.reshape(batch, rows * stride, columns * stride, channels)[:, :height, :width]
 
 
+def _first_maximum(best: Array, *others: Array) -> tuple[Array, Array]:
+    """The elementwise maximum, and which argument first has it."""
+    winner = jnp.zeros_like(best, jnp.int8)
+    for index, other in enumerate(others, 1):
+        winner, best = jnp.where(other > best, jnp.int8(index), winner), lax.max(best, other)
+    return best, winner
+
+
 def max_pool(x: Array, size: int) -> Array:
     """Max-pool with stride 2. It stores the arg-max as int8, and the first maximum of a window gets the gradient."""
     shape = batch, height, width, channels = x.shape
@@ -72,11 +95,7 @@ def max_pool(x: Array, size: int) -> Array:
         return functools.reduce(lax.max, _windows(x, size, 2, -jnp.inf).values())
 
     def forward(x: Array) -> tuple[Array, Array]:
-        best, *others = _windows(x, size, 2, -jnp.inf).values()
-        winner = jnp.zeros_like(best, jnp.int8)
-        for index, other in enumerate(others, 1):
-            winner, best = jnp.where(other > best, jnp.int8(index), winner), lax.max(best, other)
-        return best, winner
+        return _first_maximum(*_windows(x, size, 2, -jnp.inf).values())
 
     def backward(winner: Array, g: Array) -> tuple[Array]:
         if size > 2:
@@ -120,8 +139,104 @@ def pointwise_conv(x: Array, kernel: Array, stride: int) -> Array:
     """A 1×1 convolution as one matrix product."""
     if stride > 1:
         x = lax.slice(x, (0, 0, 0, 0), x.shape, (1, stride, stride, 1))
-    product = lax.dot(x.reshape(-1, x.shape[-1]), kernel.reshape(kernel.shape[2:]))
-    return product.reshape(*x.shape[:-1], -1)
+    return matmul(x.reshape(-1, x.shape[-1]), kernel.reshape(kernel.shape[2:])).reshape(*x.shape[:-1], -1)
+
+
+@jax.custom_vjp
+def _max_of_quarters(y: Array) -> Array:
+    return _quarters_forward(y)[0]
+
+
+def _quarters_forward(y: Array) -> tuple[Array, Array]:
+    return _first_maximum(*jnp.split(y, 4, axis=1))
+
+
+def _quarters_backward(winner: Array, g: Array) -> tuple[Array]:
+    # Without the barriers, XLA fuses the four selections into one loop that it cannot vectorise.
+    return (jnp.concatenate([lax.optimization_barrier(jnp.where(winner == i, g, 0)) for i in range(4)], axis=1),)
+
+
+_max_of_quarters.defvjp(_quarters_forward, _quarters_backward)
+
+
+def thin_conv_pool(x: Array, kernel: Array, padded: bool) -> Array:
+    """A 3×3 convolution of few channels and the 2×2 max-pool after it, as one matrix product.
+
+    A pooled value depends on a 4×4 patch, which meets the kernel at each of its four places there.
+    """
+    x = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]) if padded else x
+    batch, channels = len(x), x.shape[-1]
+    height, width = ((side - 2) // 2 for side in x.shape[1:3])
+    pairs = x[:, : 2 * height + 2, : 2 * width + 2].reshape(batch, height + 1, 2, width + 1, 2 * channels)
+    corners = list(itertools.product(range(2), repeat=2))
+    patches = [pairs[:, i : i + height, row, j : j + width] for i, row in corners for j in range(2)]
+    placed = jnp.stack([jnp.pad(kernel, [(i, 1 - i), (j, 1 - j), (0, 0), (0, 0)]) for i, j in corners], axis=3)
+    product = matmul(jnp.concatenate(patches, axis=-1).reshape(-1, 16 * channels), placed.reshape(16 * channels, -1))
+    return _max_of_quarters(product).reshape(batch, height, width, -1)
+
+
+def stock_conv(x: Array, kernel: Array, stride: int, padded: bool = True) -> Array:
+    pad = len(kernel) // 2 if padded else 0
+    return lax.conv_general_dilated(
+        x,
+        kernel,
+        (stride, stride),
+        [(pad, pad)] * 2,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        feature_group_count=x.shape[-1] // kernel.shape[2],
+    )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def full_conv(x: Array, kernel: Array, stride: int) -> Array:
+    """The stock convolution, with gradients that avoid XLA's slow forms: huge windows, and dilated inputs."""
+    return stock_conv(x, kernel, stride)
+
+
+def _full_forward(x: Array, kernel: Array, stride: int) -> tuple[Array, tuple[Array, Array]]:
+    return stock_conv(x, kernel, stride), (x, kernel)
+
+
+def _unit_stride_kernel_gradient(size: int, x: Array, g: Array) -> Array:
+    """One product for all taps: the input shifted along the width, against the gradient shifted along the height."""
+    pad, (_, height, width, inputs) = size // 2, x.shape
+    x, g = jnp.pad(x, [(0, 0), (0, 0), (pad, pad), (0, 0)]), jnp.pad(g, [(0, 0), (pad, pad), (0, 0), (0, 0)])
+    across = jnp.concatenate([x[:, :, j : j + width] for j in range(size)], axis=-1)
+    down = jnp.concatenate([g[:, i : i + height] for i in reversed(range(size))], axis=-1)
+    return _over_positions(across, down).reshape(size, inputs, size, -1)
+
+
+def _strided_kernel_gradient(size: int, stride: int, x: Array, g: Array) -> Array:
+    windows, unused = _windows(x, size, stride, 0), jnp.zeros_like(x, shape=(*g.shape[:-1], x.shape[-1]))
+    patches = [windows.get((i, j), unused) for i in range(size) for j in range(size)]
+    return _over_positions(jnp.concatenate(patches, axis=-1), g)
+
+
+def _summed_in_blocks(gradient: Callable[[Array, Array], Array], x: Array, g: Array) -> Array:
+    """The gradient of a few images at a time, whose shifted copies then stay in the cache."""
+    fitting = max(BLOCK_POSITIONS // (g.shape[1] * g.shape[2]), 1)
+    images = max(count for count in range(1, fitting + 1) if len(x) % count == 0)
+    if images == len(x):
+        return gradient(x, g)
+    blocks = [array.reshape(-1, images, *array.shape[1:]) for array in (x, g)]
+    zero = jnp.zeros_like(x, jnp.float32, jax.eval_shape(gradient, x, g).shape)
+    return lax.scan(lambda total, block: (total + gradient(*block), None), zero, blocks)[0]
+
+
+def _full_backward(stride: int, saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
+    x, kernel = saved
+    size = len(kernel)
+    if stride == 1:
+        dx = stock_conv(g, lax.optimization_barrier(kernel[::-1, ::-1].swapaxes(2, 3)), 1)
+        dkernel = _summed_in_blocks(functools.partial(_unit_stride_kernel_gradient, size), x, g).transpose(2, 0, 1, 3)
+    else:
+        taps = itertools.product(*(_live_taps(side, size, stride) for side in x.shape[1:3]))
+        dx = _overlap_add({(i, j): g @ kernel[i, j].T for i, j in taps}, x.shape, size, stride)
+        dkernel = _summed_in_blocks(functools.partial(_strided_kernel_gradient, size, stride), x, g)
+    return dx, dkernel.reshape(kernel.shape).astype(kernel.dtype)
+
+
+full_conv.defvjp(_full_forward, _full_backward)
 
 
 def tiny_map_conv(x: Array, kernel: Array, stride: int) -> Array:

@@ -18,9 +18,12 @@ from fljax.errors import InputError
 from fljax.models import kernels
 from fljax.models.base import Shape
 from fljax.models.initialisers import Initialiser, Weights, fan_in_uniform
+from fljax.models.kernels import stock_conv
 
 GROUPS = 2
 """Group norm's number of groups. It divides every width, and leaves each group many values even on a 1×1 map."""
+THIN = 8
+"""With no more input channels than this, a CPU's stock convolution cannot fill its vector registers."""
 
 
 class Mode(NamedTuple):
@@ -34,18 +37,6 @@ def _on_cpu(tuned: Callable[..., Array], stock: Callable[..., Array], *arrays: A
     """`tuned` when the program is lowered for a CPU, and `stock` on other platforms."""
     return lax.platform_dependent(
         *arrays, cpu=functools.partial(tuned, **settings), default=functools.partial(stock, **settings)
-    )
-
-
-def stock_conv(x: Array, kernel: Array, stride: int, padded: bool = True) -> Array:
-    pad = len(kernel) // 2 if padded else 0
-    return lax.conv_general_dilated(
-        x,
-        kernel,
-        (stride, stride),
-        [(pad, pad)] * 2,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        feature_group_count=x.shape[-1] // kernel.shape[2],
     )
 
 
@@ -66,7 +57,19 @@ def conv(x: Array, kernel: Array, stride: int, padded: bool = True) -> Array:
         return kernels.pointwise_conv(x, kernel, stride)
     if max(x.shape[1:3]) <= 2:
         return _on_cpu(kernels.tiny_map_conv, stock_conv, x, kernel, stride=stride)
-    return stock_conv(x, kernel, stride)
+    return _on_cpu(kernels.full_conv, stock_conv, x, kernel, stride=stride)
+
+
+def stock_conv_pool(x: Array, kernel: Array, padded: bool) -> Array:
+    return stock_max_pool(stock_conv(x, kernel, 1, padded), 2)
+
+
+@functools.partial(jax.jit, static_argnames="padded")
+def conv_pool(x: Array, kernel: Array, padded: bool) -> Array:
+    """A 3×3 convolution, and then a 2×2 max-pool."""
+    if x.shape[-1] > THIN:
+        return max_pool(conv(x, kernel, 1, padded), 2)
+    return _on_cpu(kernels.thin_conv_pool, stock_conv_pool, x, kernel.astype(x.dtype), padded=padded)
 
 
 @functools.partial(jax.jit, static_argnames="size")
@@ -126,7 +129,7 @@ class Dense(nnx.Module):
         self.bias = weights.bias(self.kernel, zero_bias)
 
     def __call__(self, x: Array) -> Array:
-        return x @ self.kernel.get_value().astype(x.dtype) + self.bias.get_value().astype(x.dtype)
+        return kernels.matmul(x, self.kernel.get_value().astype(x.dtype)) + self.bias.get_value().astype(x.dtype)
 
 
 class Conv(nnx.Module):
@@ -149,9 +152,10 @@ class ConvRelu(nnx.Module):
         self.pool, self.padded = pool, padded
 
     def __call__(self, x: Array) -> Array:
-        x = conv(x, self.kernel.get_value(), 1, self.padded)
+        kernel = self.kernel.get_value()
+        x = conv_pool(x, kernel, self.padded) if self.pool else conv(x, kernel, 1, self.padded)
         # The maximum commutes with the bias and with ReLU, which then touch a quarter of the values.
-        return jax.nn.relu((max_pool(x, 2) if self.pool else x) + self.bias.get_value().astype(x.dtype))
+        return jax.nn.relu(x + self.bias.get_value().astype(x.dtype))
 
 
 @functools.partial(jax.jit, static_argnames=("eps", "momentum"))

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.extend.core import subjaxprs
 
 from fljax.errors import InputError, suggest
 from fljax.models.adapters import Tree, adapt
@@ -29,6 +30,7 @@ class Network:
     Attributes:
         shapes: (params, buffers) as trees of `jax.ShapeDtypeStruct`.
         variances: A tree like the buffers, True where the leaf is a running variance.
+        convolves: Whether it holds a convolution.
     """
 
     def __init__(self, model: Configured[Model], input_shape: Shape, num_classes: int, precision: Precision) -> None:
@@ -50,7 +52,9 @@ class Network:
             mask = jnp.ones(_PROBE_BATCH, bool)
             return self.apply(params, buffers, images, train=False, mask=mask, key=jax.random.key(0))[0]
 
-        self._example_bytes = _bytes_from_first_input(jax.make_jaxpr(forward)(images, *self.shapes)) / _PROBE_BATCH
+        traced = jax.make_jaxpr(forward)(images, *self.shapes)
+        self._example_bytes = _bytes_from_first_input(traced) / _PROBE_BATCH
+        self.convolves = _convolves(traced.jaxpr)
 
     def init(self, seed: int) -> tuple[Tree, Tree]:
         """Fresh (params, buffers): nested dictionaries of float32 arrays that depend on the seed alone."""
@@ -87,6 +91,11 @@ class Network:
     def activation_bytes(self, batch_size: int) -> int:
         """An estimate of what one training step stores for its backward pass: every layer's output."""
         return math.ceil(self._example_bytes * batch_size)
+
+
+def _convolves(jaxpr: Any) -> bool:
+    own = any(equation.primitive is jax.lax.conv_general_dilated_p for equation in jaxpr.eqns)
+    return own or any(map(_convolves, subjaxprs(jaxpr)))
 
 
 def _bytes_from_first_input(traced: Any) -> int:

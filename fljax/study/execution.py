@@ -1,8 +1,10 @@
 """Execution settings, which change how fast a study runs and not what it computes: devices, lanes and memory."""
 
 import contextlib
+import ctypes
 import math
 import os
+import platform
 import shutil
 import warnings
 from collections.abc import Sequence
@@ -43,6 +45,14 @@ class Execution(Section):
     """Time between checkpoints; 0 writes one after every round."""
 
 
+def _keep_freed_memory() -> None:
+    """XLA allocates a program's scratch space at every call. glibc would unmap it and fault it in again each time."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
 def start_jax() -> None:
     """Turn on the compilation cache and make each core a device, unless the user or an earlier use has decided."""
     if not jax.config.jax_compilation_cache_dir:
@@ -53,6 +63,7 @@ def start_jax() -> None:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         except OSError as error:
             warnings.warn(f"Compiled programs are not kept: {error}. Set FLJAX_CACHE_DIR.", stacklevel=2)
+    _keep_freed_memory()
     if jax.config.jax_num_cpu_devices < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         with contextlib.suppress(RuntimeError):  # JAX has already made its devices
@@ -80,16 +91,14 @@ class Footprint:
     per_cell: int
 
     @classmethod
-    def estimate(cls, cells: Sequence[Cell], platform: str) -> "Footprint":
+    def estimate(cls, cells: Sequence[Cell], kind: str) -> "Footprint":
         """For cells of one task and batch size."""
         network, info = cells[0].network, cells[0].source.info
         vector = 4 * flat_network(network).whole.size
         data = (info.num_train + info.num_test) * math.prod(info.image_shape)
         held, working = zip(*(_vectors(cell) for cell in cells), strict=True)
         root_batch = max(cell.settings.server.root_batch_size or 0 for cell in cells)
-        passing = max(
-            vector * max(working), network.activation_bytes(max(chunk_size(platform) // 4, root_batch)) + vector
-        )
+        passing = max(vector * max(working), network.activation_bytes(max(chunk_size(kind) // 4, root_batch)) + vector)
         per_lane = 6 * vector + network.activation_bytes(cells[0].settings.clients.batch_size)
         return cls(data + passing, per_lane, vector * max(held))
 

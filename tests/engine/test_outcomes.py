@@ -122,11 +122,14 @@ def test_each_studys_step_lowers_for_accelerators(name, precision):
         vector = jax.ShapeDtypeStruct((lanes, net.params.size), np.float32)
         buffers = jax.ShapeDtypeStruct((lanes, net.buffers.size), np.float32)
         state = step.Lane(buffers, vector, vector, np.zeros((lanes, 4), np.float32), step.Extras())
-        images = jax.ShapeDtypeStruct((lanes, 64, 32, 32, 3), np.float32)
+        images = jax.ShapeDtypeStruct((lanes, 1, 64, 32, 32, 3), np.float32)
         batch = step.Batch(
-            images, np.zeros((lanes, 64), np.int32), np.ones(lanes, np.int32), np.zeros((lanes, 2), np.uint32)
+            images,
+            np.zeros((lanes, 1, 64), np.int32),
+            np.ones((lanes, 1), np.int32),
+            np.zeros((lanes, 1, 2), np.uint32),
         )
         pixels = Pixels(np.zeros(3, np.float32), np.ones(3, np.float32))
-        exported = jax.export.export(step.train, platforms=["cuda", "tpu"])(mesh, net, pixels, state, batch)
+        exported = jax.export.export(step.train, platforms=["cuda", "tpu"])(mesh, net, pixels, state, batch, None)
         assert exported.platforms == ("cuda", "tpu")
         assert exported.out_avals[1].shape == vector.shape

@@ -34,6 +34,13 @@ def test_max_pool_equals_the_stock_one_even_with_ties(size, sides):
     np.testing.assert_array_equal(jax.jit(jax.vmap(tuned))(x), expected[0])
 
 
+@pytest.mark.parametrize(("sides", "padded"), [((6, 4), True), ((7, 5), True), ((7, 8), False)], ids=str)
+def test_a_thin_convolution_and_its_pool_equal_the_stock_ones_even_with_ties(sides, padded):
+    arrays = noise(2, 3, *sides, 2).round(), noise(2, 3, 3, 2, 5, seed=1).round()
+    tuned, stock = (functools.partial(fn, padded=padded) for fn in (layers.conv_pool, layers.stock_conv_pool))
+    chex.assert_trees_all_close(value_and_gradients(tuned, *arrays), value_and_gradients(stock, *arrays), atol=1e-5)
+
+
 @pytest.mark.parametrize("size", [2, 3])
 def test_max_pool_gives_the_gradient_to_the_first_maximum(size):
     x = np.array([[0, 1], [1, 1]], np.float32).reshape(1, 2, 2, 1)
@@ -53,6 +60,8 @@ def test_max_pool_gives_the_gradient_to_the_first_maximum(size):
         *[((2, 2), (3, 3, 4, 3), stride) for stride in (1, 2)],
         ((1, 2), (3, 3, 4, 3), 1),
         ((1, 1), (3, 3, 4, 3), 1),
+        *[(sides, (3, 3, 4, 3), stride) for sides in ((5, 4), (41, 40)) for stride in (1, 2)],
+        ((9, 3), (7, 7, 4, 3), 2),
     ],
     ids=str,
 )

@@ -102,10 +102,10 @@ def test_cells_that_share_the_lanes_agree_with_single_ones_and_keep_their_nan(tm
 def test_running_out_of_memory_halves_the_lanes(tmp_path, fljax_cli, monkeypatch):
     train = step.train
 
-    def cramped(mesh, net, pixels, lanes, batch):
+    def cramped(mesh, net, pixels, lanes, *rest):
         if len(lanes.params) > 2:
             raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
-        return train(mesh, net, pixels, lanes, batch)
+        return train(mesh, net, pixels, lanes, *rest)
 
     monkeypatch.setattr(step, "train", cramped)
     ran = fljax_cli("run", tiny.study_file(tmp_path), "execution.lanes=all", "--out", tmp_path / "out")
