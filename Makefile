@@ -42,5 +42,5 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	@touch $@ $(VENV)/.base
 
 $(VENV)/.extras: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dev,tfds,ray,tensorboard]" nbclient ipykernel build
+	$(BIN)/python -m pip install --quiet --editable ".[dev,tfds,ray,tensorboard]" nbclient ipykernel
 	@touch $@ $(VENV)/.dev $(VENV)/.base

@@ -1,5 +1,6 @@
 """A tuned PyTorch loop: tensors on the device, channels-last, a fused optimiser, and no data loader."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -16,9 +17,7 @@ torch.set_flush_denormal(True)
 
 def network(name: str) -> nn.Module:
     def dense(*widths: int) -> list[nn.Module]:
-        layers = [
-            layer for pair in zip(widths, widths[1:], strict=False) for layer in (nn.Linear(*pair), nn.ReLU(True))
-        ]
+        layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU(True))]
         return [nn.Flatten(), *layers[:-1]]
 
     def stage(inputs: int, outputs: int) -> list[nn.Module]:
@@ -50,7 +49,7 @@ def training(model: str, clients: int, steps: int, repeats: int, precision: str 
     y = labels.to(DEVICE)
     module = network(model).to(DEVICE, memory_format=torch.channels_last)
     with FlopCounterMode(display=False) as counter:
-        module(x[:2]).sum()
+        module(x[:2])
     live = [tensor.detach() for tensor in module.state_dict().values() if tensor.is_floating_point()]
     shared = [tensor.clone() for tensor in live]
     optimiser = torch.optim.SGD(module.parameters(), **work.SGD, fused=True)

@@ -18,6 +18,21 @@ DEEP = ("resnet18", "mobilenet_v2", "mobilenet_v3_small", "efficientnet_b0", "sh
 ROWS = (10, 4_000_000)
 """The matrix that aggregators are timed on."""
 BUNDLED = Path(__file__).parents[1] / "fljax/data/bundled/fashion_mnist_small.npz"
+STUDY_STEPS = 4
+STUDY: dict[str, Any] = {
+    "dataset": {"name": "fashion_mnist_small", "train_size": CLIENTS * STUDY_STEPS * BATCH * 5 // 4},
+    "rounds": 30,
+    "partition": "iid",
+    "clients": {"total": CLIENTS, "per_round": CLIENTS},
+    "attackers": {"count": 2},
+    "server": {"root_size": 0, "anchor_size": 0},
+    "eval": {"every": 30},
+    "matrix": {
+        "aggregator": ["fedavg", "trimmed_mean", "median", "krum", "geometric_median"],
+        "attack": ["none", "ipm", "alie", "mimic"],
+    },
+}
+"""Twenty cells of rules and attacks that ByzFL has too."""
 
 
 def images_for(model: str, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -9,14 +9,16 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from fljax import tree
-from fljax.aggregators.attention_encoder import Encoder, Weights, encode
+from fljax.aggregators.attention_encoder import Encoder, Weights, encode, is_shared
 from fljax.aggregators.base import Aggregate, aggregator
-from fljax.aggregators.weighting import normalise
+from fljax.aggregators.weighting import normalise, valid_median
 from fljax.errors import InputError
 from fljax.options import Count, Index, NonNegative, Positive
 from fljax.tree import Updates
 
 FirstQuery = Literal["median_lower", "mean"]
+LARGEST = 1e4
+"""A bound on relative features, which keeps the encoder's squares within float32."""
 
 
 class Fitting(BaseModel):
@@ -27,15 +29,19 @@ class Fitting(BaseModel):
     attacks: tuple[str | dict[str, Any], ...] = ("omniscient", {"name": "label_flip", "mode": "directed"}, "badnets")
     rounds: Count = 30
     """Of each simulated run."""
-    steps: Index = 3000
+    steps: Index = 4000
     """Of Adam, on 32 rounds each; 0 leaves the encoder untrained."""
-    lr: Positive = 1e-3
+    lr: Positive = 3e-3
+    caution: NonNegative = 3.0
+    """The loss is L1 plus this times the attackers' weight; 0 gives the paper's loss."""
 
 
-def pca_features(tensors: list[jax.Array], components: int = 10) -> jax.Array:
+def pca_features(tensors: list[jax.Array], components: int = 10, relative_to: jax.Array | None = None) -> jax.Array:
     """Each row's coordinates along the leading uncentred principal axes of each `(n, ...)` tensor, side by side.
 
-    The entry of largest magnitude in each column is positive. The features carry no gradient.
+    The entry of largest magnitude in each column is positive. The features carry no gradient. Given a mask
+    `relative_to`, each tensor's columns are in units of the median length of those rows there: small tensors then count
+    as much as large ones, late rounds as much as early ones, and a row's length says how it compares with the others.
     """
     blocks = [tree.flatten(jax.lax.stop_gradient(tensor)) for tensor in tensors]
     n = len(blocks[0])
@@ -46,6 +52,10 @@ def pca_features(tensors: list[jax.Array], components: int = 10) -> jax.Array:
     real = values > 8 * jnp.finfo(values.dtype).eps * values[..., :1]  # below this, an eigenpair is rounding noise
     columns = vectors * jnp.sqrt(jnp.where(real, values, 0)) * jnp.sqrt(unit)
     columns = jnp.where(columns.max(axis=1, keepdims=True) < -columns.min(axis=1, keepdims=True), -columns, columns)
+    if relative_to is not None:
+        lengths = jnp.sqrt(jnp.diagonal(grams, axis1=1, axis2=2))
+        typical = jax.vmap(valid_median, (0, None))(lengths, relative_to)[:, None, None]
+        columns = jnp.clip(columns / jnp.maximum(typical, 1e-20), -LARGEST, LARGEST)
     kept = [own[:, : min(components, n, block.shape[1])] for own, block in zip(columns, blocks, strict=True)]
     return jnp.concatenate(kept, axis=1)
 
@@ -61,13 +71,14 @@ def attend(
 ) -> Attended:
     """The passes of alignment, softmax and truncation over `(n, k)` features."""
     features = tree.keep(features, valid)
-    unit = jnp.max(jnp.abs(features))
-    rows = features / jnp.where(unit > 0, unit, 1)  # the encoder ignores scale, and this keeps its squares in range
+    # A shared encoder has no biases and so ignores scale. Its features are not relative, and this keeps them in range.
+    unit = jnp.max(jnp.abs(features)) if is_shared(encoder) else 1.0
+    rows = features / jnp.where(unit > 0, unit, 1)
     count = jnp.maximum(jnp.sum(valid), 1)
     if init == "mean":
         query = rows.sum(axis=0) / count
     else:
-        ordered = jnp.sort(jnp.where(valid[:, None], rows, 2), axis=0)
+        ordered = jnp.sort(jnp.where(valid[:, None], rows, 2 * LARGEST), axis=0)
         query = ordered[(count - 1) // 2]
     keys = encode(encoder, "key", rows)
     for _ in range(passes):
@@ -108,16 +119,16 @@ def attention(
 
     zᵢ holds update i's principal components, tensor by tensor. From q, their coordinate-wise median, each pass takes
     aᵢ = softmax(scale · cos(Q(q), K(zᵢ))), sets aᵢ ≤ epsilon/n to 0, and moves q to Σ aᵢzᵢ. The last a, renormalised,
-    weighs the original updates. No bound on f is claimed. It sees directions, not lengths: put `arc` or
-    `static_clipping` before it where attackers may scale their updates.
+    weighs the original updates. No bound on f is claimed. Q and K are two-layer ReLU perceptrons, and each tensor's
+    components are in units of the round's median length.
 
     Reference: Wan and Chen, arXiv 2102.05257.
 
     Args:
         encoder: A file from `fljax fit`. A study that names none fits one for each task.
-        shared_encoder: One leaky-ReLU perceptron for queries and keys, as in the authors' code, not two with ReLU.
+        shared_encoder: The form in the authors' code: one leaky-ReLU perceptron without biases, on unscaled components.
         layer_sizes: Splits the rows into tensors of these sizes, for updates that are one matrix.
-        fit: The `attacks`, `rounds`, `steps` and `lr` of fitting.
+        fit: The `attacks`, `rounds`, `steps`, `lr` and `caution` of fitting.
 
     Example:
         >>> import numpy as np
@@ -137,6 +148,6 @@ def attention(
             raise InputError(f"layer_sizes add up to {sum(layer_sizes)}, but an update has {matrix.shape[1]} entries.")
         tensors = jnp.split(matrix, np.cumsum(layer_sizes)[:-1], axis=1)
     encoder.check(len(valid), [tensor.shape[1:] for tensor in tensors], components, shared_encoder)
-    features = pca_features(tensors, components)
+    features = pca_features(tensors, components, None if is_shared(encoder.weights) else valid)
     weights = normalise(attend(encoder.weights, features, valid, passes, scale, epsilon, init).weights)
     return Aggregate(tree.weighted_sum(updates, weights), weights)

@@ -14,7 +14,10 @@ from fljax.errors import Damaged, InputError
 from fljax.files import sha256
 
 Weights: TypeAlias = dict[str, Any]
-"""`query_w1` (hidden, k) and `query_w2` (outputs, hidden); and `key_w1` and `key_w2`, unless the encoder is shared."""
+"""`query_w1` (hidden, k) and `query_w2` (outputs, hidden).
+
+Unless the encoder is shared, it also has the biases `query_b1` and `query_b2`, and the same four for `key`.
+"""
 
 OUTPUTS = 21
 MAX_HIDDEN = 512
@@ -22,23 +25,33 @@ MAX_HIDDEN = 512
 LEAK = 0.01
 
 
+def is_shared(weights: Weights) -> bool:
+    return "key_w1" not in weights
+
+
 def initial_weights(size: int, shared: bool, rng: np.random.Generator) -> Weights:
     """Uniform in ±1/√fan_in. Queries and keys start alike, so that alignment means similarity from the first step."""
     hidden = min(2 * size, MAX_HIDDEN)
-    layers = {
-        name: (rng.uniform(-1, 1, shape) / np.sqrt(shape[1])).astype(np.float32)
-        for name, shape in (("w1", (hidden, size)), ("w2", (OUTPUTS, hidden)))
-    }
-    return {f"{role}_{name}": w for role in (["query"] if shared else ["query", "key"]) for name, w in layers.items()}
+
+    def uniform(*shape: int) -> np.ndarray:
+        return (rng.uniform(-1, 1, shape) / np.sqrt(shape[-1])).astype(np.float32)
+
+    layers = {"w1": uniform(hidden, size), "w2": uniform(OUTPUTS, hidden)}
+    if shared:
+        return {f"query_{name}": layer for name, layer in layers.items()}
+    if hidden == 2 * size:  # a pair of units for each feature's two signs, from which its magnitude is one sum away
+        layers["w1"] = np.kron([[1], [-1]], np.eye(size)).astype(np.float32) + layers["w1"] / 10
+    layers |= {"b1": np.zeros(hidden, np.float32), "b2": 2 * uniform(OUTPUTS)}
+    return {f"{role}_{name}": layer for role in ("query", "key") for name, layer in layers.items()}
 
 
 def encode(weights: Weights, role: str, features: jax.Array) -> jax.Array:
-    """Unit vectors for `role` `query` or `key`. With no biases, they do not depend on the features' scale."""
-    shared = "key_w1" not in weights
+    """Unit vectors for `role` `query` or `key`."""
+    shared = is_shared(weights)
     role = "query" if shared else role
-    hidden = jnp.matmul(features, weights[f"{role}_w1"].T, precision="highest")
+    hidden = jnp.matmul(features, weights[f"{role}_w1"].T, precision="highest") + weights.get(f"{role}_b1", 0)
     hidden = jax.nn.leaky_relu(hidden, LEAK) if shared else jax.nn.relu(hidden)
-    code = jnp.matmul(hidden, weights[f"{role}_w2"].T, precision="highest")
+    code = jnp.matmul(hidden, weights[f"{role}_w2"].T, precision="highest") + weights.get(f"{role}_b2", 0)
     return code * jax.lax.rsqrt(jnp.maximum(jnp.sum(jnp.square(code), axis=-1, keepdims=True), 1e-24))
 
 
@@ -72,7 +85,7 @@ class Encoder:
             problem = f"{known['clients']} clients a round, not {clients}"
         elif known.get("components", components) != components:
             problem = f"components: {known['components']}, not {components}"
-        elif shared and "key_w1" in self.weights:
+        elif shared and not is_shared(self.weights):
             problem = "separate query and key encoders, not for shared_encoder: true"
         elif [int(np.prod(shape)) for shape in known.get("tensors", tensors)] != sizes or (
             self.weights["query_w1"].shape[1] != sum(min(components, clients, size) for size in sizes)
@@ -81,8 +94,8 @@ class Encoder:
         else:
             return
         raise InputError(
-            f"the attention encoder was fitted for {problem}. Fit one for this study with `fljax fit STUDY --out FILE`, "
-            "or leave `encoder` out to have one fitted."
+            f"the attention encoder was fitted for {problem}. Fit one for this study with "
+            "`fljax fit STUDY --out FILE`, or leave `encoder` out to have one fitted."
         )
 
 

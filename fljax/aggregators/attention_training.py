@@ -36,36 +36,43 @@ class Passes(NamedTuple):
     init: FirstQuery
 
 
-def distance_to_benign(encoder: Weights, example: Rounds, passes: Passes) -> jax.Array:
-    """One round's loss: the mean absolute difference between the last query and the benign features' mean."""
-    target = normalise(example.benign & example.valid) @ example.features
-    return jnp.mean(jnp.abs(attend(encoder, example.features, example.valid, *passes).query - target))
+def distance_to_benign(query: jax.Array, example: Rounds) -> jax.Array:
+    """The mean absolute difference between a round's last query and its benign features' mean."""
+    return jnp.mean(jnp.abs(query - normalise(example.benign & example.valid) @ example.features))
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def loss(encoder: Weights, rounds: Rounds, passes: Passes) -> jax.Array:
-    """The mean over rounds, each in units of its benign features' size, since updates shrink as a model converges."""
+def loss(encoder: Weights, rounds: Rounds, passes: Passes, caution: float) -> jax.Array:
+    """The mean L1 distance in units of each round's benign features, plus `caution` times the attackers' weight.
+
+    L1 alone charges as much for dropping an honest client as for keeping an attacker. But the next round makes up for
+    the first, whereas a backdoor that leaks in stays, and its attackers then look ever more honest.
+    """
 
     def one(example: Rounds) -> jax.Array:
+        weights, query = attend(encoder, example.features, example.valid, *passes)
         size = jnp.mean(normalise(example.benign & example.valid) @ jnp.abs(example.features))
-        return distance_to_benign(encoder, example, passes) / jnp.where(size > 0, size, 1)
+        return distance_to_benign(query, example) / jnp.where(size > 0, size, 1) + caution * weights @ ~example.benign
 
     return jnp.mean(jax.vmap(one)(rounds))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _steps(passes: Passes, lr: float, encoder: Weights, state: Any, rounds: Rounds, batches: jax.Array) -> Any:
-    def step(carry: Any, batch: jax.Array) -> Any:
-        encoder, state = carry
-        gradient = jax.grad(loss)(encoder, jax.tree.map(lambda column: column[batch], rounds), passes)
-        change, state = _adam(lr).update(gradient, state)
+def _steps(
+    passes: Passes, rates: tuple[float, int, float], encoder: Weights, state: Any, rounds: Rounds, draws: Any
+) -> Any:
+    def step(carry: Any, draw: Any) -> Any:
+        (encoder, state), (chosen, signs) = carry, draw
+        batch = jax.tree.map(lambda column: column[chosen], rounds)
+        gradient = jax.grad(loss)(encoder, batch._replace(features=batch.features * signs), passes, rates[2])
+        change, state = _adam(*rates[:2]).update(gradient, state)
         return (optax.apply_updates(encoder, change), state), None
 
-    return jax.lax.scan(step, (encoder, state), batches)[0]
+    return jax.lax.scan(step, (encoder, state), draws)[0]
 
 
-def _adam(lr: float) -> optax.GradientTransformation:
-    return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(lr))
+def _adam(lr: float, steps: int) -> optax.GradientTransformation:
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(optax.cosine_decay_schedule(lr, max(steps, 1))))
 
 
 def train_encoder(
@@ -75,11 +82,16 @@ def train_encoder(
     rng = np.random.default_rng(0)
     encoder = initial_weights(training.features.shape[-1], shared, rng)
     training, validation = jax.device_put((training, validation))
-    state, best = _adam(fit.lr).init(encoder), (encoder, float(loss(encoder, validation, passes)))
+    state, best = (
+        _adam(fit.lr, fit.steps).init(encoder),
+        (encoder, float(loss(encoder, validation, passes, fit.caution))),
+    )
     for done in range(0, fit.steps, VALIDATE_EVERY):
         batches = rng.integers(len(training.features), size=(min(VALIDATE_EVERY, fit.steps - done), BATCH))
-        encoder, state = _steps(passes, fit.lr, encoder, state, training, batches)
-        if (score := float(loss(encoder, validation, passes))) < best[1]:
+        # A principal axis has no true sign, so flipping columns makes new rounds that are as real as the old.
+        signs = rng.choice(np.float32([-1, 1]), (*batches.shape, 1, training.features.shape[-1]))
+        encoder, state = _steps(passes, (fit.lr, fit.steps, fit.caution), encoder, state, training, (batches, signs))
+        if (score := float(loss(encoder, validation, passes, fit.caution))) < best[1]:
             best = encoder, score
         advance(len(batches))
     return jax.device_get(best[0]), best[1]

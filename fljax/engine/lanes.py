@@ -119,7 +119,7 @@ Events = dict[int, list[tuple[int, int]]]
 
 
 def _timetable(jobs: list[Job], width: int, stride: int) -> tuple[np.ndarray, dict[Any, np.ndarray], Events, Events]:
-    """Orders and each attack's controls by lane and step, and the (lane, job) pairs that start and end before a step."""
+    """Orders and attacks' controls by lane and step, and the (lane, job) pairs that start and end before a step."""
     places = pack([len(job.orders) for job in jobs], width)
     length = max(start + len(job.orders) for job, (_, start) in zip(jobs, places, strict=True))
     length += -length % stride

@@ -23,6 +23,8 @@ from fljax.registry import Configured
 Record = dict[str, Any]
 """One round's numbers, as plain Python values. What was not measured is absent."""
 
+SHARES = ("accuracy", "worst_client_accuracy", "asr", "ttlr")
+"""Ratios of counts. Six decimals hold them, and drop the error of a float32 division."""
 HEALTH = {
     "model_finite": "the model is not finite",
     "variances_positive": "a batch-norm variance is negative",
@@ -241,6 +243,7 @@ class Simulation:
                 continue
             record = {name: _plain(np.asarray(value)) for name, value in unread.items()}
             faults = [fault for check, fault in HEALTH.items() if not record.pop(check, True)]
+            record |= {name: round(record[name], 6) for name in SHARES if name in record}
             record["attackers"] = sum(record["malicious"])
             if faults:
                 self.divergence = f"{faults[0]} in round {record['round']}"

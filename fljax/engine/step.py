@@ -64,7 +64,7 @@ def _on_lanes(fn: Callable[..., Any], mesh: Mesh, shared: Any, *split: Any) -> A
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def gather(mesh: Mesh, policy: Augmentation | None, images: jax.Array, labels: jax.Array, orders: jax.Array) -> Batch:
-    """The batches of `(lanes, steps)` orders. An order is its examples' positions, then their count, then two words of key."""
+    """The batches of `(lanes, steps)` orders. An order is examples' positions, their count, and two words of key."""
 
     def one(data: tuple[jax.Array, jax.Array], order: jax.Array) -> Batch:
         chosen, answers = (array.at[order[:-3]].get(mode="promise_in_bounds") for array in data)

@@ -41,11 +41,11 @@ def task_identity(cell: Cell) -> dict[str, Any]:
     return kept | {"server": {key: value for key, value in cell.hashed["server"].items() if key != "f"}}
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _features(layout: Layout, components: int, updates: jax.Array) -> tuple[jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _features(layout: Layout, components: int, shared: bool, updates: jax.Array) -> tuple[jax.Array, jax.Array]:
     valid = tree.valid_rows(updates)
     tensors = trainable_tensors(layout.unflatten(tree.keep(updates, valid)), layout.trainable)
-    return pca_features(tensors, components), valid
+    return pca_features(tensors, components, None if shared else valid), valid
 
 
 def _stages(attack: Entry, num_classes: int) -> dict[str, Any]:
@@ -60,8 +60,10 @@ def _stages(attack: Entry, num_classes: int) -> dict[str, Any]:
 class _Simulator:
     """Runs of the cell's task among pretend clients. Their features are kept in `folder`, if there is one."""
 
-    def __init__(self, cell: Cell, allocation: Allocation, components: int, rounds: int, folder: Path | None) -> None:
-        self.cell, self.components, self.rounds, self.folder = cell, components, rounds, folder
+    def __init__(
+        self, cell: Cell, allocation: Allocation, form: tuple[int, bool], rounds: int, folder: Path | None
+    ) -> None:
+        self.cell, self.form, self.rounds, self.folder = cell, form, rounds, folder
         dataset = cell.source.dataset
         anchor = subset(dataset, server_sets(dataset, cell.settings.server)[0], None)
         task = Task(anchor, cell.network, cell.augmentation, allocation.devices)
@@ -80,7 +82,9 @@ class _Simulator:
             "server": real.server.model_copy(update={"root_size": 0, "anchor_size": 0, "f": 0}),
             "eval": Eval(every=self.rounds),
             "defence": Defence(Configured(aggregators.fedavg)),
-            "honest_only": True,
+            # Runs alternate between a model that attackers never reached and one that they shaped freely, since a
+            # real run lies in between, and an encoder that knows only the first is lost after its first mistake.
+            "honest_only": (run + attackers) % 2 == 0,
             "data_attack": None,
             "update_attack": None,
         }
@@ -88,9 +92,7 @@ class _Simulator:
 
     def features(self, attack: Entry | None, attackers: int, run: int, advance: Callable[[], None]) -> Rounds:
         scenario = [attack and attack.identity, attackers, run]
-        name = fingerprint(
-            [task_identity(self.cell), self.components, self.rounds, aggregators.attention.revision, scenario]
-        )
+        name = fingerprint([task_identity(self.cell), self.form, self.rounds, aggregators.attention.revision, scenario])
         path = self.folder and self.folder / f"{name}.safetensors"
         if path and path.exists():
             try:
@@ -101,7 +103,7 @@ class _Simulator:
         examples = []
 
         def observe(updates: jax.Array, malicious: np.ndarray) -> None:
-            examples.append(Rounds(*_features(simulation.layout, self.components, updates), ~malicious))
+            examples.append(Rounds(*_features(simulation.layout, *self.form, updates), ~malicious))
 
         simulation = Simulation(self._settings(attack, attackers, run, seed), self.trainer.task, observe)
         while not simulation.finished:
@@ -133,7 +135,7 @@ def fit_encoder(cell: Cell, rule: Entry, allocation: Allocation, progress: Progr
     """An encoder for the cell's task, under the options of the attention entry `rule`."""
     value, n = rule.configured.value, cell.settings.clients.per_round
     fit: Fitting = value("fit")
-    simulator = _Simulator(cell, allocation, value("components"), fit.rounds, folder)
+    simulator = _Simulator(cell, allocation, (value("components"), value("shared_encoder")), fit.rounds, folder)
     attacks = [attack for attack in rule.fitted_on if attack.component]
     scenarios = [(None, 0), *((attack, count) for attack in attacks for count in range(1, (n + 1) // 2))]
     training: list[Rounds] = []

@@ -30,7 +30,7 @@ def _entry(cell: Cell) -> dict[str, Any]:
 
 
 def config_of(study: Study, cell: Cell) -> dict[str, Any]:
-    """A cell's config.json. Its `settings` are a study of that one cell, and `hashed` is what its name is the hash of."""
+    """A cell's config.json. Its `settings` are a study of that one cell, and its name is the hash of `hashed`."""
     plugins = [str(plugin.path) for plugin in study.plugins]
     return {**_entry(cell), "settings": {**cell.described, "plugins": plugins}, "hashed": cell.hashed}
 

@@ -144,7 +144,7 @@ class Store:
         return sorted(folders | {path.name for path in (self.root / "finished").glob("[0-9a-f]" * 16)})
 
     def study(self) -> dict[str, Any] | None:
-        """The study last run: its `name`, `axes` and `cells`, each with its `key`, `cell`, `labels`, `axes` and `facts`."""
+        """The study last run: `name`, `axes` and `cells`, each with a `key`, `cell`, `labels`, `axes` and `facts`."""
         return read_record(self.root / STUDY)
 
     def write_study(self, name: str, axes: list[str], cells: list[dict[str, Any]]) -> None:

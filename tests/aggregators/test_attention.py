@@ -44,7 +44,7 @@ def test_attention_vectors(case, variant, monkeypatch):
     raw, query = variant(lambda: attend(weights, example.features, valid, *passes))()
     case.check(raw, want["raw_weights"])
     case.check(query, want["query"])
-    case.check(variant(lambda: distance_to_benign(weights, example, passes))(), want["loss"])
+    case.check(distance_to_benign(query, example), want["loss"])
     monkeypatch.setattr(attending, "pca_features", lambda *_: example.features)  # the source's signs are arbitrary
     shared = functools.partial(attention, encoder=Encoder(weights), shared_encoder=True)
     sizes = options.pop("layer_sizes")
@@ -79,9 +79,9 @@ def test_degenerate_rounds_give_finite_results_and_gradients(kind):
     assert np.isfinite(unnest(result.update)).all()
     assert not np.asarray(result.weights)[~valid].any()
     assert float(result.weights.sum()) == pytest.approx(float(valid.any()))
-    features = jax.jit(pca_features)(jax.tree.leaves(nest(np.where(valid[:, None], x, 0))))
+    features = jax.jit(pca_features)(jax.tree.leaves(nest(np.where(valid[:, None], x, 0))), relative_to=valid)
     example = Rounds(features[None], valid[None], np.arange(8)[None] > 3)
-    gradient = jax.jit(jax.grad(loss), static_argnums=2)(UNTRAINED.weights, example, PASSES)
+    gradient = jax.jit(jax.grad(loss), static_argnums=2)(UNTRAINED.weights, example, PASSES, 1.0)
     assert all(np.isfinite(leaf).all() for leaf in gradient.values())
 
 
@@ -98,7 +98,8 @@ def test_training_learns_a_mark_that_an_untrained_encoder_misses():
         rng = np.random.default_rng(seed)
         benign = rng.permuted(np.tile(np.arange(8) > 1, (200, 1)), axis=1)
         features = rng.normal(size=(200, 8, 6)).astype(np.float32)
-        features[..., 0] = np.where(benign, 1, -3)
+        features[..., 0] *= 0.1
+        features[..., 0] += np.where(benign, 0, 3)
         return Rounds(features, np.ones_like(benign), benign)
 
     fitted = [

@@ -48,3 +48,11 @@ def test_distances_over_several_blocks(n, d):
 def test_distances_need_less_memory_than_one_row():
     compiled = geometry.squared_distances.lower(jax.ShapeDtypeStruct((10, 4_000_000), np.float32)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * 4_000_000
+
+
+@pytest.mark.parametrize("trim", [0, 2, 3])
+def test_the_trimmed_means_gradient_equals_that_of_a_plain_sort(trim):
+    x, direction = rows(7, 9), rows(1, 9, seed=1)[0]
+    ours = jax.jit(jax.grad(lambda x: sorting.column_trimmed_mean(x, trim) @ direction))(x)
+    kept = np.isin(x.argsort(axis=0).argsort(axis=0), range(trim, 7 - trim))
+    np.testing.assert_allclose(ours, kept * direction / (7 - 2 * trim), atol=1e-6)

@@ -169,7 +169,7 @@ def test_metrics_and_evidence_equal_plain_ones():
     assert record["accuracy"] == pytest.approx(np.mean(test.argmax(1) == data.y_test))
     assert record["loss"] == pytest.approx(-np.log(test[np.arange(80), data.y_test]).mean(), rel=1e-4)
     worst = min(accuracy(before + change, own) for own in population.held_out)
-    assert record["worst_client_accuracy"] == pytest.approx(worst)
+    assert record["worst_client_accuracy"] == pytest.approx(worst, abs=1e-6)
     assert "asr" not in record
     for row, (client, bad) in enumerate(zip(record["clients"], record["malicious"], strict=True)):
         for name, model in ("submitted", before + sent[0][row]), ("reported", before + (-1) ** bad * sent[0][row]):

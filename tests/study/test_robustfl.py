@@ -16,7 +16,7 @@ seed: 4
 device: cuda
 dataset: {name: svhn, root: data/raw, image_size: 32, normalize: true, augment: true}
 partition: {type: dirichlet, num_clients: 14, dirichlet_alpha: 0.3, pathological_classes_per_client: 2}
-federated: {rounds: 2, clients_per_round: 6, local_epochs: 2, batch_size: 32, lr: 0.01, momentum: 0.5, weight_decay: 0.0}
+federated: {rounds: 2, clients_per_round: 6, local_epochs: 2, batch_size: 32, lr: 0.01, momentum: 0.5, weight_decay: 0}
 model: {name: simple_cnn}
 method: {name: krum}
 attack: {name: sign_flip, malicious_fraction: 0.25}

@@ -1,0 +1,36 @@
+# Every rule against eight untargeted attacks. docs/leaderboard.md has its results.
+dataset: {name: fashion_mnist_small, train_size: 3000}
+model: mlp
+rounds: 15
+clients: {total: 22, per_round: 11, batch_size: 32}    # bulyan needs 11 clients a round for two attackers
+attackers: {fraction: 0.2}
+server: {root_size: 128, anchor_size: 256}
+eval: {every: 15}
+matrix:
+  aggregator:
+    - oracle
+    - fedavg
+    - median
+    - trimmed_mean
+    - meamed
+    - krum
+    - multi_krum
+    - bulyan
+    - monna
+    - geometric_median
+    - {name: centered_clipping, tau: 0.5}
+    - {name: norm_clipping, max_norm: 0.5}
+    - mda
+    - smea
+    - caf
+    - dnc
+    - signguard
+    - foolsgold
+    - flame
+    - rlr
+    - fltrust
+    - fedpareto
+    - fedpareto_verified
+    - attention
+  attack: [none, {name: sign_flip, scale: 3}, gaussian, ipm, alie, min_max, fang_krum, fang_trimmed_mean, adaptive]
+  seed: [1, 2, 3]
