@@ -6,9 +6,8 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from rich import box
@@ -210,17 +209,13 @@ def verify(
         raise typer.Exit(FAILED)
 
 
-class SuccessRate(StrEnum):
-    asr = "asr"
-    ttlr = "ttlr"
-
-
 @app.command("import")
 def import_(
     path: Annotated[Path, typer.Argument(help="A CSV file in export's columns, or RobustFL-Bench run folders.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The result folder to add them to.")],
     success_rate: Annotated[
-        SuccessRate | None, typer.Option(help="What RobustFL-Bench's success rate is: ttlr in older revisions.")
+        Literal["asr", "ttlr"] | None,
+        typer.Option(help="What RobustFL-Bench's success rate is: ttlr in older revisions."),
     ] = None,
     num_classes: Annotated[
         int | None, typer.Option(min=2, help="Classes of a dataset that fljax does not know.")
@@ -231,7 +226,7 @@ def import_(
     from fljax.study.importing import import_cells
     from fljax.study.store import Store
 
-    cells = read_foreign(path, success_rate=success_rate and success_rate.value, num_classes=num_classes)
+    cells = read_foreign(path, success_rate=success_rate, num_classes=num_classes)
     import_cells(cells, Store(out), path.stem)
     print(f"Imported {len(cells)} cells into {out}.")
 

@@ -89,7 +89,7 @@ def train_encoder(
     for done in range(0, fit.steps, VALIDATE_EVERY):
         batches = rng.integers(len(training.features), size=(min(VALIDATE_EVERY, fit.steps - done), BATCH))
         # A principal axis has no true sign, so flipping columns makes new rounds that are as real as the old.
-        signs = rng.choice(np.float32([-1, 1]), (*batches.shape, 1, training.features.shape[-1]))
+        signs = rng.choice(np.array([-1, 1], np.float32), (*batches.shape, 1, training.features.shape[-1]))
         encoder, state = _steps(passes, (fit.lr, fit.steps, fit.caution), encoder, state, training, (batches, signs))
         if (score := float(loss(encoder, validation, passes, fit.caution))) < best[1]:
             best = encoder, score

@@ -178,5 +178,5 @@ def apply(
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def settle(net: FlatNetwork, algorithm: LocalSgd, state: Any, updates: jax.Array, valid: jax.Array, work: Work) -> Any:
     """The client algorithm's state after the round."""
-    own = Work(*(column[: len(updates)] for column in work[:-1]), work.lr)
+    own = jax.tree.map(lambda column: column[: len(updates)] if column.ndim else column, work)
     return algorithm.settle(state, updates[:, -net.params.size :], valid, own)

@@ -20,19 +20,19 @@ class Section(BaseModel):
 
 
 class Clients(Section):
-    total: int = Field(20, ge=1)
+    total: int = Field(default=20, ge=1)
     """Clients in all."""
-    per_round: int = Field(10, ge=1)
+    per_round: int = Field(default=10, ge=1)
     """Clients drawn in each round, without replacement."""
-    epochs: int = Field(1, ge=1)
+    epochs: int = Field(default=1, ge=1)
     """Passes over a client's training data in each round."""
-    batch_size: int = Field(64, ge=1)
+    batch_size: int = Field(default=64, ge=1)
     """Examples in a local step."""
-    lr: float = Field(0.05, gt=0)
+    lr: float = Field(default=0.05, gt=0)
     """The local learning rate."""
-    momentum: float = Field(0.9, ge=0, lt=1)
+    momentum: float = Field(default=0.9, ge=0, lt=1)
     """Heavy-ball momentum, reset every round."""
-    weight_decay: float = Field(5e-4, ge=0)
+    weight_decay: float = Field(default=5e-4, ge=0)
     """Added to the gradient, times the weights."""
     algorithm: Choice
     """The client algorithm."""
@@ -47,13 +47,13 @@ class Clients(Section):
 
 
 class Attackers(Section):
-    fraction: float = Field(0.25, ge=0, lt=1)
+    fraction: float = Field(default=0.25, ge=0, lt=1)
     """floor(fraction · total) clients are malicious, in exact decimal arithmetic."""
     count: Annotated[int, Field(ge=0)] | None = None
     """The number of malicious clients. If given, count / total takes the place of `fraction`."""
     sampling: Literal["fixed", "random"] = "fixed"
     """`fixed` draws floor(fraction · per_round) attackers in each round; `random` draws from all clients alike."""
-    start: int = Field(1, ge=1)
+    start: int = Field(default=1, ge=1)
     """The first round in which they attack. Rounds count from 1."""
     stop: Annotated[int, Field(ge=1)] | None = None
     """The last round in which they attack; by default they never stop."""
@@ -75,31 +75,31 @@ class Server(Section):
     """The server's rate; by default 1, or 0.01 under fedadagrad, fedadam and fedyogi."""
     optimizer: Choice
     """The server optimiser."""
-    root_size: int = Field(256, ge=0)
+    root_size: int = Field(default=256, ge=0)
     """Training examples that the server keeps to compute a root update."""
     root_batch_size: Annotated[int, Field(ge=1)] | None = None
     """The root update's batch size; by default the clients'."""
     root_epochs: Annotated[int, Field(ge=1)] | None = None
     """The root update's epochs; by default the clients'."""
-    anchor_size: int = Field(512, ge=0)
+    anchor_size: int = Field(default=512, ge=0)
     """Training examples that the server keeps to score clients' models and to fit learned rules."""
     buffers: Literal["separate", "joint"] = "separate"
     """`separate` keeps batch-norm statistics from attacks, rules and the optimiser; `joint` treats them as weights."""
 
 
 class Eval(Section):
-    every: int = Field(5, ge=1)
+    every: int = Field(default=5, ge=1)
     """Rounds between evaluations. The last round is always evaluated."""
-    ece_bins: int = Field(15, ge=1, le=10_000)
+    ece_bins: int = Field(default=15, ge=1, le=10_000)
     """Bins of the expected calibration error."""
 
 
 class Protocol(Section):
     """The settings that are plain values, and the components inside them."""
 
-    rounds: int = Field(30, ge=1)
+    rounds: int = Field(default=30, ge=1)
     """Rounds of training."""
-    seed: int = Field(1, ge=0, lt=2**63)
+    seed: int = Field(default=1, ge=0, lt=2**63)
     """Every random stream is folded from it."""
     precision: Literal["float32", "bfloat16"] = "float32"
     """The model's arithmetic. Weights, updates and aggregation stay in float32."""

@@ -37,12 +37,15 @@ def _is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _fill(template: Any, stored: list[np.ndarray], place: Callable[[Any], Any]) -> Any:
+def _fill(template: Any, stored: list[Any], place: Callable[[Any], Any]) -> Any:
     leaves, structure = jax.tree.flatten(template)
     return place(
-        structure.unflatten(
-            jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else array
-            for leaf, array in zip(leaves, stored, strict=True)
+        jax.tree.unflatten(
+            structure,
+            [
+                jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else array
+                for leaf, array in zip(leaves, stored, strict=True)
+            ],
         )
     )
 
@@ -66,7 +69,7 @@ def to_arrays(state: State) -> dict[str, np.ndarray]:
 
 def from_arrays(arrays: Mapping[str, np.ndarray], first: State, place: Callable[[Any], Any]) -> State:
     """The inverse of `to_arrays`, given the cell's state before its first round."""
-    parts = {}
+    parts: dict[str, Any] = {}
     for name in PARTS:
         count = sum(key.startswith(f"{name}.") for key in arrays)
         stored, template = [arrays[f"{name}.{number}"] for number in range(count)], getattr(first, name)

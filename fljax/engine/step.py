@@ -47,8 +47,8 @@ class Lane(NamedTuple):
 class Batch(NamedTuple):
     images: jax.Array
     labels: jax.Array
-    count: jax.Array
-    """The real examples, which come first."""
+    size: jax.Array
+    """The number of real examples, which come first."""
     key_bits: jax.Array
 
     def key(self, use: int) -> jax.Array:
@@ -84,7 +84,7 @@ def poison_batch(
         key=batch.key(POISON),
         round=control[1],
         attacker_index=control[2],
-        count=batch.count,
+        count=batch.size,
         num_classes=num_classes,
         pixel_mean=pixels.mean,
         pixel_std=pixels.std,
@@ -109,14 +109,14 @@ def local_step(net: FlatNetwork, pixels: Pixels, lane: Lane, batch: Batch) -> La
     The lane's parameters, and all that is shaped like them, are either vectors or pytrees.
     """
     position = jnp.arange(len(batch.labels))
-    real, source = position < batch.count, position % batch.count
+    real, source = position < batch.size, position % batch.size
     images = pixels.normalise(batch.images.at[source].get(mode="promise_in_bounds"))
 
     def loss(params: Any) -> tuple[jax.Array, Any]:
         buffers = net.buffers.unflatten(lane.buffers)
         logits, buffers = net.network.apply(params, buffers, images, train=True, mask=real, key=batch.key(DROPOUT))
         losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(batch.labels[source], logits.shape[-1]))
-        return jnp.sum(jnp.where(real, losses, 0)) / batch.count, buffers
+        return jnp.sum(jnp.where(real, losses, 0)) / batch.size, buffers
 
     flat = not isinstance(lane.params, dict)
     gradient, buffers = jax.grad(loss, has_aux=True)(net.params.unflatten(lane.params) if flat else lane.params)

@@ -49,7 +49,9 @@ class Layout:
     def unflatten_on_host(self, vector: np.ndarray) -> Any:
         leaves, structure = jax.tree.flatten(self.shapes)
         parts = np.split(vector, np.cumsum([math.prod(leaf.shape) for leaf in leaves]))[:-1]
-        return structure.unflatten(part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True))
+        return jax.tree.unflatten(
+            structure, [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
+        )
 
 
 class FlatNetwork:

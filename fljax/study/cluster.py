@@ -1,5 +1,6 @@
 """Running a study's cells on a Ray cluster whose machines all see the result folder."""
 
+import logging
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -74,7 +75,7 @@ def execute_on_ray(address: str, study: Study, store: Store, cells: Sequence[Cel
         raise InputError("--ray needs fljax's `ray` extra, here and on every worker.") from None
     todo = runner.unsettled(store, cells)
     try:
-        ray.init(address=address, log_to_driver=False, logging_level="ERROR")
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise InputError(f"--ray: no cluster answers at {address}: {str(error).splitlines()[0]}") from None
     try:

@@ -187,8 +187,7 @@ class Resolver:
         name, component = self.find(key, source)
         known = self.keys(key, source)
         for unknown in (option for option in given if option not in known):
-            options = known - {"name", "label"}
-            raise InputError(f"'{name}' has no option '{unknown}'. {suggest(unknown, options)}")
+            raise InputError(f"'{name}' has no option '{unknown}'. {suggest(unknown, known - {'name', 'label'})}")
         extras = {k: given.pop(k) for k in list(given) if not component or k not in component.options}
         shown = name
         if isinstance(source, str) and component:  # an alias keeps its spelling in tables

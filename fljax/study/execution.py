@@ -41,7 +41,7 @@ class Execution(Section):
     """Local devices that the lanes are spread over; by default all. Each CPU core, up to 8, is a device."""
     memory_gb: Annotated[float, Field(gt=0)] | None = None
     """A device's memory; by default what the device reports."""
-    checkpoint_seconds: float = Field(60, ge=0)
+    checkpoint_seconds: float = Field(default=60, ge=0)
     """Time between checkpoints; 0 writes one after every round."""
 
 
@@ -55,7 +55,7 @@ def _keep_freed_memory() -> None:
 
 def start_jax() -> None:
     """Turn on the compilation cache and make each core a device, unless the user or an earlier use has decided."""
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         folder = cache_dir() / "compiled"
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -64,7 +64,7 @@ def start_jax() -> None:
         except OSError as error:
             warnings.warn(f"Compiled programs are not kept: {error}. Set FLJAX_CACHE_DIR.", stacklevel=2)
     _keep_freed_memory()
-    if jax.config.jax_num_cpu_devices < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+    if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         with contextlib.suppress(RuntimeError):  # JAX has already made its devices
             jax.config.update("jax_num_cpu_devices", min(cores, MAX_CPU_DEVICES))

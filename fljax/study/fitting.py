@@ -103,7 +103,8 @@ class _Simulator:
         examples = []
 
         def observe(updates: jax.Array, malicious: np.ndarray) -> None:
-            examples.append(Rounds(*_features(simulation.layout, *self.form, updates), ~malicious))
+            features, valid = _features(simulation.layout, *self.form, updates)
+            examples.append(Rounds(features, valid, ~malicious))
 
         simulation = Simulation(self._settings(attack, attackers, run, seed), self.trainer.task, observe)
         while not simulation.finished:

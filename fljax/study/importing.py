@@ -25,7 +25,13 @@ def import_cells(cells: Sequence[ForeignCell], folder: Store, name: str) -> None
     for cell in cells:
         numbers = [cell.status, cell.rounds, cell.metrics, cell.history]
         identity = fingerprint(["imported", cell.labels, cell.axes, numbers])
-        entry = {"cell": identity, "key": identity, "labels": cell.labels, "axes": cell.axes, "facts": cell.facts}
+        entry: dict[str, Any] = {
+            "cell": identity,
+            "key": identity,
+            "labels": cell.labels,
+            "axes": cell.axes,
+            "facts": cell.facts,
+        }
         there = entries.get(_place(entry), entry)
         if there["cell"] not in (identity, None) and folder.cell(there["cell"]).path.exists():
             names = ", ".join(map(str, cell.labels.values()))

@@ -43,7 +43,7 @@ def with_value(settings: Any, path: str, value: Any, above: str = "") -> dict[st
 
 def dotted(values: Mapping[str, Any]) -> dict[str, Any]:
     """Settings with their sections, and their components that lack a name, spread into dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Mapping) and (key in SECTIONS or (key in DEFAULT_NAMES and "name" not in value)):
             flat |= dotted({f"{key}.{inner}": item for inner, item in value.items()})
@@ -103,8 +103,8 @@ class Matrix:
             raise InputError(f"matrix: {size:,} cells are more than the limit of {MAX_CELLS:,}. Split the study.")
         setter = _Setter(resolver)
         unused_exclusions = set(range(len(self.exclude)))
-        for values in itertools.product(*self.axes.values()):
-            place = dict(zip(self.axes, values, strict=True))
+        for combination in itertools.product(*self.axes.values()):
+            place = dict(zip(self.axes, combination, strict=True))
             settings = self.settings
             for path, value in sorted([*place.items(), *self.pinned.items()], key=lambda item: item[0].count(".")):
                 changed = setter.set(settings, path, value)
