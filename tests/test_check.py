@@ -2,18 +2,20 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from fljax import tree
-from fljax.aggregators import Aggregate, Mixed
+from fljax.aggregators import AGGREGATORS, Aggregate, Mixed
+from fljax.aggregators.attention_encoder import Encoder, initial_weights
 from fljax.aggregators.base import Aggregator, PreAggregator
 from fljax.attacks import ATTACKS
 from fljax.attacks.base import Attack, DataAttack
 from fljax.check import check
 from fljax.registry import Component
-from tests.aggregators.support import RULES, STEPS
+from tests.aggregators.support import STEPS
 
-EXEMPT = {"monna": ["client order"], "bucketing": ["client order"]}
+EXEMPT = {"monna": ["client order"], "bucketing": ["client order"], "attention": ["pytree", "smallest n"]}
 QUICK = {"fedavg", "krum", "centered_clipping", "bucketing", "sign_flip", "neurotoxin"}
 
 
@@ -23,10 +25,14 @@ def failures(component, **options):
 
 @pytest.mark.parametrize(
     "component",
-    [pytest.param(c, id=c.name, marks=() if c.name in QUICK else pytest.mark.slow) for c in (*RULES, *STEPS, *ATTACKS)],
+    [
+        pytest.param(c, id=c.name, marks=() if c.name in QUICK else pytest.mark.slow)
+        for c in (*AGGREGATORS, *STEPS, *ATTACKS)
+    ],
 )
 def test_built_in_component(component):
-    findings = check([component])
+    untrained = Encoder(initial_weights(24, False, np.random.default_rng(0)))
+    findings = check([component], {"attention": {"encoder": untrained}})
     assert [finding for finding in findings if finding.outcome == "failed"] == []
     assert [finding.property for finding in findings if finding.outcome == "exempt"] == EXEMPT.get(component.name, [])
     assert {"runs", "jit"} < {finding.property for finding in findings}

@@ -44,6 +44,11 @@ class Attempt:
     def release(self) -> None:
         self._lease.release()
 
+    @property
+    def sealed(self) -> bool:
+        """Whether its summary is written, after which no file of the cell may change."""
+        return (self.folder.path / store.SUMMARY).exists()
+
     def log(self, text: str) -> None:
         path = self.folder.path / store.LOG
         earlier = path.read_bytes() if path.exists() else b""

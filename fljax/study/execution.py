@@ -5,11 +5,10 @@ import ctypes
 import math
 import os
 import platform
-import shutil
+import subprocess
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import jax
@@ -70,10 +69,18 @@ def start_jax() -> None:
             jax.config.update("jax_num_cpu_devices", min(cores, MAX_CPU_DEVICES))
 
 
+def _has_nvidia_gpu() -> bool:
+    try:
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=10)
+    except (OSError, subprocess.SubprocessError):
+        return False
+    return listed.returncode == 0 and b"GPU" in listed.stdout
+
+
 def describe_devices() -> str:
     """The devices in use, with a warning if the machine has a GPU that JAX does not see."""
     devices = jax.local_devices()
-    if devices[0].platform == "cpu" and (Path("/dev/nvidia0").exists() and shutil.which("nvidia-smi")):
+    if devices[0].platform == "cpu" and _has_nvidia_gpu():
         warnings.warn(
             "This machine has an NVIDIA GPU, but JAX runs on the CPU. Install fljax's `cuda` extra, "
             "and check that JAX_PLATFORMS and CUDA_VISIBLE_DEVICES do not hide the GPU.",
@@ -112,8 +119,8 @@ def _vectors(cell: Cell) -> tuple[int, int]:
     clients, attack = settings.clients, settings.update_attack
     state = jax.eval_shape(lambda: clients.algorithm().init(clients.total, 1))
     remembered = 2 * sum(leaf.size for leaf in jax.tree.leaves(state))
-    if settings.defence.rule.component.init and "evidence" not in "".join(settings.defence.needs):
-        remembered += 2 * clients.total  # at worst, a stateful rule keeps a row for every client
+    if settings.defence.needs >= {"state", "num_clients"}:
+        remembered += 2 * clients.total  # at worst, such a rule keeps a row for every client
     probing = 2 if attack and "defence" in attack.needs else 1
     return clients.per_round + 6 + remembered, 4 * clients.per_round * probing
 

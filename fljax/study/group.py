@@ -50,7 +50,7 @@ class Group:
             try:
                 self._train()
             except (KeyboardInterrupt, OutOfMemory) as stop:
-                for member in list(self._members):
+                for member in [member for member in self._members if not member.attempt.sealed]:
                     with contextlib.suppress(Exception):  # the earlier checkpoint then stands
                         self._checkpoint(member)
                         self._wait(member)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from fljax import aggregators as rules
+from fljax.aggregators import AGGREGATORS
 from fljax.errors import InputError
 from tests.aggregators.support import RULES, STEPS, name, rows, supplied
 
@@ -121,7 +122,7 @@ def test_a_rule_is_exported_and_documented(rule):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rule", [*RULES, *STEPS], ids=name)
+@pytest.mark.parametrize("rule", [*AGGREGATORS, *STEPS], ids=name)
 def test_the_example_runs(rule):
     example = doctest.DocTestParser().get_doctest(inspect.getdoc(rule), {rule.name: rule}, rule.name, None, 0)
     failed, attempted = doctest.DocTestRunner().run(example)

@@ -135,6 +135,13 @@ def test_an_accelerator_takes_as_many_cells_and_lanes_as_fit(monkeypatch):
     assert (tight.cells, tight.lanes) == (1, 4)
 
 
+def test_a_gpu_that_jax_does_not_use_is_pointed_out(tmp_path, fljax_cli, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Tesla T4'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "has an NVIDIA GPU, but JAX runs on the CPU" in fljax_cli("plan", "quickstart").stderr
+
+
 def test_shards_cover_the_study_once(tmp_path, fljax_cli):
     path = tiny.study_file(tmp_path, matrix={"seed": [1, 2, 3]})
     assert "2 of 2 cells" in fljax_cli("run", path, "--shard", "0/2", "--out", tmp_path / "out").stderr
