@@ -23,7 +23,7 @@ def pivot(rows: pd.DataFrame, value: str, how: str = "mean", columns: str = "att
 
 
 def with_interval(means: pd.DataFrame) -> pd.Series:
-    return means.apply(lambda row: f"{100 * row['mean']:.1f} ± {100 * row['interval']:.1f}", axis=1)
+    return means.apply(lambda row: f"{100 * row['mean']:.1f} ± {100 * row['margin']:.1f}", axis=1)
 
 
 def findings(results: fljax.Results) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -34,7 +34,7 @@ def findings(results: fljax.Results) -> Iterator[tuple[str, pd.DataFrame]]:
         yield f"accuracy, {sampling}", table.assign(ASR=pivot(cells, "asr")["badnets"])
         differences = pairwise(cells).query("aggregator in ['trimmed_mean', 'krum']")
         for rule, own in differences.groupby("aggregator"):
-            own = own.assign(text=with_interval(own.rename(columns={"difference": "mean"})), aggregator=own["other"])
+            own = own.assign(text=with_interval(own), aggregator=own["other"])
             yield f"{rule} minus each rule, {sampling}", pivot(own, "text", "first")
         ranks.append(pivot(mean_ranks(cells), "rank").map("{:.1f}".format))
         rounds = results.rounds[results.rounds["attackers.sampling"] == sampling]

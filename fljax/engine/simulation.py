@@ -164,7 +164,8 @@ class Simulation:
             malicious,
         )
         if jax.tree.leaves(algorithm_state):
-            algorithm_state = server.settle(net, self.algorithm, algorithm_state, updates, valid, work)
+            heeded = valid & ~inputs.hidden
+            algorithm_state = server.settle(net, self.algorithm, algorithm_state, updates, heeded, work)
         record = {"round": round, "clients": clients, "malicious": malicious, **stepped.diagnostics}
         if round % settings.eval.every == 0 or round == settings.rounds:
             record |= self.evaluator.test(stepped.model, self.trigger, settings.eval.ece_bins)

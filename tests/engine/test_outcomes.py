@@ -4,8 +4,10 @@ import jax
 import numpy as np
 import pytest
 
+import fljax
 from fljax.engine import state as states
 from fljax.engine import step
+from fljax.engine.task import Pixels, flat_network
 from fljax.study.study import load_study
 from tests import tiny
 
@@ -83,9 +85,13 @@ def test_the_oracle_averages_the_honest_clients():
     assert sum(done.history[0]["weights"]) == pytest.approx(1)
 
 
-def test_the_whole_state_survives_a_checkpoint():
-    import fljax
+def test_no_attack_reaches_the_oracle_through_scaffolds_variates():
+    cell = {"aggregator": "oracle", "clients": {"algorithm": "scaffold"}}
+    mild, wild = (tiny.simulate(attack={"name": "sign_flip", "scale": scale}, **cell) for scale in (1, 100))
+    np.testing.assert_array_equal(mild.state.model, wild.state.model)
 
+
+def test_the_whole_state_survives_a_checkpoint():
     @fljax.attack(init=lambda key: {"key": key, "count": 0})
     def wandering(updates, *, state, previous_update):
         key, drawn = jax.random.split(state["key"])
@@ -113,8 +119,6 @@ def test_bfloat16_learns_with_float32_weights():
 @pytest.mark.parametrize("name", ["paper", "robustfl_bench"])
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_each_studys_step_lowers_for_accelerators(name, precision):
-    from fljax.engine.task import Pixels, flat_network
-
     mesh, lanes = jax.sharding.Mesh(np.array(jax.devices()), ("lanes",)), 4
     study = load_study(name, {"dataset": "cifar10", "aggregator": "fedavg", "attack": "none", "precision": precision})
     for cell in study.cells:

@@ -41,6 +41,17 @@ def test_a_thin_convolution_and_its_pool_equal_the_stock_ones_even_with_ties(sid
     chex.assert_trees_all_close(value_and_gradients(tuned, *arrays), value_and_gradients(stock, *arrays), atol=1e-5)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_kernels_gradient_summed_in_blocks_equals_the_stock_one(stride):
+    """Whole numbers, whose sums over thousands of positions are exact in any order."""
+    x, kernel = noise(4, 41, 40, 4).round(), noise(3, 3, 4, 3, seed=1).round()
+    tuned, stock = (
+        jax.jit(jax.grad(lambda x, w, fn=fn: jnp.sum(fn(x, w, stride) ** 2), (0, 1)))(x, kernel)
+        for fn in (layers.conv, layers.stock_conv)
+    )
+    chex.assert_trees_all_equal(tuned, stock)
+
+
 @pytest.mark.parametrize("size", [2, 3])
 def test_max_pool_gives_the_gradient_to_the_first_maximum(size):
     x = np.array([[0, 1], [1, 1]], np.float32).reshape(1, 2, 2, 1)
@@ -60,7 +71,7 @@ def test_max_pool_gives_the_gradient_to_the_first_maximum(size):
         *[((2, 2), (3, 3, 4, 3), stride) for stride in (1, 2)],
         ((1, 2), (3, 3, 4, 3), 1),
         ((1, 1), (3, 3, 4, 3), 1),
-        *[(sides, (3, 3, 4, 3), stride) for sides in ((5, 4), (41, 40)) for stride in (1, 2)],
+        *[((5, 4), (3, 3, 4, 3), stride) for stride in (1, 2)],
         ((9, 3), (7, 7, 4, 3), 2),
     ],
     ids=str,

@@ -12,6 +12,7 @@ from PIL import Image
 
 import fljax
 from fljax.study import store
+from fljax.study.plugins import load_plugin
 from tests import tiny
 
 ROOT = Path(__file__).parents[2]
@@ -27,7 +28,7 @@ def test_a_study_of_each_format_opens_whole(version, tmp_path, fljax_cli):
     assert fljax_cli("export", folder / "results", "--rounds").stdout == (folder / "rounds.csv").read_text()
     results = fljax.load(folder / "results")
     assert set(results.states().values()) == {"done", "diverged", "interrupted"}
-    [plugin] = fljax.study.plugins.load_plugin(folder / "linear.py").components
+    [plugin] = load_plugin(folder / "linear.py").components
     predicted = results.model(results.cells["cell"][0], plugin).predict(tiny.dataset().x_test)
     assert np.mean(predicted == tiny.dataset().y_test) == pytest.approx(results.cells["accuracy"][0])
     assert len(results.weights(results.cells["cell"][0])) == 3 * 5

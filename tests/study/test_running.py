@@ -3,6 +3,7 @@
 import io
 import json
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +11,8 @@ import pytest
 import fljax
 from fljax.engine import step
 from fljax.study.entries import KINDS
+from fljax.study.execution import Execution, allocate
+from fljax.study.study import load_study
 from tests import tiny
 
 MATRIX = {"aggregator": ["fedavg", "trimmed_mean"], "attack": ["none", "sign_flip", "badnets"], "seed": [1, 2]}
@@ -116,11 +119,6 @@ def test_running_out_of_memory_halves_the_lanes(tmp_path, fljax_cli, monkeypatch
 
 
 def test_an_accelerator_takes_as_many_cells_and_lanes_as_fit(monkeypatch):
-    import jax
-
-    from fljax.study.execution import Execution, allocate
-    from fljax.study.study import load_study
-
     class Card:
         platform = "gpu"
 
