@@ -25,6 +25,9 @@ PLUGIN = "import fljax\n@fljax.aggregator(flat=True)\ndef shipped(updates):\n   
 def scenario(folder):
     from ray.cluster_utils import Cluster
 
+    # Without this file Ray asks cloud metadata services where it runs, even with usage reporting off.
+    os.environ["HOME"] = str(folder)
+    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
     try:
         nodes = [cluster.add_node(num_cpus=1) for _ in range(2)]
@@ -57,7 +60,7 @@ def test_every_cell_completes_once_with_the_results_of_a_local_run(tmp_path):
         [sys.executable, "-m", "fljax", "run", path, "--out", tmp_path / "local"], env=os.environ | ONE_CORE, check=True
     )
     command = [*ISOLATED, sys.executable, "-m", __name__, tmp_path]
-    subprocess.run(command, env=os.environ | QUIET_RAY, cwd=Path(__file__).parents[2], check=True, timeout=400)
+    subprocess.run(command, env=os.environ | QUIET_RAY, cwd=Path(__file__).parents[2], check=True, timeout=300)
     assert tiny.result_bits(tmp_path / "ray") == tiny.result_bits(tmp_path / "local")
     histories = [json.loads(path.read_text())["attempts"] for path in tmp_path.glob("ray/cells/*/provenance.json")]
     outcomes = sorted([attempt["outcome"] for attempt in attempts] for attempts in histories)
