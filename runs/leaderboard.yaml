@@ -1,4 +1,4 @@
-# Every rule against eight untargeted attacks. docs/leaderboard.md has its results.
+# Every rule against eight untargeted attacks.
 dataset: {name: fashion_mnist_small, train_size: 3000}
 model: mlp
 rounds: 15
@@ -18,7 +18,7 @@ matrix:
     - bulyan
     - monna
     - geometric_median
-    - {name: centered_clipping, tau: 0.5}
+    - {name: centered_clipping, tau: 0.5}      # about an honest update's length here; the defaults clip nothing
     - {name: norm_clipping, max_norm: 0.5}
     - mda
     - smea

@@ -57,6 +57,8 @@ def test_commands_and_code(tmp_path, monkeypatch, fljax_cli):
                 for program, *words in (shlex.split(line, comments=True) for line in text.splitlines()):
                     done = fljax_cli(*words[: words.index(">") if ">" in words else None])
                     assert (program, done.returncode) == ("fljax", 0), done.stderr
+                    if ">" in words:
+                        Path(words[-1]).write_text(done.stdout)
             elif kind == "console":
                 for line in re.findall(r"fljax (?:run|fit) (.*?)(?= --| &| #|$)", text, re.M):
                     assert fljax_cli("plan", *shlex.split(line)).returncode == 0

@@ -15,7 +15,7 @@ def attacker_exposure(cells: pd.DataFrame, rounds: pd.DataFrame) -> pd.DataFrame
     NaN for a rule without weights. `over_f` is the share of rounds with more than f attackers.
     """
     number = pd.Series(range(len(cells)), index=cells["cell"])
-    cell, attackers = rounds["cell"].map(number), rounds["attackers"].astype(float)
+    cell, attackers = rounds["cell"].map(number).astype(float), rounds["attackers"].astype(float)
     excess = attackers - cell.map(cells["f"].astype(float).reset_index(drop=True))
     by_round = {
         "attacker_weight": rounds["attacker_weight"].astype(float).where(attackers > 0),

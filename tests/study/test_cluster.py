@@ -17,7 +17,7 @@ import pytest
 from tests import tiny
 
 ISOLATED = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-QUIET_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+QUIET_RAY = {"RAY_worker_niceness": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 ONE_CORE = {"JAX_NUM_CPU_DEVICES": "1", "PJRT_NPROC": "1"}
 PLUGIN = "import fljax\n@fljax.aggregator(flat=True)\ndef shipped(updates):\n    return updates.mean(axis=0)\n"
 

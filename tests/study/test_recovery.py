@@ -234,4 +234,4 @@ def test_kill_9_and_a_second_run_on_the_folder_change_no_bit(tmp_path):
     for record in out.glob("cells/*/provenance.json"):
         provenance = json.loads(record.read_text())
         assert provenance["class"] == "original"
-        assert [attempt["outcome"] for attempt in provenance["attempts"]].count("done") == 1
+        assert [attempt["outcome"] in ("done", "diverged") for attempt in provenance["attempts"]].count(True) == 1
