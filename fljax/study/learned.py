@@ -17,7 +17,7 @@ from fljax.files import fingerprint
 from fljax.registry import Configured
 from fljax.study.cells import Cell
 from fljax.study.entries import Entry, Resolver
-from fljax.study.execution import Allocation, allocate, start_jax
+from fljax.study.execution import Allocation, allocate
 from fljax.study.fitting import check_fitting, fit_encoder, task_identity
 from fljax.study.progress import Progress
 from fljax.study.study import StudySource, load_study
@@ -90,7 +90,6 @@ def equipped(cell: Cell, allocation: Allocation, root: Path, progress: Progress)
 
 def fit_study(source: StudySource, overrides: Mapping[str, Any], out: Path) -> Encoder:
     """Fit and save the encoder for a study's one task, under the options of its attention entry if it has one."""
-    start_jax()
     try:  # the study may already name the file that is about to be made
         study = load_study(source, {**overrides, "aggregator.encoder": None})
     except InputError:

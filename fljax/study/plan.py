@@ -7,7 +7,7 @@ from fljax.engine.population import share_of_rounds_over
 from fljax.engine.task import flat_network
 from fljax.study.cells import Cell
 from fljax.study.checks import check_study
-from fljax.study.execution import allocate, describe_devices, start_jax
+from fljax.study.execution import allocate, describe_devices
 from fljax.study.study import Study
 
 
@@ -61,7 +61,6 @@ def _exposure(cells: list[Cell]) -> list[str]:
 
 def describe_plan(study: Study) -> tuple[list[str], list[dict[str, str]]]:
     """Validate every cell. Returns lines of text, and a row for each task."""
-    start_jax()
     check_study(study, load=False)
     tasks, rows, lines = by_task(study.cells), [], []
     for cells in tasks:

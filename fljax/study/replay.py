@@ -12,7 +12,7 @@ from fljax.engine.task import Task
 from fljax.errors import InputError
 from fljax.study import history, learned, provenance, store
 from fljax.study.attempt import model_arrays
-from fljax.study.execution import allocate, start_jax
+from fljax.study.execution import allocate
 from fljax.study.progress import Progress
 from fljax.study.study import load_study
 
@@ -36,7 +36,6 @@ def _difference(stored: list[dict[str, str]], replayed: list[dict[str, str]]) ->
 
 def replay(folder: store.CellFolder, progress: Progress) -> str | None:
     """What differs first when an intact cell is trained again with its own execution settings; None if nothing does."""
-    start_jax()
     config, record = (store.read_record(folder.path / name) or {} for name in (store.CONFIG, store.PROVENANCE))
     attempt = record["attempts"][-1]
     try:

@@ -20,7 +20,7 @@ from fljax.study import learned, provenance
 from fljax.study.attempt import Attempt
 from fljax.study.cells import Cell
 from fljax.study.checks import check_study
-from fljax.study.execution import Allocation, Execution, allocate, describe_devices, start_jax
+from fljax.study.execution import Allocation, Execution, allocate, describe_devices
 from fljax.study.group import Group, OutOfMemory
 from fljax.study.lease import LeaseLost
 from fljax.study.listing import config_of, record_study
@@ -53,7 +53,6 @@ def run(study: StudySource, out: str | os.PathLike[str] | None = None, **setting
 
 def prepare(study: Study, out: str | os.PathLike[str] | None) -> Store:
     """Load the data, refuse bad input, and only then record the study in its result folder."""
-    start_jax()
     check_study(study, load=True)
     for cells in by_task(study.cells):
         allocate(study.execution, cells)

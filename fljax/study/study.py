@@ -13,7 +13,7 @@ from fljax.errors import InputError, suggest
 from fljax.study import robustfl, yaml_file
 from fljax.study.cells import Cell, make_cell
 from fljax.study.entries import Resolver, Typed, text_or_none, under
-from fljax.study.execution import Execution
+from fljax.study.execution import Execution, start_jax
 from fljax.study.labels import label
 from fljax.study.matrix import STUDY_KEYS, Matrix, dotted, with_value
 from fljax.study.plugins import Plugin, load_plugin
@@ -71,6 +71,7 @@ def _plain(value: Any, text: type[str] = str) -> Any:
 
 def load_study(source: StudySource, overrides: Mapping[str, Any] | None = None) -> Study:
     """Read, expand and validate a study. Data is not loaded."""
+    start_jax()  # before any plugin runs, since its first array would make JAX's devices
     if isinstance(source, Mapping):
         with under("study"):
             return _load(_plain(source), overrides or {}, "study", "study", Path.cwd())
