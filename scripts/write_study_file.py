@@ -82,7 +82,7 @@ LIMITS = f"""\
 ## The file itself
 
 Numbers follow YAML 1.2, so `5e-4` is a number and `no` is text. UTF-8 with or without a byte-order mark, UTF-16 with
-one, CRLF, and indentation by tabs alone are all read. A key that stands twice, and tabs mixed with spaces in
+one, CRLF, no-break spaces and indentation by tabs alone are all read. A key that stands twice, and tabs mixed with spaces in
 indentation, are refused with their line.
 
 | limit | |

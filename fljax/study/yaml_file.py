@@ -75,18 +75,19 @@ def _check_keys(node: yaml.MappingNode) -> None:
         lines[key.value] = key.start_mark.line + 1
 
 
-def _without_tabs(text: str) -> str:
+def _with_plain_spaces(text: str) -> str:
     """YAML forbids tabs. Indentation by tabs alone has one meaning, but tabs mixed with spaces have several."""
     indents = re.findall(r"^([ \t]+)[^\s#]", text, flags=re.MULTILINE)
     if any("\t" in indent for indent in indents) and any(" " in indent for indent in indents):
         line = next(n for n, line in enumerate(text.splitlines(), 1) if re.match(r" *\t\s*[^\s#]", line))
         raise InputError(f"line {line}: this line is indented with a tab, and others with spaces. Use spaces.")
-    return re.sub(r"""("[^"\n]*"|'[^'\n]*')|\t""", lambda found: found[1] or "  ", text)
+    spaces = {"\t": "  ", "\N{NO-BREAK SPACE}": " "}  # the second comes with text pasted from a web page
+    return re.sub(r"""("[^"\n]*"|'[^'\n]*')|[\t\xa0]""", lambda found: found[1] or spaces[found[0]], text)
 
 
 def parse(text: str) -> Any:
     try:
-        return yaml.load(_without_tabs(text), _Loader)
+        return yaml.load(_with_plain_spaces(text), _Loader)
     except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         begun = error.context_mark and error.context

@@ -120,6 +120,7 @@ TEXT = "# é\nclients:\n  lr: 5e-4\n  total: 010\nmatrix:\n  attack: [none, no]\
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("  ", "\t").encode(),
         TEXT.replace(": ", ":\t").replace("\n", "\t\n").encode(),
+        TEXT.replace(" ", "\N{NO-BREAK SPACE}").encode(),
         ("---\n" + TEXT + "\n\n").encode(),
     ],
 )
