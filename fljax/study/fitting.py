@@ -100,7 +100,7 @@ class _Simulator:
             except Damaged:
                 path.unlink()
         seed = SEEDS + int(fingerprint([attack and attack.name, attackers, run], 12), 16)
-        examples = []
+        examples: list[Rounds] = []
 
         def observe(updates: jax.Array, malicious: np.ndarray) -> None:
             features, valid = _features(simulation.layout, *self.form, updates)
