@@ -12,9 +12,7 @@ from flax import nnx
 
 import fljax
 from benchmarks import work
-from fljax.engine.lanes import Trainer
 from fljax.engine.simulation import Simulation
-from fljax.engine.task import Task
 from fljax.models.layers import adaptive_average
 from fljax.study.execution import allocate, describe_devices, start_jax
 from fljax.study.study import load_study
@@ -56,10 +54,9 @@ def training(
             "matrix": {"seed": list(range(cells))},
         }
     )
-    first, allocation = study.cells[0], allocate(study.execution, study.cells)
-    task = Task(first.source.dataset, first.network, None, allocation.devices)
-    trainer = Trainer(task, allocation.lanes, work.BATCH)
-    simulations = [Simulation(cell.settings, task) for cell in study.cells[: allocation.cells]]
+    allocation = allocate(study.execution, study.cells)
+    trainer = allocation.trainer(study.cells[0])
+    simulations = [Simulation(cell.settings, trainer.task) for cell in study.cells[: allocation.cells]]
 
     def round() -> None:
         jobs = [simulation.jobs() for simulation in simulations]

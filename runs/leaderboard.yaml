@@ -1,11 +1,11 @@
 # Every rule against eight untargeted attacks.
 dataset: {name: fashion_mnist_small, train_size: 3000}
 model: mlp
-rounds: 15
-clients: {total: 22, per_round: 11, batch_size: 32}    # bulyan needs 11 clients a round for two attackers
-attackers: {fraction: 0.2}
+rounds: 20
+clients: {total: 15, per_round: 15, batch_size: 32}    # the fewest with which bulyan allows three attackers
+attackers: {count: 3}
 server: {root_size: 128, anchor_size: 256}
-eval: {every: 15}
+eval: {every: 20}
 matrix:
   aggregator:
     - oracle

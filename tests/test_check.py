@@ -8,6 +8,7 @@ import pytest
 from fljax import tree
 from fljax.aggregators import AGGREGATORS, Aggregate, Mixed
 from fljax.aggregators.attention_encoder import Encoder, initial_weights
+from fljax.aggregators.attention_features import PROFILE
 from fljax.aggregators.base import Aggregator, PreAggregator
 from fljax.attacks import ATTACKS
 from fljax.attacks.base import Attack, DataAttack
@@ -31,7 +32,7 @@ def failures(component, **options):
     ],
 )
 def test_built_in_component(component):
-    untrained = Encoder(initial_weights(24, False, np.random.default_rng(0)))
+    untrained = Encoder(initial_weights(24 + 3 * PROFILE, False, np.random.default_rng(0)), {"profiles": True})
     findings = check([component], {"attention": {"encoder": untrained}})
     assert [finding for finding in findings if finding.outcome == "failed"] == []
     assert [finding.property for finding in findings if finding.outcome == "exempt"] == EXEMPT.get(component.name, [])

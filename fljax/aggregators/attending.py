@@ -10,15 +10,14 @@ from pydantic import BaseModel, ConfigDict
 
 from fljax import tree
 from fljax.aggregators.attention_encoder import Encoder, Weights, encode, is_shared
+from fljax.aggregators.attention_features import LARGEST, features_of, trainable_tensors
 from fljax.aggregators.base import Aggregate, aggregator
-from fljax.aggregators.weighting import normalise, valid_median
+from fljax.aggregators.weighting import normalise
 from fljax.errors import InputError
 from fljax.options import Count, Index, NonNegative, Positive
 from fljax.tree import Updates
 
 FirstQuery = Literal["median_lower", "mean"]
-LARGEST = 1e4
-"""A bound on relative features, which keeps the encoder's squares within float32."""
 
 
 class Fitting(BaseModel):
@@ -29,41 +28,23 @@ class Fitting(BaseModel):
     attacks: tuple[str | dict[str, Any], ...] = ("omniscient", {"name": "label_flip", "mode": "directed"}, "badnets")
     rounds: Count = 30
     """Of each simulated run."""
-    steps: Index = 4000
+    steps: Index = 1000
     """Of Adam, on 32 rounds each; 0 leaves the encoder untrained."""
-    lr: Positive = 3e-3
+    lr: Positive = 3e-4
     caution: NonNegative = 3.0
-    """The loss is L1 plus this times the attackers' weight; 0 gives the paper's loss."""
-
-
-def pca_features(tensors: list[jax.Array], components: int = 10, relative_to: jax.Array | None = None) -> jax.Array:
-    """Each row's coordinates along the leading uncentred principal axes of each `(n, ...)` tensor, side by side.
-
-    The entry of largest magnitude in each column is positive. The features carry no gradient. Given a mask
-    `relative_to`, each tensor's columns are in units of the median length of those rows there: small tensors then count
-    as much as large ones, late rounds as much as early ones, and a row's length says how it compares with the others.
-    """
-    blocks = [tree.flatten(jax.lax.stop_gradient(tensor)) for tensor in tensors]
-    n = len(blocks[0])
-    grams = jnp.stack([jnp.matmul(block, block.T, precision="highest") for block in blocks])
-    unit = jnp.max(jnp.abs(grams), axis=(1, 2), keepdims=True)
-    values, vectors = jnp.linalg.eigh(grams / jnp.where(unit > 0, unit, 1))
-    values, vectors = values[:, None, ::-1], vectors[:, :, ::-1]
-    real = values > 8 * jnp.finfo(values.dtype).eps * values[..., :1]  # below this, an eigenpair is rounding noise
-    columns = vectors * jnp.sqrt(jnp.where(real, values, 0)) * jnp.sqrt(unit)
-    columns = jnp.where(columns.max(axis=1, keepdims=True) < -columns.min(axis=1, keepdims=True), -columns, columns)
-    if relative_to is not None:
-        lengths = jnp.sqrt(jnp.diagonal(grams, axis1=1, axis2=2))
-        typical = jax.vmap(valid_median, (0, None))(lengths, relative_to)[:, None, None]
-        columns = jnp.clip(columns / jnp.maximum(typical, 1e-20), -LARGEST, LARGEST)
-    kept = [own[:, : min(components, n, block.shape[1])] for own, block in zip(columns, blocks, strict=True)]
-    return jnp.concatenate(kept, axis=1)
+    """The loss is L1, plus this times the attackers' weight."""
+    evenness: NonNegative = 1.0
+    """The loss also has this times the weights' divergence from even ones on the honest clients."""
+    profiles: bool = True
+    """Whether the encoder sees each tensor's profile beside its principal components. A shared encoder never does."""
 
 
 class Attended(NamedTuple):
     weights: jax.Array
     """The last pass's, truncated and not renormalised."""
     query: jax.Array
+    log_weights: jax.Array
+    """Every pass's, before truncation."""
 
 
 def attend(
@@ -81,24 +62,23 @@ def attend(
         ordered = jnp.sort(jnp.where(valid[:, None], rows, 2 * LARGEST), axis=0)
         query = ordered[(count - 1) // 2]
     keys = encode(encoder, "key", rows)
+    log_weights = []
     for _ in range(passes):
         alignment = scale * jnp.matmul(keys, encode(encoder, "query", query), precision="highest")
-        weights = jax.nn.softmax(jnp.where(valid, alignment, -1e30))
+        alignment = jnp.where(valid, alignment, -1e30)
+        log_weights.append(jax.nn.log_softmax(alignment))
+        weights = jax.nn.softmax(alignment)
         weights = jnp.where(valid & (weights > epsilon / len(rows)), weights, 0)
         query = jnp.matmul(weights, rows, precision="highest")
-    return Attended(weights, query * unit)
-
-
-def trainable_tensors(updates: Updates, trainable: Any) -> list[Any]:
-    pairs = zip(jax.tree.leaves(updates), jax.tree.leaves(trainable), strict=True)
-    return [leaf if free is True else leaf * free for leaf, free in pairs if free is not False]
+    return Attended(weights, query * unit, jnp.stack(log_weights))
 
 
 @aggregator(
+    revision=2,
     exempt={
         "pytree": "it takes principal components of each tensor apart, so it needs the model's structure",
         "smallest n": "an encoder is fitted for one number of clients",
-    }
+    },
 )
 def attention(
     updates: Updates,
@@ -120,7 +100,8 @@ def attention(
     zᵢ holds update i's principal components, tensor by tensor. From q, their coordinate-wise median, each pass takes
     aᵢ = softmax(scale · cos(Q(q), K(zᵢ))), sets aᵢ ≤ epsilon/n to 0, and moves q to Σ aᵢzᵢ. The last a, renormalised,
     weighs the original updates. No bound on f is claimed. Q and K are two-layer ReLU perceptrons, and each tensor's
-    components are in units of the round's median length.
+    components are in units of the round's median length. Unless the encoder was fitted with `profiles: false`, zᵢ also
+    holds a profile of each tensor: how update i compares with the median, and whose outlying entries it shares.
 
     Reference: Wan and Chen, arXiv 2102.05257.
 
@@ -128,7 +109,7 @@ def attention(
         encoder: A file from `fljax fit`. A study that names none fits one for each task.
         shared_encoder: The form in the authors' code: one leaky-ReLU perceptron without biases, on unscaled components.
         layer_sizes: Splits the rows into tensors of these sizes, for updates that are one matrix.
-        fit: The `attacks`, `rounds`, `steps`, `lr` and `caution` of fitting.
+        fit: The `attacks`, `rounds`, `steps`, `lr`, `caution`, `evenness` and `profiles` of fitting.
 
     Example:
         >>> import numpy as np
@@ -147,7 +128,8 @@ def attention(
         if sum(layer_sizes) != matrix.shape[1]:
             raise InputError(f"layer_sizes add up to {sum(layer_sizes)}, but an update has {matrix.shape[1]} entries.")
         tensors = jnp.split(matrix, np.cumsum(layer_sizes)[:-1], axis=1)
-    encoder.check(len(valid), [tensor.shape[1:] for tensor in tensors], components, shared_encoder)
-    features = pca_features(tensors, components, None if is_shared(encoder.weights) else valid)
+    shapes = [tensor.shape[1:] for tensor in tensors]
+    encoder.check(len(valid), shapes, components, shared_encoder)
+    features = features_of(tensors, valid, components, is_shared(encoder.weights), encoder.profiled)
     weights = normalise(attend(encoder.weights, features, valid, passes, scale, epsilon, init).weights)
     return Aggregate(tree.weighted_sum(updates, weights), weights)

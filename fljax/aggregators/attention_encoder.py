@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fljax.aggregators.attention_features import PROFILE, pca_width
 from fljax.arrays import read_arrays, write_arrays
 from fljax.errors import Damaged, InputError
 from fljax.files import sha256
@@ -60,12 +61,17 @@ class Encoder:
     """Weights, and what they were fitted for.
 
     Attributes:
-        fitted_for: `clients` a round, `tensors` (the shape of each trainable one), `components`, and for the reader
-            `dataset`, `model`, `attacks` and `validation`. What is absent is not checked.
+        fitted_for: `clients` a round, `tensors` (the shape of each trainable one), `components`, `profiles`, and for
+            the reader `dataset`, `model`, `attacks` and `validation`. What is absent is not checked.
     """
 
     weights: Weights
     fitted_for: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def profiled(self) -> bool:
+        """Whether it reads profiles after the principal components."""
+        return bool(self.fitted_for.get("profiles"))
 
     def save(self, path: Path) -> None:
         write_arrays(path, self.weights, {"encoder": self.fitted_for})
@@ -88,7 +94,8 @@ class Encoder:
         elif shared and not is_shared(self.weights):
             problem = "separate query and key encoders, not for shared_encoder: true"
         elif [int(np.prod(shape)) for shape in known.get("tensors", tensors)] != sizes or (
-            self.weights["query_w1"].shape[1] != sum(min(components, clients, size) for size in sizes)
+            self.weights["query_w1"].shape[1]
+            != pca_width(tensors, clients, components) + self.profiled * PROFILE * len(sizes)
         ):
             problem = f"another architecture ({known.get('model', 'unnamed')} on {known.get('dataset', 'other data')})"
         else:

@@ -14,7 +14,7 @@ from fljax.aggregators.attention_encoder import Weights, initial_weights
 from fljax.aggregators.weighting import normalise
 
 BATCH = 32
-VALIDATE_EVERY = 100
+VALIDATE_EVERY = 50
 """Steps."""
 
 
@@ -42,29 +42,31 @@ def distance_to_benign(query: jax.Array, example: Rounds) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def loss(encoder: Weights, rounds: Rounds, passes: Passes, caution: float) -> jax.Array:
-    """The mean L1 distance in units of each round's benign features, plus `caution` times the attackers' weight.
+def loss(encoder: Weights, rounds: Rounds, passes: Passes, caution: float, evenness: float = 0.0) -> jax.Array:
+    """The mean L1 distance in units of each round's benign features, plus the two penalties of `Fitting`.
 
     L1 alone charges as much for dropping an honest client as for keeping an attacker. But the next round makes up for
-    the first, whereas a backdoor that leaks in stays, and its attackers then look ever more honest.
+    the first, whereas a backdoor that leaks in stays, and its attackers then look ever more honest. And L1 has no
+    gradient through a truncated weight, so only the divergence, taken before truncation, brings an honest client back.
     """
 
     def one(example: Rounds) -> jax.Array:
-        weights, query = attend(encoder, example.features, example.valid, *passes)
-        size = jnp.mean(normalise(example.benign & example.valid) @ jnp.abs(example.features))
-        return distance_to_benign(query, example) / jnp.where(size > 0, size, 1) + caution * weights @ ~example.benign
+        _, query, log_weights = attend(encoder, example.features, example.valid, *passes)
+        even = normalise(example.benign & example.valid)
+        size = jnp.mean(even @ jnp.abs(example.features))
+        distance = distance_to_benign(query, example) / jnp.where(size > 0, size, 1)
+        divergence = optax.losses.kl_divergence(log_weights.mean(axis=0), even)
+        return distance + caution * jnp.exp(log_weights[-1]) @ ~example.benign + evenness * divergence
 
     return jnp.mean(jax.vmap(one)(rounds))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _steps(
-    passes: Passes, rates: tuple[float, int, float], encoder: Weights, state: Any, rounds: Rounds, draws: Any
-) -> Any:
+def _steps(passes: Passes, rates: tuple[Any, ...], encoder: Weights, state: Any, rounds: Rounds, draws: Any) -> Any:
     def step(carry: Any, draw: Any) -> Any:
         (encoder, state), (chosen, signs) = carry, draw
         batch = jax.tree.map(lambda column: column[chosen], rounds)
-        gradient = jax.grad(loss)(encoder, batch._replace(features=batch.features * signs), passes, rates[2])
+        gradient = jax.grad(loss)(encoder, batch._replace(features=batch.features * signs), passes, *rates[2:])
         change, state = _adam(*rates[:2]).update(gradient, state)
         return (optax.apply_updates(encoder, change), state), None
 
@@ -76,22 +78,27 @@ def _adam(lr: float, steps: int) -> optax.GradientTransformation:
 
 
 def train_encoder(
-    training: Rounds, validation: Rounds, passes: Passes, shared: bool, fit: Fitting, advance: Callable[[int], None]
+    training: Rounds,
+    validation: Rounds,
+    passes: Passes,
+    shared: bool,
+    fit: Fitting,
+    advance: Callable[[int], None],
+    principal: int | None = None,
 ) -> tuple[Weights, float]:
-    """The encoder with the lowest validation loss, and that loss."""
-    rng = np.random.default_rng(0)
-    encoder = initial_weights(training.features.shape[-1], shared, rng)
+    """The encoder with the lowest validation loss, and that loss. The first `principal` features are components."""
+    rng, width, penalties = np.random.default_rng(0), training.features.shape[-1], (fit.caution, fit.evenness)
+    encoder = initial_weights(width, shared, rng)
     training, validation = jax.device_put((training, validation))
-    state, best = (
-        _adam(fit.lr, fit.steps).init(encoder),
-        (encoder, float(loss(encoder, validation, passes, fit.caution))),
-    )
+    state = _adam(fit.lr, fit.steps).init(encoder)
+    best = encoder, float(loss(encoder, validation, passes, *penalties))
     for done in range(0, fit.steps, VALIDATE_EVERY):
         batches = rng.integers(len(training.features), size=(min(VALIDATE_EVERY, fit.steps - done), BATCH))
         # A principal axis has no true sign, so flipping columns makes new rounds that are as real as the old.
-        signs = rng.choice(np.array([-1, 1], np.float32), (*batches.shape, 1, training.features.shape[-1]))
-        encoder, state = _steps(passes, (fit.lr, fit.steps, fit.caution), encoder, state, training, (batches, signs))
-        if (score := float(loss(encoder, validation, passes, fit.caution))) < best[1]:
+        signs = np.ones((*batches.shape, 1, width), np.float32)
+        signs[..., :principal] = rng.choice([-1, 1], signs[..., :principal].shape)
+        encoder, state = _steps(passes, (fit.lr, fit.steps, *penalties), encoder, state, training, (batches, signs))
+        if (score := float(loss(encoder, validation, passes, *penalties))) < best[1]:
             best = encoder, score
         advance(len(batches))
     return jax.device_get(best[0]), best[1]

@@ -93,8 +93,6 @@ def _evidence(chunks: list[list[jax.Array]], labels: jax.Array, hits: list[jax.A
 class Evaluator:
     """Measures models of one task on one population. Results stay on the device until somebody reads them."""
 
-    METRICS = ("accuracy", "loss", "ece", "worst_client_accuracy", "asr", "ttlr")
-
     def __init__(self, task: Task, population: Population) -> None:
         self.task = task
         self.population = population

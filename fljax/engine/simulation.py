@@ -61,7 +61,8 @@ class Simulation:
             self.trigger = Configured(attacks.badnets)
         self.history: list[Record] = []
         self.divergence: str | None = None
-        self._unread: list[Record] = []
+        self._unread: list[tuple[Record, Record]] = []
+        """Rounds that are still on the device: their diagnostics, and their test metrics."""
         self.state = self._first_state()
 
     def _first_state(self) -> State:
@@ -167,9 +168,9 @@ class Simulation:
             heeded = valid & ~inputs.hidden
             algorithm_state = server.settle(net, self.algorithm, algorithm_state, updates, heeded, work)
         record = {"round": round, "clients": clients, "malicious": malicious, **stepped.diagnostics}
-        if round % settings.eval.every == 0 or round == settings.rounds:
-            record |= self.evaluator.test(stepped.model, self.trigger, settings.eval.ece_bins)
-        self._unread.append(record)
+        due = round % settings.eval.every == 0 or round == settings.rounds
+        measured = self.evaluator.test(stepped.model, self.trigger, settings.eval.ece_bins) if due else {}
+        self._unread.append((record, measured))
         previous = None if state.previous_update is None else stepped.step
         self.state = State(
             round, stepped.model, previous, stepped.optimizer_state, algorithm_state, result.state, attack_state
@@ -239,15 +240,15 @@ class Simulation:
         Args:
             spare: Newest rounds to leave unread, so that the device has work while the host waits.
         """
-        for unread in self._unread:
+        for unread, measured in self._unread:
             if self.divergence or not len(self.history) < unread["round"] <= self.state.round - spare:
                 continue
-            record = {name: _plain(np.asarray(value)) for name, value in unread.items()}
+            record = {name: _plain(np.asarray(value)) for name, value in (unread | measured).items()}
             faults = [fault for check, fault in HEALTH.items() if not record.pop(check, True)]
             record |= {name: round(record[name], 6) for name in SHARES if name in record}
             record["attackers"] = sum(record["malicious"])
             if faults:
                 self.divergence = f"{faults[0]} in round {record['round']}"
-                record = {name: value for name, value in record.items() if name not in Evaluator.METRICS}
+                record = {name: value for name, value in record.items() if name not in measured}
             self.history.append(record)
-        self._unread = [unread for unread in self._unread if unread["round"] > len(self.history)]
+        self._unread = [pair for pair in self._unread if pair[0]["round"] > len(self.history)]

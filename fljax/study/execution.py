@@ -15,9 +15,11 @@ import jax
 import psutil
 from pydantic import Field
 
+from fljax.data import Dataset
 from fljax.engine.evaluation import chunk_size
+from fljax.engine.lanes import Trainer
 from fljax.engine.settings import Section
-from fljax.engine.task import flat_network
+from fljax.engine.task import Task, flat_network
 from fljax.errors import InputError
 from fljax.files import cache_dir
 from fljax.study.cells import Cell
@@ -147,6 +149,11 @@ class Allocation:
         if count > 1 and self.devices[0].platform == "cpu":  # these devices share one memory
             return replace(self, devices=self.devices[: count // 2], lanes=count // 2)
         return None
+
+    def trainer(self, cell: Cell, dataset: Dataset | None = None) -> Trainer:
+        """The cell's task on the devices, with its own dataset unless another is given."""
+        task = Task(dataset or cell.source.dataset, cell.network, cell.augmentation, self.devices)
+        return Trainer(task, self.lanes, cell.settings.clients.batch_size)
 
     def record(self) -> dict[str, int]:
         return {"devices": len(self.devices), "lanes": self.lanes, "cells": self.cells}

@@ -2,25 +2,26 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from fljax import aggregators, tree
-from fljax.aggregators.attending import Fitting, pca_features, trainable_tensors
+from fljax.aggregators.attending import Fitting
 from fljax.aggregators.attention_encoder import Encoder
+from fljax.aggregators.attention_features import features_of, pca_width, trainable_tensors
 from fljax.aggregators.attention_training import Passes, Rounds, detection, train_encoder
 from fljax.aggregators.defence import Defence
 from fljax.arrays import read_arrays, write_arrays
 from fljax.data import PARTITIONS
 from fljax.data.base import subset
-from fljax.engine.lanes import Trainer
 from fljax.engine.population import server_sets
 from fljax.engine.settings import Attackers, Eval, Settings
 from fljax.engine.simulation import Simulation
-from fljax.engine.task import Layout, Task, flat_network
+from fljax.engine.task import Layout
 from fljax.errors import Damaged, InputError
 from fljax.files import fingerprint
 from fljax.registry import Configured
@@ -35,17 +36,25 @@ SEEDS = 2**62
 """Simulations take seeds from here up, far from any that a study would use."""
 
 
+class Form(NamedTuple):
+    """What decides the features, as `features_of` takes it."""
+
+    components: int
+    shared: bool
+    profiled: bool
+
+
 def task_identity(cell: Cell) -> dict[str, Any]:
     """What the simulations depend on: not the cell's seed, attack, attackers, rounds or evaluation."""
     kept = {key: cell.hashed.get(key) for key in ("engine", "dataset", "model", "precision", "partition", "clients")}
     return kept | {"server": {key: value for key, value in cell.hashed["server"].items() if key != "f"}}
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _features(layout: Layout, components: int, shared: bool, updates: jax.Array) -> tuple[jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _features(layout: Layout, form: Form, updates: jax.Array) -> tuple[jax.Array, jax.Array]:
     valid = tree.valid_rows(updates)
     tensors = trainable_tensors(layout.unflatten(tree.keep(updates, valid)), layout.trainable)
-    return pca_features(tensors, components, None if shared else valid), valid
+    return features_of(tensors, valid, *form), valid
 
 
 def _stages(attack: Entry, num_classes: int) -> dict[str, Any]:
@@ -60,15 +69,13 @@ def _stages(attack: Entry, num_classes: int) -> dict[str, Any]:
 class _Simulator:
     """Runs of the cell's task among pretend clients. Their features are kept in `folder`, if there is one."""
 
-    def __init__(
-        self, cell: Cell, allocation: Allocation, form: tuple[int, bool], rounds: int, folder: Path | None
-    ) -> None:
+    def __init__(self, cell: Cell, allocation: Allocation, form: Form, rounds: int, folder: Path | None) -> None:
         self.cell, self.form, self.rounds, self.folder = cell, form, rounds, folder
         dataset = cell.source.dataset
         anchor = subset(dataset, server_sets(dataset, cell.settings.server)[0], None)
-        task = Task(anchor, cell.network, cell.augmentation, allocation.devices)
-        lanes = min(allocation.lanes, -(-cell.settings.clients.per_round // task.mesh.size) * task.mesh.size)
-        self.trainer = Trainer(task, lanes, cell.settings.clients.batch_size)
+        clients, devices = cell.settings.clients.per_round, len(allocation.devices)
+        lanes = min(allocation.lanes, clients + -clients % devices)
+        self.trainer = replace(allocation, lanes=lanes).trainer(cell, anchor)
 
     def _settings(self, attack: Entry | None, attackers: int, run: int, seed: int) -> Settings:
         real = self.cell.settings
@@ -103,7 +110,7 @@ class _Simulator:
         examples: list[Rounds] = []
 
         def observe(updates: jax.Array, malicious: np.ndarray) -> None:
-            features, valid = _features(simulation.layout, *self.form, updates)
+            features, valid = _features(simulation.layout, self.form, updates)
             examples.append(Rounds(features, valid, ~malicious))
 
         simulation = Simulation(self._settings(attack, attackers, run, seed), self.trainer.task, observe)
@@ -122,6 +129,10 @@ def _joined(runs: list[Rounds]) -> Rounds:
     return Rounds(*map(np.concatenate, zip(*runs, strict=True)))
 
 
+def tensor_shapes(cell: Cell) -> list[tuple[int, ...]]:
+    return [leaf.shape for leaf in jax.tree.leaves(cell.network.shapes[0])]
+
+
 def check_fitting(cell: Cell) -> None:
     n, anchor = cell.settings.clients.per_round, cell.settings.server.anchor_size
     if n < 3:
@@ -136,7 +147,9 @@ def fit_encoder(cell: Cell, rule: Entry, allocation: Allocation, progress: Progr
     """An encoder for the cell's task, under the options of the attention entry `rule`."""
     value, n = rule.configured.value, cell.settings.clients.per_round
     fit: Fitting = value("fit")
-    simulator = _Simulator(cell, allocation, (value("components"), value("shared_encoder")), fit.rounds, folder)
+    form = Form(value("components"), value("shared_encoder"), fit.profiles and not value("shared_encoder"))
+    tensors = tensor_shapes(cell)
+    simulator = _Simulator(cell, allocation, form, fit.rounds, folder)
     attacks = [attack for attack in rule.fitted_on if attack.component]
     scenarios = [(None, 0), *((attack, count) for attack in attacks for count in range(1, (n + 1) // 2))]
     training: list[Rounds] = []
@@ -149,13 +162,15 @@ def fit_encoder(cell: Cell, rule: Entry, allocation: Allocation, progress: Progr
     passes = Passes(*map(value, Passes._fields))
     held_out = _joined([run for runs in validation.values() for run in runs])
     with progress.side_task("fitting attention: training", fit.steps) as advance:
-        weights, loss = train_encoder(_joined(training), held_out, passes, value("shared_encoder"), fit, advance)
+        principal = pca_width(tensors, n, form.components)
+        weights, loss = train_encoder(_joined(training), held_out, passes, form.shared, fit, advance, principal)
     fitted_for = {
         "dataset": cell.labels["dataset"],
         "model": cell.labels["model"],
         "clients": n,
-        "tensors": [leaf.shape for leaf in jax.tree.leaves(flat_network(cell.network).params.shapes)],
-        "components": value("components"),
+        "tensors": tensors,
+        "components": form.components,
+        "profiles": form.profiled,
         "attacks": [attack.described for attack in attacks] if fit.steps else [],
         "validation_loss": loss,
         "validation": {name: detection(weights, _joined(runs), passes) for name, runs in validation.items()},

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+ROUNDS_AXIS = "rounds_planned"
+"""The column of an axis `rounds`, since that name is already the column of rounds done."""
+
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under dotted keys."""
@@ -29,5 +32,5 @@ def scalar(value: Any) -> int | float | str:
 
 
 def column(axis: str) -> str:
-    """An axis's column. `rounds` is already the column of rounds done."""
-    return "rounds_planned" if axis == "rounds" else axis
+    """An axis's column."""
+    return ROUNDS_AXIS if axis == "rounds" else axis

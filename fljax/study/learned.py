@@ -6,19 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from fljax.aggregators import attention
 from fljax.aggregators.attention_encoder import Encoder
 from fljax.engine.settings import Settings
-from fljax.engine.task import flat_network
 from fljax.errors import InputError
 from fljax.files import fingerprint
 from fljax.registry import Configured
 from fljax.study.cells import Cell
 from fljax.study.entries import Entry, Resolver
 from fljax.study.execution import Allocation, allocate
-from fljax.study.fitting import check_fitting, fit_encoder, task_identity
+from fljax.study.fitting import check_fitting, fit_encoder, task_identity, tensor_shapes
 from fljax.study.progress import Progress
 from fljax.study.study import StudySource, load_study
 
@@ -40,8 +37,7 @@ def check(cell: Cell, rows: int) -> None:
     if value("layer_sizes"):
         raise InputError("attention takes its tensors from the model in a study. Remove layer_sizes.")
     if encoder := _given(cell):
-        tensors = [leaf.shape for leaf in jax.tree.leaves(flat_network(cell.network).params.shapes)]
-        encoder.check(rows, tensors, value("components"), value("shared_encoder"))
+        encoder.check(rows, tensor_shapes(cell), value("components"), value("shared_encoder"))
         return
     check_fitting(cell)
     if rows != cell.settings.clients.per_round:

@@ -6,9 +6,7 @@ import io
 import numpy as np
 
 from fljax.arrays import read_arrays
-from fljax.engine.lanes import Trainer
 from fljax.engine.simulation import Simulation
-from fljax.engine.task import Task
 from fljax.errors import InputError
 from fljax.study import history, learned, provenance, store
 from fljax.study.attempt import model_arrays
@@ -49,10 +47,9 @@ def replay(folder: store.CellFolder, progress: Progress) -> str | None:
     if cell.id != folder.id:
         return f"cannot be replayed: the code or data of its {' and '.join(changed)} has changed, or was a live object"
     allocation = allocate(study.execution, [cell])
-    task = Task(cell.source.dataset, cell.network, cell.augmentation, allocation.devices)
-    trainer = Trainer(task, allocation.lanes, cell.settings.clients.batch_size)
-    simulation = Simulation(learned.equipped(cell, allocation, folder.path.parents[1], progress), task)
-    now = provenance.in_one_line({**provenance.software(), "device": task.home.device_kind})
+    trainer = allocation.trainer(cell)
+    simulation = Simulation(learned.equipped(cell, allocation, folder.path.parents[1], progress), trainer.task)
+    now = provenance.in_one_line({**provenance.software(), "device": trainer.task.home.device_kind})
     elsewhere = (
         "" if now == provenance.in_one_line(attempt) else f" (stored: {provenance.in_one_line(attempt)}; now: {now})"
     )

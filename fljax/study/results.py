@@ -5,6 +5,7 @@ import html
 import io
 import json
 import os
+import re
 import warnings
 from collections import defaultdict
 from pathlib import Path
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from fljax.study.predictor import Predictor
 
 STATES = ("done", "running", "diverged", "failed", "missing", "interrupted", "damaged")
+_COUNTED = re.compile(r"round|client|malicious|class_\d+")
+"""The stored columns of whole numbers."""
 
 
 class _Stored:
@@ -81,7 +84,10 @@ class _Stored:
         except Damaged as error:
             warnings.warn(f"Cell {self.folder.id}: {error}, so it is left out.", stacklevel=2)
             return None
-        return pd.read_csv(io.BytesIO(content), float_precision="round_trip") if content else None
+        if not content:
+            return None
+        texts = pd.read_csv(io.BytesIO(content), dtype=object)  # older pandas parses floats inexactly
+        return texts.astype({name: int if _COUNTED.fullmatch(name) else float for name in texts})
 
 
 def _configs(folder: Store) -> list[dict[str, Any]]:

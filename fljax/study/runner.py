@@ -15,7 +15,6 @@ import jax
 
 from fljax.engine.lanes import Trainer
 from fljax.engine.simulation import Simulation
-from fljax.engine.task import Task
 from fljax.study import learned, provenance
 from fljax.study.attempt import Attempt
 from fljax.study.cells import Cell
@@ -154,10 +153,9 @@ class _Runner:
         return self.failed
 
     def _run_task(self, cells: list[Cell]) -> None:
-        first, queue, allocation = cells[0], list(cells), allocate(self.execution, cells)
+        queue, allocation = list(cells), allocate(self.execution, cells)
         while queue:
-            task = Task(first.source.dataset, first.network, first.augmentation, allocation.devices)
-            trainer = Trainer(task, allocation.lanes, first.settings.clients.batch_size)
+            trainer = allocation.trainer(cells[0])
             try:
                 while queue:
                     self._run_group(queue, trainer, allocation)
@@ -170,7 +168,7 @@ class _Runner:
                     always=True,
                 )
                 allocation, queue = smaller, [cell for cell in cells if cell in self.open]
-            del task, trainer
+            del trainer
 
     def _run_group(self, queue: list[Cell], trainer: Trainer, allocation: Allocation) -> None:
         """Take as many cells from the queue as train together, and train them."""

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fljax.aggregators import attending, attention
-from fljax.aggregators.attending import Fitting, attend, pca_features
+from fljax.aggregators.attending import Fitting, attend
 from fljax.aggregators.attention_encoder import Encoder, initial_weights
+from fljax.aggregators.attention_features import PROFILE, features_of, pca_features, profiles
 from fljax.aggregators.attention_training import Passes, Rounds, detection, distance_to_benign, loss, train_encoder
 from fljax.errors import InputError
 from tests.aggregators.support import nest, rows, unnest
@@ -19,7 +20,7 @@ VARIANTS = pytest.mark.parametrize(
     "variant", [jax.jit, pytest.param(lambda fn: fn, marks=pytest.mark.slow)], ids=["jit", "plain"]
 )
 PASSES = Passes(5, 10.0, 0.5, "median_lower")
-UNTRAINED = Encoder(initial_weights(6 + 1 + 8, False, np.random.default_rng(0)))
+UNTRAINED = Encoder(initial_weights(6 + 1 + 8 + 3 * PROFILE, False, np.random.default_rng(0)), {"profiles": True})
 rule = jax.jit(functools.partial(attention, encoder=UNTRAINED))
 
 
@@ -41,11 +42,11 @@ def test_attention_vectors(case, variant, monkeypatch):
     weights, valid = {"query_w1": inputs["w1"], "query_w2": inputs["w2"]}, np.ones(len(inputs["updates"]), bool)
     passes = Passes(*(options[name] for name in Passes._fields))
     example = Rounds(jnp.asarray(inputs["features"]), valid, inputs["benign"] == 1)
-    raw, query = variant(lambda: attend(weights, example.features, valid, *passes))()
+    raw, query, _ = variant(lambda: attend(weights, example.features, valid, *passes))()
     case.check(raw, want["raw_weights"])
     case.check(query, want["query"])
     case.check(distance_to_benign(query, example), want["loss"])
-    monkeypatch.setattr(attending, "pca_features", lambda *_: example.features)  # the source's signs are arbitrary
+    monkeypatch.setattr(attending, "features_of", lambda *_: example.features)  # the source's signs are arbitrary
     shared = functools.partial(attention, encoder=Encoder(weights), shared_encoder=True)
     sizes = options.pop("layer_sizes")
     flat = variant(functools.partial(shared, layer_sizes=sizes, **options))(inputs["updates"])
@@ -79,10 +80,39 @@ def test_degenerate_rounds_give_finite_results_and_gradients(kind):
     assert np.isfinite(unnest(result.update)).all()
     assert not np.asarray(result.weights)[~valid].any()
     assert float(result.weights.sum()) == pytest.approx(float(valid.any()))
-    features = jax.jit(pca_features)(jax.tree.leaves(nest(np.where(valid[:, None], x, 0))), relative_to=valid)
+    features = jax.jit(features_of, static_argnums=(2, 3, 4))(
+        jax.tree.leaves(nest(np.where(valid[:, None], x, 0))), valid, 10, False, True
+    )
     example = Rounds(features[None], valid[None], np.arange(8)[None] > 3)
-    gradient = jax.jit(jax.grad(loss), static_argnums=2)(UNTRAINED.weights, example, PASSES, 1.0)
+    gradient = jax.jit(jax.grad(loss), static_argnums=2)(UNTRAINED.weights, example, PASSES, 1.0, 1.0)
     assert all(np.isfinite(leaf).all() for leaf in gradient.values())
+
+
+def test_profiles_of_a_known_round():
+    x = np.ones((5, 4), np.float32)
+    x[2], x[3:, 0] = -1, 11.1  # one row is reversed, and two share an outlying entry
+    length, cosine, signs, closest, _, tail = np.asarray(jax.jit(profiles)([x], np.ones(5, bool)))[:, :6].T / 3
+    np.testing.assert_allclose(length, [0, 0, 0, *[np.log(np.sqrt(11.1**2 + 3) / 2)] * 2], atol=1e-5)
+    np.testing.assert_allclose(cosine, [1, 1, -1, *[14.1 / 2 / np.sqrt(11.1**2 + 3)] * 2], atol=1e-5)
+    np.testing.assert_allclose(signs, [1, 1, -1, 1, 1], atol=1e-6)
+    np.testing.assert_allclose(closest, [0, 0, 0, 1, 1], atol=1e-6)
+    np.testing.assert_allclose(tail, [0, 0, 0, *[np.log(11.1 / 1.01 - 4 + 1)] * 2], atol=1e-5)
+
+
+def test_profiles_show_a_mark_on_quiet_coordinates_at_any_scale():
+    x = np.random.default_rng(0).normal(size=(10, 1000)).astype(np.float32)
+    x[:, :50] /= 20
+    x[:4, :50] += 0.8  # less than an ordinary entry
+    found, small = (np.asarray(jax.jit(profiles)([x * scale], np.ones(10, bool))) for scale in (1, 2.0**-20))
+    assert found[:4, 3].min() > 2 * found[4:, 3].max()
+    np.testing.assert_allclose(small, found, atol=1e-3)
+
+
+def test_an_encoder_fitted_without_profiles_reads_the_components_alone():
+    weights, x, valid = initial_weights(6 + 1 + 8, False, np.random.default_rng(0)), nest(rows(8, 20)), np.ones(8, bool)
+    raw = jax.jit(lambda: attend(weights, pca_features(jax.tree.leaves(x), 10, valid), valid, *PASSES).weights)()
+    result = jax.jit(functools.partial(attention, encoder=Encoder(weights)))(x)
+    np.testing.assert_allclose(result.weights, raw / raw.sum(), atol=1e-5)
 
 
 def test_statistics_are_weighed_but_not_looked_at():
@@ -113,7 +143,9 @@ def test_training_learns_a_mark_that_an_untrained_encoder_misses():
 
 def test_a_file_holds_its_encoder_and_refuses_other_uses(tmp_path):
     path, x = tmp_path / "encoder", nest(rows(8, 20))
-    Encoder(UNTRAINED.weights, {"clients": 8, "tensors": [(2, 3), (), (13,)], "model": "toy"}).save(path)
+    Encoder(UNTRAINED.weights, {"profiles": True, "clients": 8, "tensors": [(2, 3), (), (13,)], "model": "toy"}).save(
+        path
+    )
     np.testing.assert_array_equal(jax.jit(functools.partial(attention, encoder=path))(x).weights, rule(x).weights)
     with pytest.raises(InputError, match=r"fitted for 8 clients a round, not 9.*fljax fit"):
         attention(nest(rows(9, 20)), encoder=path)

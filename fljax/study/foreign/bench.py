@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ import yaml
 from fljax.errors import InputError
 from fljax.files import sha256
 from fljax.report.inputs import DIAGNOSTICS, METRICS
-from fljax.study.foreign.cell import ROUNDS_AXIS, ForeignCell
+from fljax.study.flat import ROUNDS_AXIS, flatten
+from fljax.study.foreign.cell import ForeignCell
 from fljax.study.foreign.sheet import read_sheet, read_text
 
 CONFIG, SUMMARY, HISTORY = RUN_FILES = ("config_snapshot.yaml", "summary.json", "metrics_round.csv")
@@ -80,14 +81,6 @@ def _mapping(path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
     return content
 
 
-def _flatten(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in mapping.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield f"{prefix}{key}", json.dumps(value) if isinstance(value, list) else value
-
-
 def _under(key: str, sections: list[str]) -> bool:
     return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
@@ -117,7 +110,8 @@ def _read_run(folder: Path, root: Path, success_rate: str | None) -> ForeignCell
             f"{folder} has no {CONFIG}, which names its dataset and model. Restore it, or move the run away."
         )
     snapshot = json.loads(json.dumps(_mapping(folder / CONFIG, yaml.safe_load), default=str, skipkeys=True))
-    config = dict(_flatten(snapshot))
+    stated = {key: value for key, value in flatten(snapshot).items() if value is not None}
+    config = {key: json.dumps(value) if isinstance(value, list) else value for key, value in stated.items()}
     if missing := [key for key in (*_LABELS.values(), "seed") if key not in config]:
         raise InputError(f"{folder / CONFIG} has no {missing[0]}. Add it, or move the run away.")
     if not isinstance(config["seed"], int):

@@ -3,9 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-# `rounds` is already the column of rounds completed, so results that differ in their length get this axis.
-ROUNDS_AXIS = "rounds_planned"
-
 
 @dataclass
 class ForeignCell:

@@ -8,7 +8,8 @@ from fljax.errors import InputError, suggest
 from fljax.files import sha256
 from fljax.report.inputs import CELL_COLUMNS, FACT_COLUMNS, METRICS
 from fljax.report.statistics import STATUSES
-from fljax.study.foreign.cell import ROUNDS_AXIS, ForeignCell
+from fljax.study.flat import ROUNDS_AXIS
+from fljax.study.foreign.cell import ForeignCell
 from fljax.study.foreign.sheet import Row, Sheet, read_sheet
 
 _LABELS = ("dataset", "model", "aggregator", "attack")
