@@ -1,141 +1,119 @@
 """Runs the comparisons on whatever device is present, and prints one Markdown table."""
 
 import argparse
-import json
-import os
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import work
+from benchmarks.contenders import ALLOCATOR, Contender, Result, alternate, speed_ratio
 
-HEADER = ("work", "fljax", "compared with", "its figure", "ratio", "compiling", "peak memory", "of matmul rate")
-ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
-"""What fljax asks of glibc for itself. The others get it too."""
-Row = tuple[str, ...]
+HEADER = "work | fljax | compared with | its figure | ratio | compiling | peak memory | of matmul rate"
 
 
-class Unavailable(Exception):
-    """A contender cannot run here. The message says why."""
+class Row(NamedTuple):
+    work: str
+    ours: str = ""
+    rival: str = ""
+    theirs: str = ""
+    ratio: str = ""
+    compiling: str = ""
+    memory: str = ""
+    share: str = ""
+
+
+def _pace(result: Result) -> str:
+    return result.get("missing") or f"{result['examples'] / result['seconds']:,.0f} /s"
+
+
+def _memory(result: Result) -> str:
+    return f"{result['peak'] / 1e9:.2f} GB"
 
 
 class Bench:
     def __init__(self, arguments: argparse.Namespace, cache: str) -> None:
-        self.arguments, self.cache = arguments, cache
-        self.machine = self.call("ours", "matrix_product", side=1024)
+        self.quick, self.models = arguments.quick, arguments.models
+        self.ours = Contender(sys.executable, "ours", {"FLJAX_CACHE_DIR": cache})
+        self.torch = Contender(arguments.torch, "torch_loop", ALLOCATOR)
+        self.others = Contender(arguments.peers, "peers", ALLOCATOR)
+        self.machine = self.ours("matrix_product", side=1024)
         self.on_cpu = "cpu" in self.machine["device"]
         if not self.on_cpu:
-            self.machine = self.call("ours", "matrix_product", side=8192)
-
-    def call(self, module: str, workload: str, **settings: Any) -> dict[str, Any]:
-        """One workload in a new process. `process` is that process's whole time."""
-        python = {"ours": sys.executable, "torch_loop": self.arguments.torch, "peers": self.arguments.peers}[module]
-        environment = {**os.environ, "FLJAX_CACHE_DIR": self.cache, **({} if module == "ours" else ALLOCATOR)}
-        command = [python, "-m", f"benchmarks.{module}", workload, json.dumps(settings)]
-        start = time.perf_counter()
-        done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=Path(__file__).parents[1])
-        if done.returncode and module == "ours":
-            raise RuntimeError(done.stderr)
-        if done.returncode:
-            raise Unavailable((done.stderr.strip() or "it was killed").splitlines()[-1])
-        return {**json.loads(done.stdout.splitlines()[-1]), "process": time.perf_counter() - start}
+            self.machine = self.ours("matrix_product", side=8192)
+            self.ours.variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # its rival needs memory at the same time
 
     def _size(self, model: str) -> dict[str, Any]:
         if not self.on_cpu:
             return {"model": model, "clients": work.CLIENTS, "steps": 32 if model in work.SMALL else 8, "repeats": 3}
         if model in work.DEEP:
-            return {"model": model, "clients": 2, "steps": 1 if model == "resnet18" else 3, "repeats": 3}
-        return {"model": model, "clients": work.CLIENTS, "steps": 32 if model == "mlp" else 4, "repeats": 5}
+            return {"model": model, "clients": 2, "steps": 1 if model == "resnet18" else 3, "repeats": 5}
+        steps, repeats = {"mlp": (32, 31), "cnn2": (4, 15)}.get(model, (4, 5))
+        return {"model": model, "clients": work.CLIENTS, "steps": steps, "repeats": 3 if self.quick else repeats}
 
-    def _speeds(self, model: str, rival: tuple[str, str], **settings: Any) -> Row:
-        """The two take turns, so that a machine whose pace drifts treats them alike."""
-        size, name = self._size(model) | settings, {"torch_loop": "PyTorch", "peers": "pfl", "ours": "cnn2"}[rival[0]]
-        cells = 1 if self.on_cpu else 20 if model in work.SMALL else 4
-        ours, theirs, missing = [], [], ""
-        for _ in range(3 if self.on_cpu and model in work.SMALL and not self.arguments.quick else 1):
-            ours.append(self.call("ours", "training", cells=cells, **size))
-            try:
-                theirs.append(self.call(*rival, **size | ({"model": "cnn2", "cells": cells} if name == "cnn2" else {})))
-            except Unavailable as error:
-                missing = f"not run: {error}"
-        mine, other = (
-            statistics.median([r["examples"] / r["seconds"] for r in runs] or [0]) for runs in (ours, theirs)
-        )
-        compiling = " then ".join(f"{run['first']:.0f} s" for run in ours[:2])
-        share = f"{mine * theirs[0]['flops'] / self.machine['rate']:.0%}" if theirs and "flops" in theirs[0] else ""
-        title = f"training {model}" + "".join(f", {value}" for value in settings.values())
-        against = (missing, "") if missing else (f"{other:,.0f} /s", f"{mine / other:.2f}× as fast")
-        return title, f"{mine:,.0f} /s", name, *against, compiling, f"{ours[0]['peak'] / 1e9:.1f} GB", share
+    def _training(self, size: dict[str, Any]) -> Iterator[Result | None]:
+        cells = 1 if self.on_cpu else 20 if size["model"] in work.SMALL else 4
+        return self.ours.turns("training", cells=cells, **size)
+
+    def _speeds(self, model: str, name: str = "PyTorch", **settings: Any) -> Row:
+        size = self._size(model) | settings
+        rivals = {
+            "PyTorch": self.torch.turns("training", **size),
+            "pfl": self.others.turns("pfl_training", **size),
+            "cnn2": self._training(size | {"model": "cnn2"}),
+        }
+        ours, theirs = alternate([self._training(size), rivals[name]])
+        ratio = "" if "missing" in theirs else speed_ratio(ours, theirs)
+        rate = ours["examples"] / ours["seconds"] * theirs.get("flops", 0) / self.machine["rate"]
+        title = ", ".join([f"training {model}", *(f"{key} {value}" for key, value in settings.items())])
+        costs = f"{ours['first']:.0f} s", _memory(ours), f"{rate:.0%}" if rate else ""
+        return Row(title, _pace(ours), name, _pace(theirs), ratio, *costs)
 
     def small(self) -> Iterator[Row]:
-        yield from (self._speeds(model, ("torch_loop", "training")) for model in ("mlp", "cnn2"))
-        yield self._speeds("stock_cnn2", ("ours", "training"))
+        yield from map(self._speeds, ("mlp", "cnn2"))
+        yield self._speeds("mlp", steps=4)
+        yield self._speeds("stock_cnn2", "cnn2")
 
     def deep(self) -> Iterator[Row]:
-        for model in ("resnet18",) if self.arguments.quick else work.DEEP:
-            yield self._speeds(model, ("torch_loop", "training"))
+        models = self.models or (("resnet18",) if self.quick else work.DEEP)
+        yield from map(self._speeds, models)
         if not self.on_cpu:
-            yield self._speeds("resnet18", ("torch_loop", "training"), precision="bfloat16")
-        if not self.arguments.quick:
-            again = self.call(
-                "ours", "training", **self._size("densenet121") | {"repeats": 1}, cells=1 if self.on_cpu else 4
-            )
-            yield "densenet121 again, warm cache", "", "", "", "", f"{again['first']:.0f} s", "", ""
+            yield self._speeds("resnet18", precision="bfloat16")
+        [again] = alternate([self._training(self._size(models[-1]) | {"repeats": 2})])
+        yield Row(f"{models[-1]} again, warm cache", _pace(again), compiling=f"{again['first']:.1f} s")
 
     def aggregation(self) -> Iterator[Row]:
-        ours = self.call("ours", "aggregation", repeats=15)
-        rivals: dict[str, Any] = {"a plain mean": dict.fromkeys(ours, min(ours["mean"], ours["mean of rows"]))}
-        try:
-            rivals["ByzFL"] = self.call("peers", "byzfl_aggregation", repeats=3)
-        except Unavailable as error:
-            yield "aggregation", "", "ByzFL", f"not run: {error}", "", "", "", ""
+        ours = self.ours("aggregation", repeats=15)
+        [byzfl] = alternate([self.others.turns("byzfl_aggregation", repeats=1 if self.quick else 3)])
         for rule in ("trimmed_mean", "median", "krum"):
-            for name, seconds in rivals.items():
-                ratio = ours[rule] / seconds[rule]
-                shown = f"{ratio:.1f}× its time" if ratio > 1 else f"{1 / ratio:.1f}× as fast"
-                yield (
-                    f"{rule}, 10 × 4M",
-                    f"{ours[rule] * 1e3:.1f} ms",
-                    name,
-                    f"{seconds[rule] * 1e3:.1f} ms",
-                    shown,
-                    "",
-                    "",
-                    "",
-                )
+            row, mean = Row(f"{rule}, 10 × 4M", f"{ours[rule] * 1e3:.1f} ms"), min(ours["mean"], ours["mean of rows"])
+            yield Row(*row[:2], "a plain mean", f"{mean * 1e3:.1f} ms", f"{ours[rule] / mean:.1f}× its time")
+            if "missing" in byzfl:
+                yield Row(*row[:2], "ByzFL", byzfl["missing"])
+            else:
+                yield Row(*row[:2], "ByzFL", f"{byzfl[rule] * 1e3:,.0f} ms", f"{byzfl[rule] / ours[rule]:.0f}× as fast")
 
     def peers(self) -> Iterator[Row]:
-        yield from (self._speeds(model, ("peers", "pfl_training")) for model in ("mlp", "cnn2"))
-        ours = self.call("ours", "study", settings=work.STUDY)
-        try:
-            theirs = self.call("peers", "byzfl_study", rounds=work.STUDY["rounds"])
-            against = f"{theirs['process']:.0f} s", f"{theirs['process'] / ours['process']:.2f}× as fast"
-        except Unavailable as error:
-            against = f"not run: {error}", ""
-        yield (
-            "20 mlp cells, whole process",
-            f"{ours['process']:.0f} s",
-            "ByzFL",
-            *against,
-            "included",
-            f"{ours['peak'] / 1e9:.1f} GB",
-            "",
-        )
+        yield from (self._speeds(model, "pfl") for model in ("mlp", "cnn2"))
+        cold, warm = (self.ours("study", settings=work.STUDY) for _ in range(2))
+        [byzfl] = alternate([self.others.turns("byzfl_study", rounds=work.STUDY["rounds"])])
+        for cache, ours in (("cold", cold), ("warm", warm)):
+            row = Row(f"20 mlp cells, whole process, {cache} cache", f"{ours['process']:.0f} s", "ByzFL")
+            if "missing" in byzfl:
+                yield row._replace(theirs=byzfl["missing"])
+            else:
+                ratio = f"{byzfl['process'] / ours['process']:.2f}× as fast"
+                yield row._replace(theirs=f"{byzfl['process']:.0f} s", ratio=ratio, memory=_memory(ours))
 
     def scaling(self) -> Iterator[Row]:
         def study(examples: int = 6000, cells: int = 1, rounds: int = 20, **settings: Any) -> dict[str, Any]:
             settings |= {"rounds": rounds, "aggregator": "trimmed_mean", "matrix": {"seed": list(range(cells))}}
-            return self.call("ours", "study", settings=settings, examples=examples)
+            return self.ours("study", settings=settings, examples=examples)
 
         def compared(title: str, large: dict[str, Any], name: str, small: dict[str, Any]) -> Row:
-            memory = f"{large['peak'] / 1e9:.2f} GB against {small['peak'] / 1e9:.2f}"
+            memory = f"{_memory(large)} against {_memory(small)}"
             ratio = f"{large['seconds'] / small['seconds']:.1f}× its time"
-            return title, f"{large['seconds']:.1f} s", name, f"{small['seconds']:.1f} s", ratio, "", memory, ""
+            return Row(title, f"{large['seconds']:.1f} s", name, f"{small['seconds']:.1f} s", ratio, memory=memory)
 
         study()  # fills the cache
         base = study()
@@ -152,7 +130,8 @@ def main() -> None:
     parts = ("small", "deep", "aggregation", "peers", "scaling")
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, help="run these parts only")
-    parser.add_argument("--quick", action="store_true", help="mlp, cnn2, resnet18 and the aggregators, once each")
+    parser.add_argument("--models", nargs="+", choices=work.DEEP, help="time these deep networks only")
+    parser.add_argument("--quick", action="store_true", help="mlp, cnn2, resnet18 and the aggregators, in few turns")
     parser.add_argument("--torch", default=sys.executable, help="a Python that has torch and torchvision")
     parser.add_argument("--peers", default=sys.executable, help="a Python that has byzfl and pfl")
     arguments = parser.parse_args()
@@ -160,7 +139,7 @@ def main() -> None:
         bench = Bench(arguments, cache)
         machine = bench.machine
         print(f"{machine['device']}, JAX {machine['jax']}, {machine['rate'] / 1e9:,.0f} GFLOP/s in matrix products\n")
-        print(f"| {' | '.join(HEADER)} |\n{'|---' * len(HEADER)}|", flush=True)
+        print(f"| {HEADER} |\n{'|---' * len(Row._fields)}|", flush=True)
         for part in arguments.only or (parts[:3] if arguments.quick else parts):
             for row in getattr(bench, part)():
                 print(f"| {' | '.join(row)} |", flush=True)

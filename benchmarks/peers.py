@@ -84,7 +84,7 @@ def byzfl_study(rounds: int) -> dict[str, Any]:
 
 
 def pfl_training(model: str, clients: int, steps: int, repeats: int) -> dict[str, Any]:
-    """Rounds of pfl's FederatedAveraging, timed from the end of one to the end of the next."""
+    """Rounds of pfl's FederatedAveraging, each timed up to its callback."""
     from pfl.aggregate.simulate import SimulatedBackend
     from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
     from pfl.callback.base import TrainingProcessCallback
@@ -102,14 +102,18 @@ def pfl_training(model: str, clients: int, steps: int, repeats: int) -> dict[str
     module.loss = lambda x, y: torch.nn.functional.cross_entropy(module(x), y)
     module.metrics = lambda x, y: {}
     local = functools.partial(torch.optim.SGD, momentum=0.9, weight_decay=5e-4, fused=True)
-    ends = []
+    marks = []
 
     class Clock(TrainingProcessCallback):
         def after_central_iteration(self, *_: Any, **__: Any) -> tuple[bool, Metrics]:
             wait()
-            ends.append(time.perf_counter())
+            marks.append(time.perf_counter())
+            work.await_turn()
+            marks.append(time.perf_counter())
             return False, Metrics()
 
+    work.await_turn()
+    marks.append(time.perf_counter())
     with contextlib.redirect_stdout(io.StringIO()):
         FederatedAveraging().run(
             NNAlgorithmParams(repeats + 1, evaluation_frequency=10**6, train_cohort_size=clients, val_cohort_size=None),
@@ -119,7 +123,7 @@ def pfl_training(model: str, clients: int, steps: int, repeats: int) -> dict[str
             NNEvalHyperParams(local_batch_size=work.BATCH),
             [Clock()],
         )
-    return {"seconds": float(np.median(np.diff(ends))), "examples": len(x)}
+    return {**work.summary(np.diff(marks)[::2].tolist()), "examples": len(x)}
 
 
 if __name__ == "__main__":

@@ -50,6 +50,9 @@ def training(model: str, clients: int, steps: int, repeats: int, precision: str 
     module = network(model).to(DEVICE, memory_format=torch.channels_last)
     with FlopCounterMode(display=False) as counter:
         module(x[:2])
+    with FlopCounterMode(display=False) as first:
+        layer = next(part for part in module.modules() if isinstance(part, nn.Conv2d | nn.Linear))
+        layer(x[:2].flatten(1) if isinstance(layer, nn.Linear) else x[:2])
     live = [tensor.detach() for tensor in module.state_dict().values() if tensor.is_floating_point()]
     shared = [tensor.clone() for tensor in live]
     optimiser = torch.optim.SGD(module.parameters(), **work.SGD, fused=True)
@@ -74,7 +77,7 @@ def training(model: str, clients: int, steps: int, repeats: int, precision: str 
 
     timing = work.timed(round, repeats)
     peak = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else None
-    flops = 3 * counter.get_total_flops() / 2  # an example's forward pass, and twice that for its gradients
+    flops = (3 * counter.get_total_flops() - first.get_total_flops()) / 2  # the images themselves get no gradient
     return {**timing, "examples": len(x), "peak": peak, "flops": flops, "torch": torch.__version__, "device": DEVICE}
 
 

@@ -1,6 +1,7 @@
 """The work that every contender does, and how a contender reports. It imports neither JAX nor PyTorch."""
 
 import json
+import os
 import resource
 import statistics
 import sys
@@ -11,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+TAKING_TURNS = "BENCHMARK_TURN"
+"""The variable that makes a contender wait before each timed piece, and the line by which it says that it does."""
 BATCH, CLIENTS, CLASSES = 64, 10, 10
 SGD = {"lr": 0.003, "momentum": 0.9, "weight_decay": 5e-4}
 SMALL = ("mlp", "lenet", "cnn2", "cnn4", "stock_cnn2")
@@ -42,15 +45,28 @@ def images_for(model: str, count: int) -> tuple[np.ndarray, np.ndarray]:
     return rng.integers(0, 256, (count, *shape), np.uint8), np.arange(count) % CLASSES
 
 
-def timed(work: Callable[[], object], repeats: int) -> dict[str, float]:
-    """The median seconds of `work` once warm, and how much longer its first call took. It must wait for its result."""
+def await_turn() -> None:
+    """Let the other contender run, if there is one."""
+    if TAKING_TURNS in os.environ:
+        print(TAKING_TURNS, file=sys.__stdout__, flush=True)
+        sys.stdin.readline()
+
+
+def summary(seconds: list[float]) -> dict[str, Any]:
+    """The warm `turns`, their median `seconds`, and how much longer the `first` call took."""
+    median = statistics.median(seconds[1:])
+    return {"turns": seconds[1:], "seconds": median, "first": max(seconds[0] - median, 0)}
+
+
+def timed(work: Callable[[], object], repeats: int) -> dict[str, Any]:
+    """The `summary` of calls of `work`, which must wait for its result."""
     seconds = []
     for _ in range(repeats + 1):
+        await_turn()
         start = time.perf_counter()
         work()
         seconds.append(time.perf_counter() - start)
-    median = statistics.median(seconds[1:])
-    return {"seconds": median, "first": max(seconds[0] - median, 0)}
+    return summary(seconds)
 
 
 def serve(*workloads: Callable[..., dict[str, Any]]) -> None:

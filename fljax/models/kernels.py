@@ -14,16 +14,24 @@ from jax import Array, lax
 
 Tap = tuple[int, int]
 """A row and a column within a window."""
-BLOCK_POSITIONS = 1024
+BLOCK_POSITIONS = 2048
 
 
-def _sum(terms: Iterable[Array]) -> Array:
+def add(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
 
 
-def _over_positions(a: Array, b: Array) -> Array:
+def over_positions(a: Array, b: Array) -> Array:
     """aᵀb, over all axes but the last."""
     return lax.dot_general(a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1]), (((0,), (0,)), ((), ())))
+
+
+def in_blocks(*arrays: Array) -> list[Array]:
+    """Batches as `(blocks, images, ...)`, so few images of the first that their temporary copies stay in the cache."""
+    batch, height, width, _ = arrays[0].shape
+    images = max(count for count in range(1, max(BLOCK_POSITIONS // (height * width), 1) + 1) if batch % count == 0)
+    # Without the barrier, XLA computes an array again for each shape in which it is read.
+    return [array.reshape(-1, images, *array.shape[1:]) for array in lax.optimization_barrier(arrays)]
 
 
 @jax.custom_vjp
@@ -32,7 +40,7 @@ def matmul(x: Array, kernel: Array) -> Array:
     return x @ kernel
 
 
-matmul.defvjp(lambda x, w: (x @ w, (x, w)), lambda saved, g: (g @ saved[1].T, _over_positions(saved[0], g)))
+matmul.defvjp(lambda x, w: (x @ w, (x, w)), lambda saved, g: (g @ saved[1].T, over_positions(saved[0], g)))
 
 
 def _output_side(side: int, size: int, stride: int) -> int:
@@ -70,7 +78,7 @@ def _overlap_add(parts: dict[Tap, Array], shape: tuple[int, ...], size: int, str
         edges = [(down, rows - part.shape[1] - down, 0), (right, columns - part.shape[2] - right, 0)]
         grids[row, column].append(lax.pad(part, jnp.zeros((), part.dtype), [(0, 0, 0), *edges, (0, 0, 0)]))
     sums = {
-        grid: _sum(terms) if terms else jnp.zeros_like(like, shape=(batch, rows, columns, channels))
+        grid: add(terms) if terms else jnp.zeros_like(like, shape=(batch, rows, columns, channels))
         for grid, terms in grids.items()
     }
     woven = jnp.stack([jnp.stack([sums[i, j] for j in range(stride)], 3) for i in range(stride)], 2)
@@ -114,7 +122,7 @@ def max_pool(x: Array, size: int) -> Array:
 def depthwise_conv(x: Array, kernel: Array, stride: int) -> Array:
     """A depthwise convolution as shifted multiplications, summed in float32."""
     windows = _windows(x.astype(jnp.float32), len(kernel), stride, 0)
-    return _sum(window * kernel[i, j, 0] for (i, j), window in windows.items()).astype(x.dtype)
+    return add(window * kernel[i, j, 0] for (i, j), window in windows.items()).astype(x.dtype)
 
 
 def _depthwise_forward(x: Array, kernel: Array, stride: int) -> tuple[Array, tuple[Array, Array]]:
@@ -203,22 +211,18 @@ def _unit_stride_kernel_gradient(size: int, x: Array, g: Array) -> Array:
     x, g = jnp.pad(x, [(0, 0), (0, 0), (pad, pad), (0, 0)]), jnp.pad(g, [(0, 0), (pad, pad), (0, 0), (0, 0)])
     across = jnp.concatenate([x[:, :, j : j + width] for j in range(size)], axis=-1)
     down = jnp.concatenate([g[:, i : i + height] for i in reversed(range(size))], axis=-1)
-    return _over_positions(across, down).reshape(size, inputs, size, -1)
+    return over_positions(across, down).reshape(size, inputs, size, -1)
 
 
 def _strided_kernel_gradient(size: int, stride: int, x: Array, g: Array) -> Array:
     windows, unused = _windows(x, size, stride, 0), jnp.zeros_like(x, shape=(*g.shape[:-1], x.shape[-1]))
     patches = [windows.get((i, j), unused) for i in range(size) for j in range(size)]
-    return _over_positions(jnp.concatenate(patches, axis=-1), g)
+    return over_positions(jnp.concatenate(patches, axis=-1), g)
 
 
 def _summed_in_blocks(gradient: Callable[[Array, Array], Array], x: Array, g: Array) -> Array:
-    """The gradient of a few images at a time, whose shifted copies then stay in the cache."""
-    fitting = max(BLOCK_POSITIONS // (g.shape[1] * g.shape[2]), 1)
-    images = max(count for count in range(1, fitting + 1) if len(x) % count == 0)
-    if images == len(x):
-        return gradient(x, g)
-    blocks = [array.reshape(-1, images, *array.shape[1:]) for array in (x, g)]
+    """The gradient of one block of images at a time."""
+    blocks = in_blocks(g, x)[::-1]
     zero = jnp.zeros_like(x, jnp.float32, jax.eval_shape(gradient, x, g).shape)
     return lax.scan(lambda total, block: (total + gradient(*block), None), zero, blocks)[0]
 

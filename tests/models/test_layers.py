@@ -82,6 +82,21 @@ def test_convolutions_equal_the_stock_one(sides, kernel, stride):
     chex.assert_trees_all_close(value_and_gradients(tuned, *arrays), value_and_gradients(stock, *arrays), atol=2e-5)
 
 
+@pytest.mark.parametrize(
+    ("batch", "sides"), [(3, (4, 1)), (3, (5, 4)), (2, (7, 3)), (2, (14, 6)), (4, (41, 40))], ids=str
+)
+def test_winograds_convolution_equals_the_stock_one(batch, sides):
+    arrays = noise(2, batch, *sides, 9), noise(2, 3, 3, 9, 5, seed=1)
+    tuned, stock = (functools.partial(fn, stride=1) for fn in (layers.conv, layers.stock_conv))
+    for got, want in zip(*(jax.tree.leaves(value_and_gradients(fn, *arrays)) for fn in (tuned, stock)), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-5 * np.abs(want).max())
+
+
+def test_bfloat16_is_spared_winograds_rounding():
+    x, kernel = noise(2, 8, 8, 16).astype(jnp.bfloat16), noise(3, 3, 16, 4, seed=1).astype(jnp.bfloat16)
+    np.testing.assert_array_equal(layers.conv(x, kernel, 1), layers.stock_conv(x, kernel, 1))
+
+
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 def test_only_a_cpu_gets_the_tuned_operations(platform):
     def loss(x, depthwise, full):
