@@ -15,11 +15,10 @@ from flax import nnx
 from jax import Array, lax
 
 from fljax.errors import InputError
-from fljax.models import kernels
+from fljax.models import kernels, winograd
 from fljax.models.base import Shape
 from fljax.models.initialisers import Initialiser, Weights, fan_in_uniform
 from fljax.models.kernels import stock_conv
-from fljax.models.winograd import ROWS, winograd_conv
 
 GROUPS = 2
 """Group norm's number of groups. It divides every width, and leaves each group many values even on a 1×1 map."""
@@ -58,8 +57,8 @@ def conv(x: Array, kernel: Array, stride: int, padded: bool = True) -> Array:
         return kernels.pointwise_conv(x, kernel, stride)
     if max(x.shape[1:3]) <= 2:
         return _on_cpu(kernels.tiny_map_conv, stock_conv, x, kernel, stride=stride)
-    if (len(kernel), stride, x.dtype) == (3, 1, jnp.float32) and x.shape[1] >= ROWS and x.shape[-1] > THIN:
-        return _on_cpu(winograd_conv, functools.partial(stock_conv, stride=1), x, kernel)
+    if x.shape[-1] > THIN and winograd.pays(x, kernel, stride):
+        return _on_cpu(winograd.conv, functools.partial(stock_conv, stride=1), x, kernel)
     return _on_cpu(kernels.full_conv, stock_conv, x, kernel, stride=stride)
 
 

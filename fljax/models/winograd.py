@@ -5,6 +5,7 @@ rows. Mixing along the width too would save more multiplications, but XLA would 
 The mixtures cost about a decimal digit of float32's precision, so bfloat16 must not use them.
 """
 
+import math
 from collections.abc import Sequence
 
 import jax
@@ -16,6 +17,8 @@ from fljax.models.kernels import add, in_blocks, over_positions
 
 ROWS = 4
 """Output rows in a strip."""
+LEAST_WORK = 300_000
+"""Positions × inputs × outputs. A smaller layer, such as DenseNet's many, would add more to compiling than it saves."""
 _INPUT = np.array(
     [
         [4, 0, -5, 0, 1, 0],
@@ -28,6 +31,12 @@ _INPUT = np.array(
 )
 _KERNEL = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
 _OUTPUT = np.array([[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]])
+
+
+def pays(x: Array, kernel: Array, stride: int) -> bool:
+    """Whether `conv` suits this padded convolution."""
+    large = x.shape[1] >= ROWS and math.prod(x.shape[1:]) * kernel.shape[-1] >= LEAST_WORK
+    return large and (len(kernel), stride, x.dtype) == (3, 1, jnp.float32)
 
 
 def _mix(matrix: np.ndarray, parts: Sequence[Array]) -> list[Array]:
@@ -70,7 +79,7 @@ def _kernel_gradient(x: Array, g: Array) -> Array:
 
 
 @jax.custom_vjp
-def winograd_conv(x: Array, kernel: Array) -> Array:
+def conv(x: Array, kernel: Array) -> Array:
     """A padded 3×3 convolution of stride 1."""
     kernels = lax.optimization_barrier(_mix(_KERNEL, list(kernel)))
 
@@ -97,4 +106,4 @@ def _backward(saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
     return dx.reshape(x.shape), jnp.stack(_mix(_KERNEL.T, totals))
 
 
-winograd_conv.defvjp(lambda x, kernel: (winograd_conv(x, kernel), (x, kernel)), _backward)
+conv.defvjp(lambda x, kernel: (conv(x, kernel), (x, kernel)), _backward)

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 from fljax.errors import InputError
-from fljax.models import as_model, build_network, kernels, layers
+from fljax.models import as_model, build_network, kernels, layers, winograd
 from fljax.models.blocks import InvertedBlock, Style
 from fljax.models.deep import Classifier
 from fljax.models.initialisers import Weights, he_in
@@ -87,13 +87,15 @@ def test_convolutions_equal_the_stock_one(sides, kernel, stride):
 )
 def test_winograds_convolution_equals_the_stock_one(batch, sides):
     arrays = noise(2, batch, *sides, 9), noise(2, 3, 3, 9, 5, seed=1)
-    tuned, stock = (functools.partial(fn, stride=1) for fn in (layers.conv, layers.stock_conv))
+    tuned, stock = winograd.conv, functools.partial(layers.stock_conv, stride=1)
     for got, want in zip(*(jax.tree.leaves(value_and_gradients(fn, *arrays)) for fn in (tuned, stock)), strict=True):
         np.testing.assert_allclose(got, want, atol=1e-5 * np.abs(want).max())
 
 
-def test_bfloat16_is_spared_winograds_rounding():
-    x, kernel = noise(2, 8, 8, 16).astype(jnp.bfloat16), noise(3, 3, 16, 4, seed=1).astype(jnp.bfloat16)
+def test_float32_gets_winograds_convolution_and_bfloat16_does_not():
+    x, kernel = noise(2, 14, 14, 32), noise(3, 3, 32, 64, seed=1)
+    np.testing.assert_array_equal(layers.conv(x, kernel, 1), jax.jit(winograd.conv)(x, kernel))
+    x, kernel = x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16)
     np.testing.assert_array_equal(layers.conv(x, kernel, 1), layers.stock_conv(x, kernel, 1))
 
 
