@@ -85,8 +85,10 @@ class Bench:
     def aggregation(self) -> Iterator[Row]:
         ours = self.ours("aggregation", repeats=15)
         [byzfl] = alternate([self.others.turns("byzfl_aggregation", repeats=1 if self.quick else 3)])
+        mean = min(ours["mean"], ours["mean of rows"])
+        yield Row("a plain mean, 10 × 4M", f"{mean * 1e3:.1f} ms", "x.mean(axis=0)", f"{ours['mean'] * 1e3:.1f} ms")
         for rule in ("trimmed_mean", "median", "krum"):
-            row, mean = Row(f"{rule}, 10 × 4M", f"{ours[rule] * 1e3:.1f} ms"), min(ours["mean"], ours["mean of rows"])
+            row = Row(f"{rule}, 10 × 4M", f"{ours[rule] * 1e3:.1f} ms")
             yield Row(*row[:2], "a plain mean", f"{mean * 1e3:.1f} ms", f"{ours[rule] / mean:.1f}× its time")
             if "missing" in byzfl:
                 yield Row(*row[:2], "ByzFL", byzfl["missing"])

@@ -1,6 +1,7 @@
 """fljax's side of each comparison. Every workload runs in a process of its own."""
 
 import functools
+import statistics
 import tempfile
 import time
 import warnings
@@ -88,8 +89,11 @@ def aggregation(repeats: int) -> dict[str, Any]:
     }
     means = {"mean": lambda x: x.mean(axis=0), "mean of rows": lambda x: sum(x[i] for i in range(len(x))) / len(x)}
     programs = {name: jax.jit(rule) for name, rule in (means | rules).items()}
-    timings = {name: work.timed(lambda p=p: jax.block_until_ready(p(x)), repeats) for name, p in programs.items()}
-    return {name: timing["seconds"] for name, timing in timings.items()}
+    turns = [
+        {name: work.timed(lambda p=p: jax.block_until_ready(p(x)), 3)["seconds"] for name, p in programs.items()}
+        for _ in range(repeats)
+    ]
+    return {name: statistics.median(turn[name] for turn in turns) for name in programs}
 
 
 def study(settings: dict[str, Any], examples: int | None = None) -> dict[str, Any]:

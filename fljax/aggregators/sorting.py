@@ -1,30 +1,60 @@
 """Order statistics of each column of an `(n, d)` matrix."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from fljax.aggregators.geometry import CPU_BLOCK
 
 NETWORK_LIMIT = 32
 """The most rows that an unrolled network sorts. Its compile time grows as n log² n."""
 
 
-def _comparators(n: int) -> Iterator[tuple[int, int]]:
-    """Batcher's merge exchange network for any n (Knuth, algorithm 5.2.2M)."""
+def _stages(n: int) -> Iterator[list[tuple[int, int]]]:
+    """Batcher's merge exchange network for any n (Knuth, algorithm 5.2.2M). No row is in two pairs of a stage."""
     powers = [1 << bit for bit in reversed(range((n - 1).bit_length()))]
     for p in powers:
         for gap, side in [(p, 0), *((q - p, p) for q in powers if q > p)]:
-            yield from ((i, i + gap) for i in range(n - gap) if i & p == side)
+            yield [(i, i + gap) for i in range(n - gap) if i & p == side]
+
+
+def _looped_middle_mean(x: jax.Array, low: int, high: int) -> jax.Array:
+    """The network as a loop over its stages, on a block of columns at a time. A CPU's own sort is ten times slower."""
+    n, d = x.shape
+    stages = list(_stages(n))
+    partners = np.tile(np.arange(n, dtype=np.int32), (len(stages), 1))
+    for partner, pairs in zip(partners, stages, strict=True):
+        for i, j in pairs:
+            partner[i], partner[j] = j, i
+    width = min(d, max(CPU_BLOCK // n // 64, 1) * 64)
+
+    def exchange(rows: jax.Array, partner: jax.Array) -> tuple[jax.Array, None]:
+        others, first = rows.at[partner].get(mode="promise_in_bounds"), jnp.arange(n) < partner
+        return jnp.where(first[:, None] == (others < rows), others, rows), None
+
+    def block(number: jax.Array, means: jax.Array) -> jax.Array:
+        start = jnp.minimum(number * width, d - width)
+        rows = jax.lax.scan(exchange, jax.lax.dynamic_slice_in_dim(x, start, width, axis=1), partners)[0]
+        return jax.lax.dynamic_update_slice_in_dim(means, rows[low:high].mean(axis=0), start, axis=0)
+
+    return jax.lax.fori_loop(0, -(-d // width), block, jnp.zeros_like(x[0]))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def _middle_mean(x: jax.Array, low: int, high: int) -> jax.Array:
     """The mean of each column's sorted values from `low` up to, but without, `high`."""
     if len(x) > NETWORK_LIMIT:
-        return jnp.mean(jnp.sort(x, axis=0, stable=False)[low:high], axis=0)
+        return jax.lax.platform_dependent(
+            x,
+            cpu=lambda x: _looped_middle_mean(x, low, high),
+            default=lambda x: jnp.mean(jnp.sort(x, axis=0, stable=False)[low:high], axis=0),
+        )
     rows = list(x)
-    for i, j in _comparators(len(rows)):
+    for i, j in itertools.chain(*_stages(len(rows))):
         rows[i], rows[j] = jnp.minimum(rows[i], rows[j]), jnp.maximum(rows[i], rows[j])
     return functools.reduce(jnp.add, rows[low:high]) / (high - low)
 

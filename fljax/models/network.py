@@ -14,6 +14,7 @@ from jax.extend.core import subjaxprs
 from fljax.errors import InputError, suggest
 from fljax.models.adapters import Tree, adapt
 from fljax.models.base import Model, Shape
+from fljax.models.retuning import call_retuned
 from fljax.registry import Configured
 
 Precision = Literal["float32", "bfloat16"]
@@ -39,6 +40,7 @@ class Network:
 
         self._dtype = _DTYPES[precision]
         self._num_classes = num_classes
+        self._tuned = model.component.builtin
         images = jax.ShapeDtypeStruct((_PROBE_BATCH, *input_shape), jnp.float32)
         self._adapter = adapt(create, images)
         self.shapes: tuple[Tree, Tree] = self._adapter.shapes
@@ -81,7 +83,9 @@ class Network:
             mask: (batch,) booleans, False for filler examples, whose logits mean nothing.
             key: Feeds dropout and stochastic depth.
         """
-        logits, buffers = self._adapter.apply(params, buffers, jnp.asarray(images, self._dtype), train, mask, key)
+        images = jnp.asarray(images, self._dtype)
+        forward = functools.partial(self._adapter.apply, params, buffers, images, train, mask, key)
+        logits, buffers = forward() if self._tuned else call_retuned(forward)
         wanted = (images.shape[0], self._num_classes)
         if getattr(logits, "shape", None) != wanted:
             found = f"shape {logits.shape}" if hasattr(logits, "shape") else f"a {type(logits).__name__}"

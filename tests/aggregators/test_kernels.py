@@ -20,7 +20,7 @@ def test_the_network_sorts(n):
     """Up to 14 rows it meets every input of zeros and ones, which proves it."""
     x = np.array(list(itertools.product((0, 1), repeat=n))).T if n <= 14 else rows(n, 5000)
     want = np.sort(x, axis=0)
-    for i, j in sorting._comparators(n):
+    for i, j in itertools.chain(*sorting._stages(n)):
         x[i], x[j] = np.minimum(x[i], x[j]), np.maximum(x[i], x[j])
     assert (x == want).all()
 
@@ -34,6 +34,14 @@ def test_order_statistics_with_ties(n, data):
     nearest = np.argsort(np.abs(x - np.median(x, axis=0)), axis=0, kind="stable")[:3]
     want = np.take_along_axis(x, nearest, axis=0).mean(axis=0)
     assert_allclose(sorting.mean_around_median(x, np.ones(n, bool), 3), want, atol=1e-6)
+
+
+@pytest.mark.parametrize(("n", "d"), [(33, 1), (64, 1024), (101, 1500)])
+def test_many_rows_are_sorted_over_several_blocks(n, d):
+    x = rows(n, d)
+    x[0, ::2], x[1, ::3] = np.inf, -np.inf
+    assert_allclose(sorting.column_median(x), np.median(x, axis=0), atol=1e-6)
+    assert_allclose(sorting.column_trimmed_mean(x, 5), np.sort(x, axis=0)[5:-5].mean(axis=0), atol=1e-6)
 
 
 @pytest.mark.parametrize(("n", "d"), [(1, 3), (10, 7001), (100, 128)])
