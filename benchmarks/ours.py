@@ -71,12 +71,12 @@ def training(
 
 
 def matrix_product(side: int) -> dict[str, Any]:
-    """Every device multiplies matrices at once, at JAX's default precision."""
+    """Every device multiplies matrices at once, at JAX's default precision. The best turn is the rate."""
     matrices = [jax.device_put(np.ones((side, side), np.float32), device) for device in jax.local_devices()]
     product = jax.jit(lambda a: a @ a)
-    timing = work.timed(lambda: jax.block_until_ready([product(a) for a in matrices]), 9)
+    timing = work.timed(lambda: jax.block_until_ready([product(a) for a in matrices]), 50)
     return {
-        "rate": 2 * side**3 * len(matrices) / timing["seconds"],
+        "rate": 2 * side**3 * len(matrices) / min(timing["turns"]),
         "device": describe_devices(),
         "jax": jax.__version__,
     }

@@ -15,7 +15,7 @@ matrix:
     - {name: multi_krum, f: 3, m: 6}    # 10 clients allow no larger f; keeping 6 leaves room for 4 attackers
     - foolsgold
     - {name: attention, label: untrained, fit: {steps: 0}}
-    - {name: attention, label: as published, fit: {profiles: false, caution: 0, evenness: 0}}
+    - {name: attention, label: components and L1, fit: {profiles: false, caution: 0, evenness: 0}}
     - {name: attention, label: no omniscient, fit: {attacks: [&flip {name: label_flip, mode: directed}, badnets]}}
     - {name: attention, label: no label flip, fit: {attacks: [omniscient, badnets]}}
     - {name: attention, label: no badnets, fit: {attacks: [omniscient, *flip]}}
@@ -24,7 +24,7 @@ matrix:
   seed: [1, 2, 3]
 exclude:
   - {attack: none, attackers.fraction: [0.2, 0.3, 0.4]}
-  - {aggregator: [fedavg, median, geometric_median, multi_krum, foolsgold, as published], attack: label_flip}
+  - {aggregator: [fedavg, median, geometric_median, multi_krum, foolsgold, components and L1], attack: label_flip}
   # An encoder that was fitted without an attack meets only that attack.
   - {aggregator: no omniscient, attack: [none, label_flip, badnets]}
   - {aggregator: no label flip, attack: [none, omniscient, badnets]}

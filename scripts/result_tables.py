@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 import fljax
-from fljax.report import macro_means, mean_ranks, pairwise
+from fljax.report import macro_means, mean_ranks, pairwise, worst_case
 
 CHANCE = 0.1
 """A diverged cell's accuracy. These studies have ten classes."""
@@ -53,10 +53,10 @@ def attention(results: fljax.Results) -> Iterator[tuple[str, pd.DataFrame]]:
 
 def leaderboard(results: fljax.Results) -> Iterator[tuple[str, pd.DataFrame]]:
     table = pivot(results.cells.fillna({"accuracy": CHANCE}), "accuracy")
-    table.insert(0, "worst", table.drop(columns="none").min(axis=1))
-    table = table.sort_values("worst", ascending=False)
-    yield "accuracy", table
-    fixed = table.drop(index="oracle", columns=["worst", "none", "adaptive"])
+    worst = worst_case(results.cells.assign(num_classes=10)).set_index("aggregator")
+    yield "accuracy", pd.concat([with_interval(worst).rename("worst"), table], axis=1)
+    yield "diverged", pivot(results.cells.assign(n=results.cells["status"] == "diverged"), "n", "sum")
+    fixed = table.drop(index="oracle", columns=["none", "adaptive"])
     gap = table["adaptive"][fixed.index] - fixed.min(axis=1)
     columns = {"best fixed attack": fixed.idxmin(axis=1), "its accuracy": fixed.min(axis=1), "adaptive − it": gap}
     yield f"adaptive is within 1 point or stronger for {sum(gap <= 0.01)} of {len(gap)}", pd.DataFrame(columns)
