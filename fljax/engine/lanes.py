@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,8 +16,8 @@ from fljax.engine import step
 from fljax.engine.task import Task
 from fljax.registry import Configured
 
-STRIDE = 8
-"""Steps whose batches are made at once, and that one call may take, where a loop is safe and pays."""
+STRIDE, STRIDE_PIXELS = 32, 2**21
+"""The most steps, and values in their images, that one call takes where a loop is safe and pays."""
 
 
 class Poison(NamedTuple):
@@ -68,7 +69,9 @@ class Trainer:
         self.task = task
         self.lanes = lanes
         self.batch_size = batch_size
-        self.stride = STRIDE if task.home.platform == "cpu" and not task.net.network.convolves else 1
+        looped = task.home.platform == "cpu" and not task.net.network.convolves
+        fitting = STRIDE_PIXELS // (batch_size * math.prod(task.dataset.image_shape))
+        self.stride = min(max(fitting, 2), STRIDE) if looped else 1
         self._pools: dict[Any, step.Lane] = {}
 
     def train(self, jobs: Sequence[Job]) -> list[jax.Array]:
