@@ -32,7 +32,7 @@ def _looped_middle_mean(x: jax.Array, low: int, high: int) -> jax.Array:
             partner[i], partner[j] = j, i
     width = min(d, max(CPU_BLOCK // n // 64, 1) * 64)
 
-    def exchange(rows: jax.Array, partner: jax.Array) -> tuple[jax.Array, None]:
+    def exchange(rows: jax.Array, partner: jax.typing.ArrayLike) -> tuple[jax.Array, None]:
         others, first = rows.at[partner].get(mode="promise_in_bounds"), jnp.arange(n) < partner
         return jnp.where(first[:, None] == (others < rows), others, rows), None
 
