@@ -58,8 +58,8 @@ def sizes(simulation, record):
     return [len(simulation.population.train[client]) for client in record["clients"]]
 
 
-@pytest.mark.parametrize(("lanes", "devices"), [(1, 1), (3, 1), (5, 1), (2, 2), (4, 2)])
-def test_a_round_equals_a_plain_loop(lanes, devices):
+@pytest.mark.parametrize(("lanes", "devices", "stride"), [(1, 1, 32), (3, 1, 3), (5, 1, 1), (2, 2, 32), (4, 2, 5)])
+def test_a_round_equals_a_plain_loop(lanes, devices, stride):
     simulation, trainer = tiny.simulation(
         lanes,
         devices,
@@ -68,6 +68,7 @@ def test_a_round_equals_a_plain_loop(lanes, devices):
         attack={"name": "badnets", "then": {"name": "sign_flip", "scale": 2}},
         server={"lr": 0.5},
     )
+    trainer.stride = stride
     for _ in range(2):  # momentum must not survive into the second round
         before, jobs, change, record = one_round(simulation, trainer)
         assert len({len(job.orders) for job in jobs}) > 1
