@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 from fljax.engine.population import share_of_rounds_over
 from fljax.engine.task import flat_network
-from fljax.report.wording import counted
 from fljax.study.cells import Cell
 from fljax.study.checks import check_study
 from fljax.study.execution import allocate, describe_devices
@@ -18,6 +17,10 @@ def by_task(cells: Iterable[Cell]) -> list[list[Cell]]:
     for cell in cells:
         groups[cell.source, cell.network, cell.augmentation, cell.settings.clients.batch_size].append(cell)
     return list(groups.values())
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _compilations(tasks: list[list[Cell]]) -> str:
@@ -36,9 +39,9 @@ def _compilations(tasks: list[list[Cell]]) -> str:
         if attack:
             attacks.add((attack, rule if "defence" in attack.needs else shape))
     counts = (
-        counted(len(steps), "training step"),
-        counted(len(rules), "aggregator"),
-        counted(len(attacks), "update attack"),
+        _count(len(steps), "training step"),
+        _count(len(rules), "aggregator"),
+        _count(len(attacks), "update attack"),
     )
     return f"Compilations: {', '.join(counts)}"
 
@@ -79,5 +82,5 @@ def describe_plan(study: Study) -> tuple[list[str], list[dict[str, str]]]:
                 "device memory. Lower clients.batch_size, clients.per_round or execution.lanes."
             )
     rounds = sum(cell.settings.rounds for cell in study.cells)
-    summary = f"{study.name}: {counted(len(study.cells), 'cell')}, {rounds:,} rounds in all, on {describe_devices()}"
+    summary = f"{study.name}: {_count(len(study.cells), 'cell')}, {rounds:,} rounds in all, on {describe_devices()}"
     return [summary, _compilations(tasks), *_exposure(study.cells), *lines], rows
