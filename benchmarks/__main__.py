@@ -97,7 +97,9 @@ class Bench:
 
     def peers(self) -> Iterator[Row]:
         yield from (self._speeds(model, "pfl") for model in ("mlp", "cnn2"))
-        cold, warm = (self.ours("study", settings=work.STUDY) for _ in range(2))
+        with tempfile.TemporaryDirectory() as empty:
+            fresh = Contender(sys.executable, "ours", {"FLJAX_CACHE_DIR": empty})
+            cold, warm = (fresh("study", settings=work.STUDY) for _ in range(2))
         [byzfl] = alternate([self.others.turns("byzfl_study", rounds=work.STUDY["rounds"])])
         for cache, ours in (("cold", cold), ("warm", warm)):
             row = Row(f"20 mlp cells, whole process, {cache} cache", f"{ours['process']:.0f} s", "ByzFL")
