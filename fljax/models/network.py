@@ -85,7 +85,8 @@ class Network:
         """
         images = jnp.asarray(images, self._dtype)
         forward = functools.partial(self._adapter.apply, params, buffers, images, train, mask, key)
-        logits, buffers = forward() if self._tuned else call_retuned(forward)
+        # Tuned layers have no forward-mode derivative, which a user's attack may take of their model's inference.
+        logits, buffers = call_retuned(forward) if train and not self._tuned else forward()
         wanted = (images.shape[0], self._num_classes)
         if getattr(logits, "shape", None) != wanted:
             found = f"shape {logits.shape}" if hasattr(logits, "shape") else f"a {type(logits).__name__}"

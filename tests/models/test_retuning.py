@@ -54,7 +54,7 @@ def test_only_matching_operations_are_replaced_and_nothing_changes(name):
     chex.assert_trees_all_close(*results, rtol=1e-5, atol=1e-6)
 
 
-def test_a_users_model_trains_without_the_slow_gradient_of_a_pool():
+def test_a_users_model_trains_with_tuned_layers_and_keeps_forward_mode_in_inference():
     def stock(rngs):
         flat = functools.partial(jax.lax.collapse, start_dimension=1)
         layers = nnx.Conv(4, 6, (3, 3), rngs=rngs), MATCHED["2×2 pool"](), flat, nnx.Linear(24, 3, rngs=rngs)
@@ -63,3 +63,8 @@ def test_a_users_model_trains_without_the_slow_gradient_of_a_pool():
     network = build_network(as_model(stock), {}, input_shape=(4, 4, 4), num_classes=3)
     step = jax.jit(jax.grad(lambda params: network.apply(params, {}, noise(2, 4, 4, 4), train=True)[0].sum()))
     assert "select_and_scatter" not in step.lower(network.shapes[0]).as_text()
+
+    def infer(params):
+        return network.apply(params, {}, noise(2, 4, 4, 4), train=False)[0]
+
+    chex.assert_shape(jax.eval_shape(lambda params: jax.jvp(infer, (params,), (params,)), network.shapes[0]), (2, 3))
