@@ -32,13 +32,12 @@ class Contender:
     python: str
     module: str
     variables: dict[str, str] = field(default_factory=dict)
-    folder: Path = Path(__file__).parents[1]
 
     def turns(self, workload: str, **settings: Any) -> Iterator[Result | None]:
         """Run a workload up to its next timed piece at each step. The last item is its result."""
         command = [self.python, "-m", f"benchmarks.{self.module}", workload, json.dumps(settings)]
         options: dict[str, Any] = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
-        options |= dict(cwd=self.folder, env={**os.environ, **self.variables, work.TAKING_TURNS: "1"})
+        options |= dict(cwd=Path(__file__).parents[1], env={**os.environ, **self.variables, work.TAKING_TURNS: "1"})
         start, last = time.perf_counter(), ""
         with tempfile.TemporaryFile("w+") as errors:
             try:

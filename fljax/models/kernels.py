@@ -205,11 +205,16 @@ def _full_forward(x: Array, kernel: Array, stride: int) -> tuple[Array, tuple[Ar
     return stock_conv(x, kernel, stride), (x, kernel)
 
 
+def shifted_across(x: Array, size: int) -> Array:
+    """What each of a window's `size` columns meets at every position, side by side as channels."""
+    width, padded = x.shape[2], jnp.pad(x, [(0, 0), (0, 0), (size // 2, size // 2), (0, 0)])
+    return jnp.concatenate([padded[:, :, j : j + width] for j in range(size)], axis=-1)
+
+
 def _unit_stride_kernel_gradient(size: int, x: Array, g: Array) -> Array:
     """One product for all taps: the input shifted along the width, against the gradient shifted along the height."""
-    pad, (_, height, width, inputs) = size // 2, x.shape
-    x, g = jnp.pad(x, [(0, 0), (0, 0), (pad, pad), (0, 0)]), jnp.pad(g, [(0, 0), (pad, pad), (0, 0), (0, 0)])
-    across = jnp.concatenate([x[:, :, j : j + width] for j in range(size)], axis=-1)
+    pad, (_, height, _, inputs) = size // 2, x.shape
+    across, g = shifted_across(x, size), jnp.pad(g, [(0, 0), (pad, pad), (0, 0), (0, 0)])
     down = jnp.concatenate([g[:, i : i + height] for i in reversed(range(size))], axis=-1)
     return over_positions(across, down).reshape(size, inputs, size, -1)
 

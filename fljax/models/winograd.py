@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fljax.models.kernels import add, in_blocks, over_positions
+from fljax.models.kernels import add, in_blocks, over_positions, shifted_across
 
 ROWS = 4
 """Output rows in a strip."""
@@ -73,9 +73,7 @@ def _mixed_input(x: Array) -> list[Array]:
 
 
 def _kernel_gradient(x: Array, g: Array) -> Array:
-    width, padded = x.shape[2], jnp.pad(x, [(0, 0), (0, 0), (1, 1), (0, 0)])
-    shifted = jnp.concatenate([padded[:, :, j : j + width] for j in range(3)], axis=-1)
-    return over_positions(shifted, g).reshape(3, x.shape[-1], -1)
+    return over_positions(shifted_across(x, 3), g).reshape(3, x.shape[-1], -1)
 
 
 @jax.custom_vjp
