@@ -1,5 +1,8 @@
 """Architectures, and the adapter that turns any Flax NNX or Linen module into pure functions."""
 
+from fljax.models import installation as installation  # first, since the others import Flax
+
+# isort: split
 from fljax.models import deep as deep
 from fljax.models import small as small
 from fljax.models.base import MODELS, Model, as_model, model

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +21,9 @@ STORED = ROOT / "tests" / "stored"
 NEED_THE_ORIGINAL = {"provenance", "ledger", "environments", "original_ranks", "attacker_weight", "rounds_over_f"}
 
 
-@pytest.mark.parametrize("version", range(1, store.FORMAT + 1))
-def test_a_study_of_each_format_opens_whole(version, tmp_path, fljax_cli):
-    folder = shutil.copytree(STORED / f"format_{version}", tmp_path / "stored")
+@pytest.mark.parametrize("number", range(1, store.FORMAT + 1))
+def test_a_study_of_each_format_opens_whole(number, tmp_path, fljax_cli):
+    folder = shutil.copytree(STORED / f"format_{number}", tmp_path / "stored")
     assert fljax_cli("verify", folder / "results").returncode == 0
     assert fljax_cli("export", folder / "results").stdout == (folder / "cells.csv").read_text()
     assert fljax_cli("export", folder / "results", "--rounds").stdout == (folder / "rounds.csv").read_text()
@@ -65,6 +66,19 @@ def test_export_import_report_gives_the_same_tables(tmp_path, fljax_cli):
         tables.append({file.name: file.read_text() for file in files if file.stem not in NEED_THE_ORIGINAL})
     assert len(tables[0]) > 20
     assert tables[0] == tables[1]
+
+
+@pytest.mark.parametrize("fault", ["from jax._src.tree_util import _gone", "import jax; jax.experimental.gone"])
+def test_a_flax_that_does_not_load_under_this_jax_is_named_with_the_remedy(fault, tmp_path):
+    (tmp_path / "flax").mkdir()
+    (tmp_path / "flax/__init__.py").write_text(fault)
+    command, environment = [sys.executable, "-m", "fljax", "run", "quickstart"], {"PYTHONPATH": str(tmp_path)}
+    ended = subprocess.run(command, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True)
+    [message] = ended.stderr.splitlines()
+    assert ended.returncode == 2
+    assert f"Flax {version('flax')} does not load under JAX {version('jax')}" in message
+    assert "gone" in message and "Install fljax again" in message
+    assert not (tmp_path / "results").exists()
 
 
 @pytest.mark.slow
