@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -142,14 +142,20 @@ class NormActivation(nnx.Module):
 
 
 class DenseLayer(nnx.Module):
-    """DenseNet's layer, which appends `growth` channels to its input."""
+    """DenseNet's layer, which appends `growth` channels to its input.
+
+    Every later layer of the block starts by normalising those channels, so in training they are standardised once.
+    """
 
     def __init__(self, style: Style, inputs: int, growth: int) -> None:
         self.bottleneck = Chain(NormActivation(style, inputs), ConvNorm(style, inputs, 4 * growth))
         self.conv = Conv(style.weights, 4 * growth, growth, 3, 1, style.init)
 
-    def __call__(self, x: Array, mode: Mode) -> Array:
-        return jnp.concatenate([x, self.conv(self.bottleneck(x, mode))], -1)
+    def __call__(self, x: Any, mode: Mode) -> Any:
+        norm = cast(NormActivation, self.bottleneck.layers[0]).norm
+        x = norm.shared(x, mode)
+        new = norm.shared(self.conv(self.bottleneck(x, mode)), mode)
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), x, new)
 
 
 class Transition(nnx.Module):

@@ -249,12 +249,12 @@ full_conv.defvjp(_full_forward, _full_backward)
 
 
 def tiny_map_conv(x: Array, kernel: Array, stride: int) -> Array:
-    """A convolution on a map of at most 2×2, which every window covers: a matrix product for each output position."""
+    """A convolution on a map of at most 2×2, which every window covers: one matrix product for all positions."""
     batch, height, width, _ = x.shape
     centre, flat = len(kernel) // 2, x.reshape(batch, -1)
     tops, lefts = ([centre - position for position in range(0, side, stride)] for side in (height, width))
-    outputs = [flat @ kernel[i : i + height, j : j + width].reshape(flat.shape[1], -1) for i in tops for j in lefts]
-    return jnp.stack(outputs, 1).reshape(batch, len(tops), len(lefts), -1)
+    columns = [kernel[i : i + height, j : j + width].reshape(flat.shape[1], -1) for i in tops for j in lefts]
+    return matmul(flat, jnp.concatenate(columns, 1)).reshape(batch, len(tops), len(lefts), -1)
 
 
 def _channel_sum(x: Array) -> Array:
@@ -302,3 +302,17 @@ def _batch_norm_backward(eps: float, saved: tuple, cotangents: tuple) -> tuple[A
 
 
 batch_norm.defvjp(_batch_norm_forward, _batch_norm_backward)
+
+
+@jax.custom_vjp
+def affine(x: Array, scale: Array, bias: Array) -> Array:
+    """Each channel scaled and shifted."""
+    return (x * scale + bias).astype(x.dtype)
+
+
+def _affine_backward(saved: tuple[Array, Array], g: Array) -> tuple[Array, Array, Array]:
+    (x, scale), g = saved, g.astype(jnp.float32)
+    return (g * scale).astype(x.dtype), _channel_sum(g * x), _channel_sum(g)
+
+
+affine.defvjp(lambda x, scale, bias: (affine(x, scale, bias), (x, scale)), _affine_backward)

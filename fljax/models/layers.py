@@ -160,12 +160,36 @@ class ConvRelu(nnx.Module):
         return jax.nn.relu(x + self.bias.get_value().astype(x.dtype))
 
 
+class Standardised(NamedTuple):
+    """A batch in training with mean 0 and variance 1 in each channel, and the statistics that it had."""
+
+    values: Array
+    mean: Array
+    var: Array
+
+
+@functools.partial(jax.jit, static_argnames="eps")
+def _standardise(x: Array, mask: Array | None, eps: float) -> Standardised:
+    values, mean, var = kernels.batch_norm(x, jnp.ones(x.shape[-1]), jnp.zeros(x.shape[-1]), mask, eps)
+    return Standardised(values, *lax.stop_gradient((mean, var)))
+
+
 @functools.partial(jax.jit, static_argnames=("eps", "momentum"))
 def _batch_norm_training(
-    x: Array, scale: Array, bias: Array, mean: Array, var: Array, mask: Array | None, eps: float, momentum: float
+    x: Array | Standardised,
+    scale: Array,
+    bias: Array,
+    mean: Array,
+    var: Array,
+    mask: Array | None,
+    eps: float,
+    momentum: float,
 ) -> tuple[Array, Array, Array]:
-    y, batch_mean, batch_var = kernels.batch_norm(x, scale, bias, mask, eps)
-    count = kernels.real_count(x, mask)
+    if isinstance(x, Standardised):
+        y, batch_mean, batch_var = kernels.affine(x.values, scale, bias), x.mean, x.var
+    else:
+        y, batch_mean, batch_var = kernels.batch_norm(x, scale, bias, mask, eps)
+    count = kernels.real_count(y, mask)
     unbiased = batch_var * (count / jnp.maximum(count - 1, 1))
     # No values say nothing of the mean, and one value says nothing of the variance.
     mean = jnp.where(count > 0, (1 - momentum) * mean + momentum * lax.stop_gradient(batch_mean), mean)
@@ -186,7 +210,11 @@ class BatchNorm(nnx.Module):
         self.mean, self.var = nnx.BatchStat(weights.full(width, 0)), nnx.BatchStat(weights.full(width, 1))
         self.eps, self.momentum = eps, momentum
 
-    def __call__(self, x: Array, mode: Mode) -> Array:
+    def shared(self, x: Array | Standardised, mode: Mode) -> Array | Standardised:
+        """`x` after the part of the work that is the same for every such layer that reads it."""
+        return _standardise(x, mode.mask, self.eps) if mode.train and not isinstance(x, Standardised) else x
+
+    def __call__(self, x: Array | Standardised, mode: Mode) -> Array:
         state = [variable.get_value() for variable in (self.scale, self.bias, self.mean, self.var)]
         if not mode.train:
             return _batch_norm_inference(x, *state, self.eps)
@@ -208,6 +236,10 @@ class GroupNorm(nnx.Module):
     def __init__(self, weights: Weights, width: int, eps: float) -> None:
         self.scale, self.bias = nnx.Param(weights.full(width, 1)), nnx.Param(weights.full(width, 0))
         self.eps = eps
+
+    def shared(self, x: Array, mode: Mode) -> Array:
+        """Layers of different widths have different groups, and so share no work."""
+        return x
 
     def __call__(self, x: Array, mode: Mode) -> Array:
         return _group_norm(x, self.scale.get_value(), self.bias.get_value(), self.eps)

@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import chex
 import jax
@@ -9,7 +10,7 @@ from flax import nnx
 
 from fljax.errors import InputError
 from fljax.models import as_model, build_network, kernels, layers, winograd
-from fljax.models.blocks import InvertedBlock, Style
+from fljax.models.blocks import Chain, DenseLayer, InvertedBlock, Style, Transition
 from fljax.models.deep import Classifier
 from fljax.models.initialisers import Weights, he_in
 from tests.models.support import noise
@@ -143,6 +144,35 @@ def test_batch_norm_divides_by_the_biased_variance_and_stores_the_unbiased(offse
 def test_batch_norm_keeps_what_too_few_values_cannot_estimate(real):
     y, mean, var = normalise(np.array([5, 3, 8], np.float32).reshape(3, 1, 1, 1), np.arange(3) < real)
     assert (y.tolist(), mean, var) == ([0, 0, 0], 0.5 * real, 1)
+
+
+@pytest.mark.parametrize("norm", ["batch", "group"])
+@pytest.mark.parametrize("train", [True, False])
+def test_a_dense_block_equals_one_that_normalises_its_whole_input_in_every_layer(norm, train):
+    def build(rngs):
+        style = Style(Weights(rngs), norm, he_in)
+        return Chain(DenseLayer(style, 4, 2), DenseLayer(style, 6, 2), Transition(style, 8))
+
+    graph, params, statistics = nnx.split(nnx.eval_shape(lambda: build(nnx.Rngs(0))), nnx.Param, ...)
+    seeds = itertools.count()
+    params, statistics = jax.tree.map(lambda leaf: 1 + noise(*leaf.shape, seed=next(seeds)) / 4, (params, statistics))
+    x, mode = noise(5, 4, 4, 4) + 2, layers.Mode(train, np.arange(5) < 3)
+
+    def plain(block, x, mode):
+        *dense, transition = block.layers
+        for layer in dense:
+            x = jnp.concatenate([x, layer.conv(layer.bottleneck(x, mode))], -1)
+        return transition(x, mode)
+
+    def outcome(forward):
+        def loss(params, x):
+            block = nnx.merge(graph, params, statistics, copy=True)
+            y = forward(block, x, mode)[:3]
+            return jnp.mean(y * noise(*y.shape)), (y, nnx.state(block, nnx.BatchStat))
+
+        return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(params, x)
+
+    chex.assert_trees_all_close(outcome(Chain.__call__), outcome(plain), rtol=1e-4, atol=1e-4)
 
 
 def test_group_norm_equals_the_stock_one():
