@@ -1,10 +1,8 @@
 """Execution settings, which change how fast a study runs and not what it computes: devices, lanes and memory."""
 
 import contextlib
-import ctypes
 import math
 import os
-import platform
 import subprocess
 import warnings
 from collections.abc import Sequence
@@ -22,6 +20,7 @@ from fljax.engine.settings import Section
 from fljax.engine.task import Task, flat_network
 from fljax.errors import InputError
 from fljax.files import cache_dir
+from fljax.study.allocator import keep_freed_memory
 from fljax.study.cells import Cell
 
 Several = Annotated[int, Field(ge=1)]
@@ -46,14 +45,6 @@ class Execution(Section):
     """Time between checkpoints; 0 writes one after every round."""
 
 
-def _keep_freed_memory() -> None:
-    """XLA allocates a program's scratch space at every call. glibc would unmap it and fault it in again each time."""
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
-
-
 def start_jax() -> None:
     """Turn on the compilation cache and make each core a device, unless the user or an earlier use has decided."""
     if not jax.config.values["jax_compilation_cache_dir"]:
@@ -64,9 +55,9 @@ def start_jax() -> None:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         except OSError as error:
             warnings.warn(f"Compiled programs are not kept: {error}. Set FLJAX_CACHE_DIR.", stacklevel=2)
-    _keep_freed_memory()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    keep_freed_memory(cores)
     if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         with contextlib.suppress(RuntimeError):  # JAX has already made its devices
             jax.config.update("jax_num_cpu_devices", min(cores, MAX_CPU_DEVICES))
 

@@ -16,6 +16,7 @@ import jax
 from fljax.engine.lanes import Trainer
 from fljax.engine.simulation import Simulation
 from fljax.study import learned, provenance
+from fljax.study.allocator import return_freed_memory
 from fljax.study.attempt import Attempt
 from fljax.study.cells import Cell
 from fljax.study.checks import check_study
@@ -146,6 +147,7 @@ class _Runner:
                 self._run_task(cells)
                 if len(tasks) > 2:
                     jax.clear_caches()  # or memory would grow with every task's compiled programs
+                return_freed_memory()
             if self.open:
                 self.progress.note(f"Waiting for {len(self.open)} cells that another run holds.", always=True)
             while self.open and all(self.store.cell(cell.id).running for cell in self.open):
