@@ -13,6 +13,7 @@ import numpy as np
 
 from fljax.attacks.base import DataAttack
 from fljax.engine import step
+from fljax.engine.pools import Looping, Stepwise
 from fljax.engine.task import Task
 from fljax.registry import Configured
 
@@ -69,10 +70,10 @@ class Trainer:
         self.task = task
         self.lanes = lanes
         self.batch_size = batch_size
-        looped = task.home.platform == "cpu" and not task.net.network.convolves
+        looped = task.home.platform == "cpu" and lanes == task.mesh.size and not task.net.network.convolves
         fitting = STRIDE_PIXELS // (batch_size * math.prod(task.dataset.image_shape))
         self.stride = min(max(fitting, 2), STRIDE) if looped else 1
-        self._pools: dict[Any, step.Lane] = {}
+        self._pools: dict[Any, Stepwise | Looping] = {}
 
     def train(self, jobs: Sequence[Job]) -> list[jax.Array]:
         """Each job's local model, on the home device."""
@@ -85,25 +86,20 @@ class Trainer:
         return [models[number] for number in range(len(jobs))]
 
     def _run(self, kind: tuple[Any, ...], jobs: list[Job]) -> list[jax.Array]:
-        task, mesh = self.task, self.task.mesh
-        width = self.lanes if kind[0] == self.batch_size else mesh.size  # only root runs have another batch size
+        task = self.task
+        width = self.lanes if kind[0] == self.batch_size else task.mesh.size  # only root runs have another batch size
         orders, controls, starting, ending = _timetable(jobs, width, self.stride)
-        lanes = self._pools.pop(kind, None)
-        if lanes is None:
-            lanes = step.make_lanes(mesh, task.net, width, jobs[0].model, jobs[0].rates, jobs[0].extras)
+        starts = [step.Start(job.model, job.rates, job.extras) for job in jobs]
+        lanes = self._pools.pop(kind, None) or (Looping if self.stride > 1 else Stepwise)(task, width, starts[0])
         models = {}
         for now, until in itertools.pairwise(sorted({*range(0, max(ending), self.stride), *ending})):
             for lane, number in starting[now]:
-                job = jobs[number]
-                lanes = step.load(mesh, task.net, lanes, np.int32(lane), job.model, job.rates, job.extras)
+                lanes.load(lane, starts[number])
             if now % self.stride == 0:
                 batches = self._batches(orders, controls, slice(now, now + self.stride))
-            span = np.array([now, until], np.int32) - now // self.stride * self.stride if self.stride > 1 else None
-            lanes = step.train(mesh, task.net, task.pixels, lanes, batches, span)
+            lanes.train(batches, now % self.stride, until - now)
             for lane, number in ending.get(until, ()):
-                device, slot = divmod(lane, width // mesh.size)
-                taken = step.unload(mesh, lanes.buffers, lanes.params, np.int32(slot))
-                models[number] = task.at_home(taken.addressable_data(device))
+                models[number] = task.at_home(lanes.unload(lane))
         self._pools[kind] = lanes
         return [models[number] for number in range(len(jobs))]
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh
 
@@ -33,6 +34,14 @@ class Extras(NamedTuple):
     mask: Any = None
 
 
+class Start(NamedTuple):
+    """What a client's training begins from."""
+
+    model: jax.Array
+    rates: Any
+    extras: Extras
+
+
 class Lane(NamedTuple):
     """One client in training."""
 
@@ -53,6 +62,10 @@ class Batch(NamedTuple):
 
     def key(self, use: int) -> jax.Array:
         return jax.random.fold_in(as_key(self.key_bits), use)
+
+
+def _pick(arrays: Any, index: Any) -> Any:
+    return jax.tree.map(lambda array: array[index], arrays)
 
 
 def _on_lanes(fn: Callable[..., Any], mesh: Mesh, shared: Any, *split: Any) -> Any:
@@ -135,24 +148,36 @@ def local_step(net: FlatNetwork, pixels: Pixels, lane: Lane, batch: Batch) -> La
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
-def train(mesh: Mesh, net: FlatNetwork, pixels: Pixels, lanes: Lane, batches: Batch, span: jax.Array | None) -> Lane:
-    """Step every lane on its one batch or, given a `span` of several, on each of those in turn."""
+def train(mesh: Mesh, net: FlatNetwork, pixels: Pixels, lanes: Lane, batches: Batch) -> Lane:
+    """Step every lane on its one batch."""
+    return _on_lanes(functools.partial(local_step, net), mesh, pixels, lanes, _pick(batches, np.s_[:, 0]))
 
-    def run(shared: tuple[Pixels, Any], lane: Lane, batches: Batch) -> Lane:
-        pixels, span = shared
 
-        def step(number: Any, lane: Lane) -> Lane:
-            return local_step(net, pixels, lane, jax.tree.map(lambda column: column[number], batches))
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+def train_span(
+    mesh: Mesh, net: FlatNetwork, pixels: Pixels, velocity: Any, starts: Start, batches: Batch, spans: jax.Array
+) -> tuple[jax.Array, Any]:
+    """Each device's model and velocity after a span of its batches: the first, the end, and whether a client begins.
 
-        if span is None:
-            return step(0, lane)
-        params, velocity, extras = jax.tree.map(net.params.unflatten, (lane.params, lane.velocity, lane.extras))
-        end = jax.lax.fori_loop(span[0], span[1], step, lane._replace(params=params, velocity=velocity, extras=extras))
-        return lane._replace(
-            buffers=end.buffers, params=net.params.ravel(end.params), velocity=net.params.ravel(end.velocity)
+    The devices' arrays lie end to end, in `velocity`, `starts` and the result.
+    """
+
+    def on_device(pixels: Pixels, velocity: Any, start: Start, batches: Batch, spans: jax.Array) -> Any:
+        first, end, fresh = spans[0]
+        lane = fresh_lane(net, *start)
+        params, extras = jax.tree.map(net.params.unflatten, (lane.params, lane.extras))
+        velocity = jax.tree.map(lambda leaf, like: jnp.where(fresh, 0, leaf).reshape(like.shape), velocity, params)
+
+        def step(number: jax.Array, lane: Lane) -> Lane:  # a lane's batches taken outside the loop would be copied
+            return local_step(net, pixels, lane, _pick(batches, (0, number)))
+
+        lane = jax.lax.fori_loop(first, end, step, lane._replace(params=params, velocity=velocity, extras=extras))
+        return jnp.concatenate([lane.buffers, net.params.ravel(lane.params)]), jax.tree.map(
+            jnp.atleast_1d, lane.velocity
         )
 
-    return _on_lanes(run, mesh, (pixels, span), lanes, batches)
+    program = jax.shard_map(on_device, mesh=mesh, in_specs=(WHOLE, *[SPLIT] * 4), out_specs=SPLIT, check_vma=False)
+    return program(pixels, velocity, starts, batches, spans)
 
 
 def fresh_lane(net: FlatNetwork, model: jax.Array, rates: jax.Array, extras: Extras) -> Lane:

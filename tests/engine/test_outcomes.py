@@ -134,6 +134,6 @@ def test_each_studys_step_lowers_for_accelerators(name, precision):
             np.zeros((lanes, 1, 2), np.uint32),
         )
         pixels = Pixels(np.zeros(3, np.float32), np.ones(3, np.float32))
-        exported = jax.export.export(step.train, platforms=["cuda", "tpu"])(mesh, net, pixels, state, batch, None)
+        exported = jax.export.export(step.train, platforms=["cuda", "tpu"])(mesh, net, pixels, state, batch)
         assert exported.platforms == ("cuda", "tpu")
         assert exported.out_avals[1].shape == vector.shape

@@ -1,5 +1,7 @@
 """The vmapped round against a loop over clients, written here without any of the engine's programs."""
 
+import dataclasses
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import pytest
 from flax import nnx
 
 import fljax
+from fljax.engine.lanes import Trainer
 from tests import tiny
 
 
@@ -58,7 +61,9 @@ def sizes(simulation, record):
     return [len(simulation.population.train[client]) for client in record["clients"]]
 
 
-@pytest.mark.parametrize(("lanes", "devices", "stride"), [(1, 1, 32), (3, 1, 3), (5, 1, 1), (2, 2, 32), (4, 2, 5)])
+@pytest.mark.parametrize(
+    ("lanes", "devices", "stride"), [(1, 1, 32), (1, 1, 3), (2, 2, 32), (2, 2, 5), (3, 1, 1), (5, 1, 1), (4, 2, 1)]
+)
 def test_a_round_equals_a_plain_loop(lanes, devices, stride):
     simulation, trainer = tiny.simulation(
         lanes,
@@ -79,6 +84,35 @@ def test_a_round_equals_a_plain_loop(lanes, devices, stride):
             assert sorted(np.concatenate(batches_of(job))) == sorted([*own, *own])
             updates.append((-2 if bad else 1) * plain_client(simulation.task.net, before, batches_of(job), poison=bad))
         np.testing.assert_allclose(change, 0.5 * np.average(updates, 0, sizes(simulation, record)), atol=2e-6)
+
+
+class Tempered(nnx.Module):
+    """It has statistics, and a parameter without axes."""
+
+    def __init__(self, *, num_classes, rngs):
+        self.norm, self.out = nnx.BatchNorm(64, rngs=rngs), nnx.Linear(64, num_classes, rngs=rngs)
+        self.temperature = nnx.Param(jnp.float32(2))
+
+    def __call__(self, x):
+        return self.out(self.norm(x.reshape(len(x), -1))) / self.temperature[...]
+
+
+@pytest.mark.parametrize("algorithm", ["scaffold", "fedprox"])
+def test_looping_lanes_agree_with_stepwise_ones_on_the_jobs_of_several_cells(algorithm):
+    cell = {"model": Tempered, "attack": "neurotoxin", "partition": {"alpha": 0.3}}
+    (first, looping), (second, _) = (
+        tiny.simulation(2, 2, seed=seed, clients={"algorithm": algorithm, "lr": lr, "epochs": 2}, **cell)
+        for seed, lr in ((1, 0.05), (2, 0.01))
+    )
+    stepwise = Trainer(looping.task, 4, looping.batch_size)
+    assert (looping.stride, stepwise.stride) == (32, 1)
+    for simulation in (first, second):
+        simulation.run_round(looping)
+    jobs = first.jobs() + second.jobs()
+    jobs[0] = dataclasses.replace(jobs[0], model=jobs[0].model * jnp.nan)
+    trained = np.array(looping.train(jobs))
+    assert np.isfinite(trained[1:]).all()
+    np.testing.assert_allclose(trained, stepwise.train(jobs), atol=1e-5)
 
 
 def test_the_root_update_is_trained_like_a_clients():
