@@ -15,7 +15,7 @@ from typing import Any
 from benchmarks import work
 
 ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
-"""What fljax asks of glibc for itself. The others get it too."""
+"""Lets the others keep freed memory, as fljax does. Its single heap does not speed PyTorch up."""
 PAUSE_SECONDS = 0.25
 """Before each turn, so that the other contender's threads have stopped spinning."""
 Result = dict[str, Any]
