@@ -170,7 +170,8 @@ class Standardised(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames="eps")
 def _standardise(x: Array, mask: Array | None, eps: float) -> Standardised:
-    values, mean, var = kernels.batch_norm(x, jnp.ones(x.shape[-1]), jnp.zeros(x.shape[-1]), mask, eps)
+    ones = jnp.ones_like(x, jnp.float32, x.shape[-1:])  # under `shard_map`, it must vary by device as its gradient does
+    values, mean, var = kernels.batch_norm(x, ones, jnp.zeros_like(ones), mask, eps)
     return Standardised(values, *lax.stop_gradient((mean, var)))
 
 
