@@ -13,8 +13,8 @@ _NAMES = {
     "fljax.data": ("Dataset", "dataset"),
     "fljax.errors": ("InputError",),
     "fljax.models": ("model",),
-    "fljax.study.results": ("Results", "load"),
-    "fljax.study.runner": ("run",),
+    "fljax.results.results": ("Results", "load"),
+    "fljax.runner.runner": ("run",),
     "fljax.tree": ("Update", "Updates"),
 }
 
@@ -42,9 +42,9 @@ if TYPE_CHECKING:
     from fljax.data import dataset as dataset
     from fljax.errors import InputError as InputError
     from fljax.models import model as model
-    from fljax.study.results import Results as Results
-    from fljax.study.results import load as load
-    from fljax.study.runner import run as run
+    from fljax.results.results import Results as Results
+    from fljax.results.results import load as load
+    from fljax.runner.runner import run as run
     from fljax.tree import Update as Update
     from fljax.tree import Updates as Updates
 

@@ -18,7 +18,7 @@ import fljax
 from fljax.errors import InputError
 
 if TYPE_CHECKING:
-    from fljax.study.results import Results
+    from fljax.results.results import Results
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -106,8 +106,8 @@ def run(
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the cells over this Ray cluster.")] = None,
 ) -> None:
     """Run what is missing, resume what was cut off, and print the table."""
-    from fljax.study import runner
-    from fljax.study.results import Results
+    from fljax.results.results import Results
+    from fljax.runner import runner
     from fljax.study.study import load_study
 
     part = _shard(shard)
@@ -115,7 +115,7 @@ def run(
     store = runner.prepare(loaded, out)
     cells = runner.shard(loaded.cells, *part)
     if ray:
-        from fljax.study.cluster import execute_on_ray
+        from fljax.runner.cluster import execute_on_ray
 
         failed = execute_on_ray(ray, loaded, store, cells)
     else:
@@ -129,7 +129,7 @@ def run(
 @app.command()
 def plan(study: StudyFile, overrides: Overrides = None) -> None:
     """Validate every cell without training, and show the cells, compilations and memory."""
-    from fljax.study.plan import describe_plan
+    from fljax.runner.plan import describe_plan
     from fljax.study.study import load_study
 
     lines, tasks = describe_plan(load_study(study, _overrides(overrides)))
@@ -140,7 +140,7 @@ def plan(study: StudyFile, overrides: Overrides = None) -> None:
 @app.command()
 def status(folder: Folder, every: Every = False) -> None:
     """Count the cells that are done, running, diverged, failed or missing."""
-    from fljax.study.results import STATES, Results
+    from fljax.results.results import STATES, Results
 
     results = Results(folder, all=every)
     states = results.states()
@@ -168,9 +168,9 @@ def export(
     ] = None,
 ) -> None:
     """Write the results as CSV to standard output."""
+    from fljax.interop.tensorboard import write_tensorboard
     from fljax.report.csv_text import to_csv
-    from fljax.study.results import Results
-    from fljax.study.tensorboard import write_tensorboard
+    from fljax.results.results import Results
 
     results = Results(folder, all=every)
     if tensorboard:
@@ -196,8 +196,8 @@ def verify(
     replay: Annotated[bool, typer.Option("--replay", help="Also train each cell again, and compare.")] = False,
 ) -> None:
     """Check the stored files against their hashes."""
-    from fljax.study.store import Store
-    from fljax.study.verify import verify as verify_store
+    from fljax.results.store import Store
+    from fljax.runner.verification import verify as verify_store
 
     verdict = verify_store(Store.existing(folder), replay)
     replayed = f", {verdict.replayed} replayed to the bit" if replay else ""
@@ -222,9 +222,9 @@ def import_(
     ] = None,
 ) -> None:
     """Take in results made elsewhere, as summary_only."""
-    from fljax.study.foreign import read_foreign
-    from fljax.study.importing import import_cells
-    from fljax.study.store import Store
+    from fljax.interop.foreign import read_foreign
+    from fljax.interop.importing import import_cells
+    from fljax.results.store import Store
 
     cells = read_foreign(path, success_rate=success_rate, num_classes=num_classes)
     import_cells(cells, Store(out), path.stem)
@@ -238,7 +238,7 @@ def fit(
     overrides: Overrides = None,
 ) -> None:
     """Train the encoder of the attention rule for a study's task."""
-    from fljax.study.learned import fit_study
+    from fljax.runner.learned import fit_study
 
     validation = fit_study(study, _overrides(overrides), out).fitted_for["validation"]
     print("On the validation runs, where a client counts as detected when its weight is 0:\n")
@@ -252,7 +252,7 @@ def list_(
     plugins: Annotated[list[Path] | None, typer.Argument(metavar="[FILE.py]...", help="Plugins to list too.")] = None,
 ) -> None:
     """Show the datasets, models, aggregators and attacks, with their options."""
-    from fljax.study.catalogue import TITLES, catalogue
+    from fljax.catalogue import TITLES, catalogue
     from fljax.study.plugins import load_plugin
     from fljax.study.study import bundled_studies
 

@@ -18,6 +18,9 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 Count = Annotated[int, Field(ge=1)]
 Index = Annotated[int, Field(ge=0)]
 
+STATIC = "static"
+"""Marks a float option that decides a count or a shape, as in `Annotated[float, STATIC]`. A study never traces it."""
+
 
 def _encode(value: object) -> object:
     if isinstance(value, np.generic):

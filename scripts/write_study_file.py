@@ -7,13 +7,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from fljax.catalogue import TITLES, catalogue
 from fljax.engine.settings import Protocol
 from fljax.study import matrix, yaml_file
-from fljax.study.catalogue import TITLES, catalogue
+from fljax.study.datasets import DatasetKeys
 from fljax.study.entries import DEFAULT_NAMES
 from fljax.study.execution import Execution
 from fljax.study.flat import compact
-from fljax.study.sources import DatasetKeys
 
 PAGE = Path(__file__).parent.parent / "docs" / "study-file.md"
 

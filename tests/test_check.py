@@ -7,9 +7,9 @@ import pytest
 
 from fljax import tree
 from fljax.aggregators import AGGREGATORS, Aggregate, Mixed
-from fljax.aggregators.attention_encoder import Encoder, initial_weights
-from fljax.aggregators.attention_features import PROFILE
 from fljax.aggregators.base import Aggregator, PreAggregator
+from fljax.aggregators.learned.encoder import Encoder, initial_weights
+from fljax.aggregators.learned.features import PROFILE
 from fljax.attacks import ATTACKS
 from fljax.attacks.base import Attack, DataAttack
 from fljax.check import check

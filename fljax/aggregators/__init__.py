@@ -1,11 +1,11 @@
 """Aggregators and pre-aggregators: pure functions over stacked updates."""
 
-from fljax.aggregators.attending import attention
 from fljax.aggregators.averaging import fedavg, rlr
 from fljax.aggregators.base import AGGREGATORS, PRE_AGGREGATORS, Aggregate, Evidence, Mixed, aggregator, pre_aggregator
 from fljax.aggregators.clipping import centered_clipping, geometric_median, norm_clipping
 from fljax.aggregators.clustering import flame, signguard
 from fljax.aggregators.coordinatewise import meamed, median, trimmed_mean
+from fljax.aggregators.learned.attention import attention
 from fljax.aggregators.neighbours import bulyan, krum, monna, multi_krum
 from fljax.aggregators.pareto import fedpareto, fedpareto_verified
 from fljax.aggregators.preaggregation import arc, bucketing, nnm, static_clipping

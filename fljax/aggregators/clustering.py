@@ -11,7 +11,7 @@ from fljax import tree
 from fljax.aggregators.base import Aggregate, aggregator
 from fljax.aggregators.geometry import cosine_distances, divide
 from fljax.aggregators.weighting import clipped_average, decimal, needed, normalise, valid_median, with_noise
-from fljax.options import NonNegative, Positive
+from fljax.options import STATIC, NonNegative, Positive
 
 MEAN_SHIFT_STEPS = 300
 
@@ -24,7 +24,7 @@ def signguard(
     key: jax.Array | None = None,
     lower: NonNegative = 0.1,
     upper: Positive = 3.0,
-    fraction: Annotated[float, Field(gt=0, le=1)] = 0.1,
+    fraction: Annotated[float, Field(gt=0, le=1), STATIC] = 0.1,
 ) -> Aggregate:
     """Clipped mean of the updates whose length and whose shares of signs are both ordinary.
 

@@ -10,6 +10,7 @@ from fljax.aggregators.base import aggregator
 from fljax.aggregators.sorting import column_median, column_trimmed_mean, mean_around_median
 from fljax.aggregators.weighting import decimal
 from fljax.errors import InputError
+from fljax.options import STATIC
 
 
 @aggregator(flat=True, requires="n > 2f")
@@ -38,7 +39,7 @@ def _some_value_is_left(n: int, f: int | None, trim_ratio: float | None) -> bool
 
 @aggregator(flat=True, requires=_some_value_is_left)
 def trimmed_mean(
-    updates: jax.Array, *, f: int | None = None, trim_ratio: Annotated[float, Field(ge=0, lt=0.5)] | None = None
+    updates: jax.Array, *, f: int | None = None, trim_ratio: Annotated[float | None, Field(ge=0, lt=0.5), STATIC] = None
 ) -> jax.Array:
     """Mean of each coordinate without its f smallest and f largest values.
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from fljax.aggregators.base import Aggregate, aggregator
 from fljax.aggregators.geometry import centred_gram, divide, squared_distances
 from fljax.aggregators.weighting import average, decimal, lowest, needed, normalise
-from fljax.options import Count, NonNegative
+from fljax.options import STATIC, Count, NonNegative
 
 
 def _top_component(distances: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -69,7 +70,7 @@ def dnc(
     f: int,
     valid: jax.Array,
     key: jax.Array | None = None,
-    c: NonNegative = 1.0,
+    c: Annotated[NonNegative, STATIC] = 1.0,
     iterations: Count = 1,
     subsample: Count = 10_000,
 ) -> Aggregate:

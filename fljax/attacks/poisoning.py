@@ -10,7 +10,7 @@ from pydantic import Field
 from fljax import tree
 from fljax.attacks.base import data_attack
 from fljax.errors import InputError
-from fljax.options import Count, Index
+from fljax.options import STATIC, Count, Index
 from fljax.tree import Update
 
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -177,7 +177,7 @@ def neurotoxin(
     pixel_mean: jax.Array,
     pixel_std: jax.Array,
     num_classes: int | None = None,
-    keep_ratio: Share = 0.95,
+    keep_ratio: Annotated[Share, STATIC] = 0.95,
     poison_fraction: Share = 0.3,
     target_label: Index = 0,
     trigger_size: Count = 4,

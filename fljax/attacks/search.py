@@ -166,7 +166,7 @@ def _harm_to_training(attacker_loss: Loss, mean: jax.Array, aggregate: jax.Array
 
     A step up the loss is largely repaired by the next round, whereas progress that was never made stays lost.
     """
-    progress = jnp.vdot(aggregate, unit(mean)) / jnp.maximum(jnp.linalg.norm(mean), 1e-15)
+    progress = jnp.vdot(aggregate, unit(mean), precision="highest") / jnp.maximum(jnp.linalg.norm(mean), 1e-15)
     loss = attacker_loss(aggregate)
     harm = jnp.log(jnp.maximum(loss, 1e-15)) + STALL_WEIGHT * (STALLED - jnp.clip(progress, -1, STALLED))
     return jnp.where(jnp.isfinite(loss) & jnp.isfinite(harm), harm, jnp.inf)

@@ -15,10 +15,10 @@ from flax import nnx
 from jax import Array, lax
 
 from fljax.errors import InputError
-from fljax.models import kernels, winograd
 from fljax.models.base import Shape
 from fljax.models.initialisers import Initialiser, Weights, fan_in_uniform
-from fljax.models.kernels import stock_conv
+from fljax.models.tuned import cpu, winograd
+from fljax.models.tuned.cpu import stock_conv
 
 GROUPS = 2
 """Group norm's number of groups. It divides every width, and leaves each group many values even on a 1×1 map."""
@@ -52,14 +52,14 @@ def conv(x: Array, kernel: Array, stride: int, padded: bool = True) -> Array:
     if not padded:
         return stock_conv(x, kernel, stride, padded=False)
     if kernel.shape[2] != x.shape[-1]:
-        return _on_cpu(kernels.depthwise_conv, stock_conv, x, kernel, stride=stride)
+        return _on_cpu(cpu.depthwise_conv, stock_conv, x, kernel, stride=stride)
     if len(kernel) == 1:
-        return kernels.pointwise_conv(x, kernel, stride)
+        return cpu.pointwise_conv(x, kernel, stride)
     if max(x.shape[1:3]) <= 2:
-        return _on_cpu(kernels.tiny_map_conv, stock_conv, x, kernel, stride=stride)
+        return _on_cpu(cpu.tiny_map_conv, stock_conv, x, kernel, stride=stride)
     if x.shape[-1] > THIN and winograd.pays(x, kernel, stride):
         return _on_cpu(winograd.conv, functools.partial(stock_conv, stride=1), x, kernel)
-    return _on_cpu(kernels.full_conv, stock_conv, x, kernel, stride=stride)
+    return _on_cpu(cpu.full_conv, stock_conv, x, kernel, stride=stride)
 
 
 def stock_conv_pool(x: Array, kernel: Array, padded: bool) -> Array:
@@ -71,13 +71,13 @@ def conv_pool(x: Array, kernel: Array, padded: bool) -> Array:
     """A 3×3 convolution, and then a 2×2 max-pool."""
     if x.shape[-1] > THIN:
         return max_pool(conv(x, kernel, 1, padded), 2)
-    return _on_cpu(kernels.thin_conv_pool, stock_conv_pool, x, kernel.astype(x.dtype), padded=padded)
+    return _on_cpu(cpu.thin_conv_pool, stock_conv_pool, x, kernel.astype(x.dtype), padded=padded)
 
 
 @functools.partial(jax.jit, static_argnames="size")
 def max_pool(x: Array, size: int) -> Array:
     """Max-pool with stride 2: 2×2 without padding, or 3×3 padded by 1."""
-    return _on_cpu(kernels.max_pool, stock_max_pool, x, size=size)
+    return _on_cpu(cpu.max_pool, stock_max_pool, x, size=size)
 
 
 @jax.jit
@@ -131,7 +131,7 @@ class Dense(nnx.Module):
         self.bias = weights.bias(self.kernel, zero_bias)
 
     def __call__(self, x: Array) -> Array:
-        return kernels.matmul(x, self.kernel.get_value().astype(x.dtype)) + self.bias.get_value().astype(x.dtype)
+        return cpu.matmul(x, self.kernel.get_value().astype(x.dtype)) + self.bias.get_value().astype(x.dtype)
 
 
 class Conv(nnx.Module):
@@ -171,7 +171,7 @@ class Standardised(NamedTuple):
 @functools.partial(jax.jit, static_argnames="eps")
 def _standardise(x: Array, mask: Array | None, eps: float) -> Standardised:
     ones = jnp.ones_like(x, jnp.float32, x.shape[-1:])  # under `shard_map`, it must vary by device as its gradient does
-    values, mean, var = kernels.batch_norm(x, ones, jnp.zeros_like(ones), mask, eps)
+    values, mean, var = cpu.batch_norm(x, ones, jnp.zeros_like(ones), mask, eps)
     return Standardised(values, *lax.stop_gradient((mean, var)))
 
 
@@ -187,10 +187,10 @@ def _batch_norm_training(
     momentum: float,
 ) -> tuple[Array, Array, Array]:
     if isinstance(x, Standardised):
-        y, batch_mean, batch_var = kernels.affine(x.values, scale, bias), x.mean, x.var
+        y, batch_mean, batch_var = cpu.affine(x.values, scale, bias), x.mean, x.var
     else:
-        y, batch_mean, batch_var = kernels.batch_norm(x, scale, bias, mask, eps)
-    count = kernels.real_count(y, mask)
+        y, batch_mean, batch_var = cpu.batch_norm(x, scale, bias, mask, eps)
+    count = cpu.real_count(y, mask)
     unbiased = batch_var * (count / jnp.maximum(count - 1, 1))
     # No values say nothing of the mean, and one value says nothing of the variance.
     mean = jnp.where(count > 0, (1 - momentum) * mean + momentum * lax.stop_gradient(batch_mean), mean)

@@ -14,7 +14,7 @@ from jax.extend.core import subjaxprs
 from fljax.errors import InputError, suggest
 from fljax.models.adapters import Tree, adapt
 from fljax.models.base import Model, Shape
-from fljax.models.retuning import call_retuned
+from fljax.models.tuned.retuning import call_retuned
 from fljax.registry import Configured
 
 Precision = Literal["float32", "bfloat16"]

@@ -1,1 +1,1 @@
-"""Studies: from a study file to cells, from cells to stored results, and back to tables."""
+"""What to run: from a study file, through its matrix, to validated cells."""

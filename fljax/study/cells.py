@@ -10,9 +10,9 @@ from fljax.data import Augmentation
 from fljax.engine.settings import Protocol, Settings
 from fljax.files import fingerprint
 from fljax.models import Network, build_network
+from fljax.study.datasets import Source, Sources
 from fljax.study.entries import DEFAULT_NAMES, ORACLE, Entry, Resolver, under
 from fljax.study.matrix import STUDY_KEYS, lookup, with_value
-from fljax.study.sources import Source, Sources
 from fljax.study.validation import validate
 
 MAIN = ("dataset", "model", "aggregator", "attack")

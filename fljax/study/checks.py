@@ -13,7 +13,7 @@ from fljax.engine.population import Population
 from fljax.engine.step import Batch, poison_batch
 from fljax.engine.task import Pixels, flat_network
 from fljax.errors import InputError
-from fljax.study import learned
+from fljax.runner import learned
 from fljax.study.cells import Cell
 from fljax.study.entries import under
 from fljax.study.study import Study

@@ -20,7 +20,7 @@ from fljax.engine.settings import Section
 from fljax.engine.task import Task, flat_network
 from fljax.errors import InputError
 from fljax.files import cache_dir
-from fljax.study.allocator import keep_freed_memory
+from fljax.malloc import keep_freed_memory
 from fljax.study.cells import Cell
 
 Several = Annotated[int, Field(ge=1)]

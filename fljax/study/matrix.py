@@ -8,8 +8,8 @@ from typing import Any
 
 from fljax.engine.settings import Protocol
 from fljax.errors import InputError, plain_name, suggest
+from fljax.study.datasets import DatasetKeys
 from fljax.study.entries import DEFAULT_NAMES, Resolver, as_mapping, under
-from fljax.study.sources import DatasetKeys
 from fljax.study.validation import dotted_keys, unknown_key
 
 MAX_CELLS = 100_000

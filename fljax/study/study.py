@@ -12,12 +12,12 @@ import numpy as np
 from fljax.errors import InputError, suggest
 from fljax.study import robustfl, yaml_file
 from fljax.study.cells import Cell, make_cell
+from fljax.study.datasets import Sources
 from fljax.study.entries import Resolver, Typed, text_or_none, under
 from fljax.study.execution import Execution, start_jax
 from fljax.study.labels import label
 from fljax.study.matrix import STUDY_KEYS, Matrix, dotted, with_value
 from fljax.study.plugins import Plugin, load_plugin
-from fljax.study.sources import Sources
 from fljax.study.validation import validate
 
 StudySource = str | os.PathLike[str] | Mapping[str, Any]

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fljax.aggregators import attending, attention
-from fljax.aggregators.attending import Fitting, attend
-from fljax.aggregators.attention_encoder import Encoder, initial_weights
-from fljax.aggregators.attention_features import PROFILE, features_of, pca_features, profiles
-from fljax.aggregators.attention_training import Passes, Rounds, detection, distance_to_benign, loss, train_encoder
+from fljax.aggregators.learned.attention import Fitting, attend
+from fljax.aggregators.learned.encoder import Encoder, initial_weights
+from fljax.aggregators.learned.features import PROFILE, features_of, pca_features, profiles
+from fljax.aggregators.learned.training import Passes, Rounds, detection, distance_to_benign, loss, train_encoder
 from fljax.errors import InputError
 from tests.aggregators.support import nest, rows, unnest
 from tests.reference import cases

@@ -9,10 +9,11 @@ import pytest
 from flax import nnx
 
 from fljax.errors import InputError
-from fljax.models import as_model, build_network, kernels, layers, winograd
+from fljax.models import as_model, build_network, layers
 from fljax.models.blocks import Chain, DenseLayer, InvertedBlock, Style, Transition
 from fljax.models.deep import Classifier
 from fljax.models.initialisers import Weights, he_in
+from fljax.models.tuned import cpu, winograd
 from tests.models.support import noise
 
 
@@ -122,7 +123,7 @@ def test_batch_norm_equals_the_stock_one_on_the_real_examples(mask):
         return jnp.pad(y, [(0, 5 - real), (0, 0), (0, 0), (0, 0)])
 
     arrays = noise(2, 5, 3, 2, 4) + 1, noise(2, 4, seed=1), noise(2, 4, seed=2)
-    tuned = value_and_gradients(lambda *arrays: kernels.batch_norm(*arrays, mask, 1e-3)[0], *arrays)
+    tuned = value_and_gradients(lambda *arrays: cpu.batch_norm(*arrays, mask, 1e-3)[0], *arrays)
     chex.assert_trees_all_close(tuned, value_and_gradients(stock, *arrays), atol=2e-5)
 
 

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 from fljax.models import as_model, build_network
-from fljax.models.retuning import call_retuned
+from fljax.models.tuned.retuning import call_retuned
 from tests.models.support import noise
 
 

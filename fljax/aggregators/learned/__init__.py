@@ -1,0 +1,1 @@
+"""The attention rule, which is fitted before it is used."""

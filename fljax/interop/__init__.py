@@ -1,0 +1,1 @@
+"""Results from and for other tools: RobustFL-Bench's run folders, exported CSV files and TensorBoard."""

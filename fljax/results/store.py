@@ -1,0 +1,151 @@
+"""The result folder, and what state each cell in it is in. The format is described in docs/results.md."""
+
+import hashlib
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from fljax.errors import Damaged, InputError
+from fljax.files import fingerprint, sha256, write_atomically
+from fljax.results import lease
+
+FORMAT = 1
+
+STUDY = "study.json"
+CONFIG, PROVENANCE, SUMMARY = "config.json", "provenance.json", "summary.json"
+ROUNDS, WEIGHTS, CLIENTS, LOG = "rounds.csv", "weights.csv", "clients.csv", "log.txt"
+MODEL, CHECKPOINT, LEASE, ATTEMPTS = "model.safetensors", "checkpoint.safetensors", "running.json", "attempts"
+
+
+def write_record(path: Path, content: dict[str, Any]) -> None:
+    """Write JSON with the format version and a checksum of its own content."""
+    record = json.loads(json.dumps({"format": FORMAT, **content}))
+    write_atomically(path, json.dumps({**record, "checksum": fingerprint(record, 64)}, indent=1) + "\n")
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """What `write_record` wrote, or None if there is no such file."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError:
+        raise Damaged(f"{path.name} is truncated or is not JSON") from None
+    if not isinstance(record, dict) or record.pop("checksum", None) != fingerprint(record, 64):
+        raise Damaged(f"{path.name} was edited")
+    if record["format"] > FORMAT:
+        raise InputError(f"{path} has format {record['format']}, and this fljax reads up to {FORMAT}. Upgrade fljax.")
+    return record
+
+
+class CellFolder:
+    """One cell's files. It is finished once it has a summary, which is written last and holds the others' hashes."""
+
+    def __init__(self, root: Path, cell: str) -> None:
+        self.id = cell
+        self.path = root / "cells" / cell
+        self._mark = root / "finished" / cell
+
+    def summary(self) -> dict[str, Any] | None:
+        finished = self._mark.exists()  # looked at first, since a run may finish the cell meanwhile
+        summary = read_record(self.path / SUMMARY)
+        if summary is None and finished:
+            raise Damaged(f"{SUMMARY} is missing")
+        if summary and summary["cell"] != self.id:
+            raise Damaged(f"{SUMMARY} belongs to cell {summary['cell']}")
+        return summary
+
+    def read(self, name: str, summary: dict[str, Any] | None) -> bytes | None:
+        """A file's content, checked against the summary if that lists it."""
+        expected = summary and summary["files"].get(name)
+        try:
+            content = (self.path / name).read_bytes()
+        except FileNotFoundError:
+            if expected:
+                raise Damaged(f"{name} is missing") from None
+            return None
+        if expected and hashlib.sha256(content).hexdigest() != expected["sha256"]:
+            raise Damaged(f"{name} {'is truncated' if len(content) < expected['bytes'] else 'was edited'}")
+        return content
+
+    def damage(self) -> list[str]:
+        """What is wrong with a finished cell's files."""
+        try:
+            summary = self.summary()
+        except Damaged as error:
+            return [str(error)]
+        problems = []
+        for name in summary["files"] if summary else ():
+            try:
+                self.read(name, summary)
+            except Damaged as error:
+                problems.append(str(error))
+        return problems
+
+    @property
+    def running(self) -> bool:
+        return lease.is_held(self.path / LEASE)
+
+    def settled(self) -> bool:
+        """Whether it is done or diverged, with every file intact, so that no run need touch it."""
+        return not self.damage() and (self.summary() or {}).get("status") in ("done", "diverged")
+
+    def seal(self, summary: dict[str, Any]) -> None:
+        """Finish the cell. A mark outside its folder lets `verify` tell a lost cell from one that never ran."""
+        names = [
+            name for name in (CONFIG, PROVENANCE, ROUNDS, WEIGHTS, CLIENTS, LOG, MODEL) if (self.path / name).exists()
+        ]
+        files = {
+            name: {"bytes": (self.path / name).stat().st_size, "sha256": sha256(self.path / name)} for name in names
+        }
+        write_record(self.path / SUMMARY, {"cell": self.id, **summary, "files": files})
+        self.tidy()
+
+    def tidy(self) -> None:
+        """The steps after the summary, which a kill may have cut off."""
+        if not self._mark.exists():
+            self._mark.parent.mkdir(exist_ok=True)
+            self._mark.touch()
+        (self.path / CHECKPOINT).unlink(missing_ok=True)
+
+    def unseal(self) -> None:
+        self._mark.unlink(missing_ok=True)
+
+
+class Store:
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.root = Path(root).expanduser()
+
+    @classmethod
+    def existing(cls, root: str | os.PathLike[str]) -> "Store":
+        store = cls(root)
+        if not os.path.exists(store.root / STUDY) and not os.path.isdir(store.root / "cells"):
+            problem = "holds no fljax results" if os.path.exists(store.root) else "does not exist"
+            raise InputError(f"{store.root} {problem}. Give the folder that `fljax run` wrote, such as results/NAME.")
+        return store
+
+    def make(self) -> None:
+        """Create the folder, and make sure that it can be written to."""
+        try:
+            (self.root / "cells").mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self.root / "cells", prefix=".", buffering=0) as probe:
+                probe.write(b"0")
+        except OSError as error:
+            raise InputError(f"cannot write results to {self.root}: {error.strerror}. Choose another --out.") from None
+
+    def cell(self, cell: str) -> CellFolder:
+        return CellFolder(self.root, cell)
+
+    def cell_ids(self) -> list[str]:
+        """Every cell that has been started here."""
+        folders = {path.name for path in (self.root / "cells").glob("[!.]*") if path.is_dir()}
+        return sorted(folders | {path.name for path in (self.root / "finished").glob("[0-9a-f]" * 16)})
+
+    def study(self) -> dict[str, Any] | None:
+        """The study last run: `name`, `axes` and `cells`, each with a `key`, `cell`, `labels`, `axes` and `facts`."""
+        return read_record(self.root / STUDY)
+
+    def write_study(self, name: str, axes: list[str], cells: list[dict[str, Any]]) -> None:
+        write_record(self.root / STUDY, {"name": name, "axes": axes, "cells": cells})

@@ -1,0 +1,1 @@
+"""How a study runs: groups of cells on the devices, attempts, progress, Ray and replays."""

@@ -1,0 +1,180 @@
+"""One run's work on one cell: claiming it, resuming it, and writing its checkpoints and its result."""
+
+import contextlib
+import os
+import shutil
+import time
+import traceback
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from fljax.arrays import read_arrays, write_arrays
+from fljax.engine import state as states
+from fljax.engine.simulation import Record, Simulation
+from fljax.errors import Damaged
+from fljax.files import PARTIAL, write_atomically
+from fljax.report.inputs import METRICS
+from fljax.results import history, provenance, store
+from fljax.results.lease import Lease
+from fljax.results.store import CellFolder
+from fljax.study.cells import Cell
+
+
+class Attempt:
+    """A claimed cell. Make one with `claim`, and always `release` it."""
+
+    def __init__(self, cell: Cell, folder: CellFolder, lease: Lease) -> None:
+        self.cell, self.folder = cell, folder
+        self._lease = lease
+        self._attempts: list[dict[str, Any]] = []
+        self._began = time.monotonic()
+        self.stored: tuple[dict[str, np.ndarray], list[Record]] | None = None
+
+    @classmethod
+    def claim(cls, cell: Cell, folder: CellFolder) -> "Attempt | None":
+        """None if another run holds the cell."""
+        folder.path.mkdir(parents=True, exist_ok=True)
+        lease = Lease(folder.path / store.LEASE)
+        return cls(cell, folder, lease) if lease.acquire() else None
+
+    def release(self) -> None:
+        self._lease.release()
+
+    @property
+    def sealed(self) -> bool:
+        """Whether its summary is written, after which no file of the cell may change."""
+        return (self.folder.path / store.SUMMARY).exists()
+
+    def log(self, text: str) -> None:
+        path = self.folder.path / store.LOG
+        earlier = path.read_bytes() if path.exists() else b""
+        self._lease.confirm()
+        write_atomically(path, earlier + f"{provenance.now()} {text}\n".encode(errors="backslashreplace"))
+
+    def begin(self, config: dict[str, Any], environment: dict[str, Any]) -> None:
+        """Set aside a failed or damaged attempt, read the checkpoint of an interrupted one, and record this one."""
+        path = self.folder.path
+        for leftover in path.glob(f".*{PARTIAL}"):
+            leftover.unlink(missing_ok=True)
+        with contextlib.suppress(Damaged):
+            self._attempts = (store.read_record(path / store.PROVENANCE) or {}).get("attempts", [])
+        if self._attempts and self._attempts[-1]["outcome"] == "running":
+            self._attempts[-1]["outcome"] = "interrupted"
+        if fault := self._fault():
+            self._set_aside(fault)
+        done = int(self.stored[0]["round"]) if self.stored else 0
+        self._attempts.append({"started": provenance.now(), "from_round": done, "outcome": "running", **environment})
+        store.write_record(path / store.CONFIG, config)
+        self._write_provenance()
+        self.log(f"{'resumed after round ' + str(done) if done else 'started'}: {self.cell}")
+
+    def _fault(self) -> str | None:
+        """Why the earlier attempt cannot be continued. If it can, this reads its checkpoint."""
+        if problems := self.folder.damage():
+            return "damaged: " + "; ".join(problems)
+        if summary := self.folder.summary():
+            return f"failed: {summary['error']}"
+        if (self.folder.path / store.CHECKPOINT).exists():
+            try:
+                self.stored = read_arrays(self.folder.path / store.CHECKPOINT)
+            except Damaged as error:
+                return f"damaged: {error}"
+        return None
+
+    def _set_aside(self, fault: str) -> None:
+        earlier = self.folder.path / store.ATTEMPTS
+        earlier.mkdir(exist_ok=True)
+        kept = earlier / str(1 + max((int(path.name) for path in earlier.iterdir() if path.name.isdigit()), default=0))
+        kept.mkdir()
+        write_atomically(kept / "reason.txt", fault + "\n")
+        self.folder.unseal()
+        # The summary goes last, so that a kill in between leaves a cell that is still seen as damaged.
+        for file in sorted(self.folder.path.iterdir(), key=lambda file: file.name == store.SUMMARY):
+            if file.name not in (store.LEASE, store.ATTEMPTS):
+                shutil.move(file, kept / file.name)
+        if self._attempts:
+            self._attempts[-1] |= {"kept_in": f"{store.ATTEMPTS}/{kept.name}", "set_aside_as": fault}
+        warnings.warn(
+            f"Cell {self.folder.id} starts again; its last attempt ({fault}) is kept in {kept}.", stacklevel=2
+        )
+
+    @property
+    def _class(self) -> str:
+        return "rerun" if (self.folder.path / store.ATTEMPTS).exists() else "original"
+
+    def _write_provenance(self) -> None:
+        self._lease.confirm()
+        record = {"class": self._class, "data": self.cell.source.dataset.digest, "attempts": self._attempts}
+        store.write_record(self.folder.path / store.PROVENANCE, record)
+
+    def end(self, outcome: str) -> None:
+        seconds = round(time.monotonic() - self._began, 2)
+        self._attempts[-1] |= {"outcome": outcome, "ended": provenance.now(), "seconds": seconds}
+        self._write_provenance()
+
+    def restore(self, simulation: Simulation) -> None:
+        """Put the simulation where the checkpoint left it, and store who its clients are."""
+        if self.stored:
+            arrays, simulation.history = self.stored
+            simulation.state = states.from_arrays(arrays, simulation.state, simulation.task.at_home)
+            self.stored = None
+        population, dataset = simulation.population, simulation.task.dataset
+        malicious = np.isin(np.arange(len(population.train)), [] if self.cell.settings.clean else population.malicious)
+        table = np.column_stack([np.arange(len(malicious)), malicious, population.class_mix(dataset)])
+        header = ["client", "malicious", *(f"class_{label}" for label in range(dataset.num_classes))]
+        write_atomically(self.folder.path / store.CLIENTS, history.number_table(header, table.tolist()))
+
+    def _write_history(self, records: Sequence[Record]) -> None:
+        self._lease.confirm()
+        write_atomically(self.folder.path / store.ROUNDS, history.rounds_csv(records))
+        write_atomically(self.folder.path / store.WEIGHTS, history.weights_csv(records))
+
+    def checkpoint(self, state: states.State, records: Sequence[Record]) -> None:
+        arrays = states.to_arrays(state)
+        self._write_history(records)
+        write_arrays(self.folder.path / store.CHECKPOINT, arrays, records)
+
+    def _seal(self, status: str, records: Sequence[Record], error: str | None) -> dict[str, Any]:
+        last = records[-1] if status == "done" else {}
+        summary = {
+            "status": status,
+            "provenance": self._class,
+            "rounds": len(records),
+            "metrics": {name: last.get(name) for name in METRICS},
+            "error": error,
+            "environment": provenance.in_one_line(self._attempts[-1]),
+        }
+        self._write_history(records)
+        self.end(status)
+        self.folder.seal(summary)
+        return summary
+
+    def finish(self, simulation: Simulation) -> dict[str, Any]:
+        """Store a cell that is done or has diverged, and return its summary."""
+        if simulation.divergence:
+            self.log(f"diverged: {simulation.divergence}")
+            return self._seal("diverged", simulation.history, simulation.divergence)
+        self.log(f"done after {len(simulation.history)} rounds")
+        dataset = simulation.task.dataset
+        notes = {
+            "image_shape": dataset.image_shape,
+            "class_names": list(dataset.class_names),
+            "mean": dataset.mean.tolist(),
+            "std": dataset.std.tolist(),
+        }
+        write_arrays(self.folder.path / store.MODEL, model_arrays(simulation), notes)
+        return self._seal("done", simulation.history, None)
+
+    def fail(self, error: Exception, records: Sequence[Record]) -> dict[str, Any]:
+        self.log("failed:\n" + "".join(traceback.format_exception(error)))
+        return self._seal("failed", records, f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}")
+
+
+def model_arrays(simulation: Simulation) -> dict[str, np.ndarray]:
+    """The global model's tensors, under names such as `params/hidden/kernel`."""
+    model = simulation.task.net.whole.unflatten_on_host(np.asarray(simulation.state.model))
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in jax.tree.leaves_with_path(model)}

@@ -1,0 +1,112 @@
+"""Running a study's cells on a Ray cluster whose machines all see the result folder."""
+
+import logging
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fljax.data import Dataset
+from fljax.errors import InputError
+from fljax.results.store import STUDY, Store
+from fljax.runner import runner
+from fljax.runner.listing import config_of
+from fljax.runner.plan import by_task
+from fljax.runner.progress import Progress, say
+from fljax.study.cells import Cell, make_cell
+from fljax.study.datasets import Sources
+from fljax.study.entries import Resolver
+from fljax.study.execution import MAX_SHARED_CELLS, Execution, start_jax
+from fljax.study.plugins import load_plugin
+from fljax.study.study import Study
+
+RETRIES = 5
+"""How often a group is handed to another worker after losing one."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that a worker needs for one group of cells, but for the data."""
+
+    root: Path
+    plugins: list[bytes]
+    execution: Execution
+    configs: list[dict[str, Any]]
+
+
+def _work(order: Order, dataset: Dataset) -> None:
+    """On a worker: rebuild the cells from their settings, and run or resume them."""
+    if not (order.root / STUDY).exists():
+        raise InputError(f"a worker cannot see {order.root}. Put --out on a file system that every machine shares.")
+    start_jax()
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, f"plugin_{number}.py") for number in range(len(order.plugins))]
+        for path, source in zip(paths, order.plugins, strict=True):
+            path.write_bytes(source)
+        resolver = Resolver(order.root, [load_plugin(path) for path in paths])
+    sources, configs = Sources(resolver), {}
+    for config in order.configs:
+        settings = {key: value for key, value in config["settings"].items() if key != "plugins"}
+        settings["dataset"] = {"name": dataset, "augment": config["hashed"]["dataset"]["augment"] or False}
+        cell = make_cell(settings, resolver, sources)
+        if cell.id != config["cell"]:
+            raise InputError("a worker has another version of fljax or of an encoder file. Install the same on all.")
+        cell.labels, cell.axes = config["labels"], config["axes"]
+        configs[cell] = config
+    runner.run_cells(order.execution, Store(order.root), configs)
+
+
+def _resources(ray: Any) -> tuple[dict[str, Any], int]:
+    """What one group asks for, and how many cells it holds by default."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if any("GPU" in node for node in nodes):
+        return {"num_gpus": 1}, MAX_SHARED_CELLS
+    if chips := [node["TPU"] for node in nodes if "TPU" in node]:
+        return {"resources": {"TPU": min(chips)}}, MAX_SHARED_CELLS
+    return {"num_cpus": 1, "runtime_env": {"env_vars": {"JAX_NUM_CPU_DEVICES": "1", "PJRT_NPROC": "1"}}}, 1
+
+
+def execute_on_ray(address: str, study: Study, store: Store, cells: Sequence[Cell]) -> list[Cell]:
+    """Bring these cells to an end on the cluster, a group to an accelerator, and return those that failed."""
+    try:
+        import ray
+    except ImportError:
+        raise InputError("--ray needs fljax's `ray` extra, here and on every worker.") from None
+    todo = runner.unsettled(store, cells)
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError) as error:
+        raise InputError(f"--ray: no cluster answers at {address}: {str(error).splitlines()[0]}") from None
+    try:
+        resources, size = _resources(ray)
+        work, size = ray.remote(max_retries=RETRIES, **resources)(_work), study.execution.cells or size
+        plugins, pending = [plugin.source for plugin in study.plugins], {}
+        data = {source: ray.put(source.dataset) for source in {cell.source for cell in todo}}
+        for own in by_task(todo):
+            for group in (own[start : start + size] for start in range(0, len(own), size)):
+                configs = [config_of(study, cell) for cell in group]
+                order = Order(store.root.resolve(), plugins, study.execution, configs)
+                pending[work.remote(order, data[group[0].source])] = group
+        say(f"{study.name}: {len(todo)} of {len(cells)} cells to run on the Ray cluster at {address}, in {store.root}")
+        _gather(ray, pending, store)
+    finally:
+        ray.shutdown()
+    return runner.unsettled(store, todo)
+
+
+def _gather(ray: Any, pending: dict[Any, list[Cell]], store: Store) -> None:
+    with Progress(sum(map(len, pending.values()))) as progress:
+        while pending:
+            [ready], _ = ray.wait(list(pending))
+            group = pending.pop(ready)
+            try:
+                ray.get(ready)
+            except ray.exceptions.RayError as error:
+                if isinstance(cause := getattr(error, "cause", None), InputError | OSError):
+                    raise cause from None
+                progress.note(f"{len(group)} cells were lost with their workers: {error}", always=True)
+            for cell in group:
+                progress.advance(1, "cells")
+                if summary := store.cell(cell.id).summary():
+                    progress.note(runner.outcome(cell, summary, store), always=summary["status"] == "failed")
