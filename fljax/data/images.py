@@ -28,7 +28,7 @@ SUFFIXES = frozenset(".png .jpg .jpeg .jpe .jfif .bmp .gif .tif .tiff .webp .ppm
 _GREY = ("1", "L", "LA", "La", "I", "F")
 
 
-Source = Path | bytes
+ImageFile = Path | bytes
 """An image file, or its content."""
 
 
@@ -40,7 +40,7 @@ class Decoded(NamedTuple):
 
 
 @contextlib.contextmanager
-def _opened(source: Source, name: str) -> Iterator[Image.Image]:
+def _opened(source: ImageFile, name: str) -> Iterator[Image.Image]:
     too_large = InputError(f"the image {name} has more than {MAX_PIXELS:,} pixels, which is the limit. Shrink it.")
     try:
         with warnings.catch_warnings():
@@ -72,7 +72,7 @@ def _is_grey(image: Image.Image) -> bool:
     return image.mode.partition(";")[0] in _GREY
 
 
-def _shape(source: Source, name: str) -> tuple[int, int, int]:
+def _shape(source: ImageFile, name: str) -> tuple[int, int, int]:
     """The shape that `read_image` gives, as far as possible from the file's header alone."""
     with _opened(source, name) as image:
         size = (image.height, image.width)
@@ -82,7 +82,7 @@ def _shape(source: Source, name: str) -> tuple[int, int, int]:
         return *size, 1 if _is_grey(image) else 3
 
 
-def read_image(source: Source, name: str) -> Decoded:
+def read_image(source: ImageFile, name: str) -> Decoded:
     changes = []
     with _opened(source, name) as image:
         if getattr(image, "is_animated", False) and image.format != "MPO":
@@ -106,7 +106,7 @@ def read_image(source: Source, name: str) -> Decoded:
         return Decoded(on_white(rgba)[..., :channels], changes)
 
 
-def read_images(parts: Mapping[str, Sequence[tuple[Source, str]]], image_size: int | None) -> dict[str, np.ndarray]:
+def read_images(parts: Mapping[str, Sequence[tuple[ImageFile, str]]], image_size: int | None) -> dict[str, np.ndarray]:
     """Each part's images, given with their names, as an array `x_PART`. All get one size and one number of channels."""
     files = [file for part in parts.values() for file in part]
     shapes = [_shape(*file) for file in files]

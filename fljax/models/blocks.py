@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from fljax.models.initialisers import Initialiser, Weights
+from fljax.models.initialisers import Initialiser, WeightSampler
 from fljax.models.layers import BatchNorm, Conv, Dense, GroupNorm, Mode, average_pool, max_pool
 
 Norm = Literal["batch", "group"]
@@ -24,7 +24,7 @@ def identity(x: Array) -> Array:
 class Style:
     """What the layers of one network have in common."""
 
-    weights: Weights
+    weights: WeightSampler
     norm: Norm
     init: Initialiser
     activation: Activation = jax.nn.relu

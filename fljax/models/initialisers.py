@@ -33,8 +33,8 @@ def he_out(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     return normal(math.sqrt(2 / (math.prod(shape[:-2]) * shape[-1])))(random, shape)
 
 
-class Weights:
-    """The source of one network's initial weights. Each tensor has a stream of its own."""
+class WeightSampler:
+    """Draws one network's initial weights. Each tensor has a stream of its own."""
 
     def __init__(self, rngs: nnx.Rngs) -> None:
         self._entropy = jax.random.key_data(rngs.params())

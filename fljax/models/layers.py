@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from fljax.errors import InputError
 from fljax.models.base import Shape
-from fljax.models.initialisers import Initialiser, Weights, fan_in_uniform
+from fljax.models.initialisers import Initialiser, WeightSampler, fan_in_uniform
 from fljax.models.tuned import cpu, winograd
 from fljax.models.tuned.cpu import stock_conv
 
@@ -125,7 +125,12 @@ def keep_factors(key: Array | None, rate: float | np.ndarray, shape: tuple[int, 
 
 class Dense(nnx.Module):
     def __init__(
-        self, weights: Weights, inputs: int, outputs: int, init: Initialiser = fan_in_uniform, zero_bias: bool = False
+        self,
+        weights: WeightSampler,
+        inputs: int,
+        outputs: int,
+        init: Initialiser = fan_in_uniform,
+        zero_bias: bool = False,
     ) -> None:
         self.kernel = weights.draw(init, inputs, outputs)
         self.bias = weights.bias(self.kernel, zero_bias)
@@ -137,7 +142,9 @@ class Dense(nnx.Module):
 class Conv(nnx.Module):
     """A convolution without bias. It is depthwise when `inputs` is 1 and the image has more channels."""
 
-    def __init__(self, weights: Weights, inputs: int, outputs: int, size: int, stride: int, init: Initialiser) -> None:
+    def __init__(
+        self, weights: WeightSampler, inputs: int, outputs: int, size: int, stride: int, init: Initialiser
+    ) -> None:
         self.kernel = weights.draw(init, size, size, inputs, outputs)
         self.stride = stride
 
@@ -148,7 +155,7 @@ class Conv(nnx.Module):
 class ConvRelu(nnx.Module):
     """A 3×3 convolution with bias, ReLU and, if `pool`, a 2×2 max-pool."""
 
-    def __init__(self, weights: Weights, inputs: int, outputs: int, *, pool: bool, padded: bool = True) -> None:
+    def __init__(self, weights: WeightSampler, inputs: int, outputs: int, *, pool: bool, padded: bool = True) -> None:
         self.kernel = weights.draw(fan_in_uniform, 3, 3, inputs, outputs)
         self.bias = weights.bias(self.kernel, zero=False)
         self.pool, self.padded = pool, padded
@@ -206,7 +213,7 @@ def _batch_norm_inference(x: Array, scale: Array, bias: Array, mean: Array, var:
 class BatchNorm(nnx.Module):
     """PyTorch's batch norm, over the real examples only. `momentum` is the weight of the new batch."""
 
-    def __init__(self, weights: Weights, width: int, eps: float, momentum: float) -> None:
+    def __init__(self, weights: WeightSampler, width: int, eps: float, momentum: float) -> None:
         self.scale, self.bias = nnx.Param(weights.full(width, 1)), nnx.Param(weights.full(width, 0))
         self.mean, self.var = nnx.BatchStat(weights.full(width, 0)), nnx.BatchStat(weights.full(width, 1))
         self.eps, self.momentum = eps, momentum
@@ -234,7 +241,7 @@ def _group_norm(x: Array, scale: Array, bias: Array, eps: float) -> Array:
 
 
 class GroupNorm(nnx.Module):
-    def __init__(self, weights: Weights, width: int, eps: float) -> None:
+    def __init__(self, weights: WeightSampler, width: int, eps: float) -> None:
         self.scale, self.bias = nnx.Param(weights.full(width, 1)), nnx.Param(weights.full(width, 0))
         self.eps = eps
 

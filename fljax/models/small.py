@@ -9,14 +9,14 @@ from flax import nnx
 from jax import Array
 
 from fljax.models.base import Shape, model
-from fljax.models.initialisers import Weights
+from fljax.models.initialisers import WeightSampler
 from fljax.models.layers import ConvRelu, Dense, adaptive_average, pad_to, require_side
 
 
 class Perceptron(nnx.Module):
     """Dense layers with ReLU between them, on the flattened input."""
 
-    def __init__(self, weights: Weights, *widths: int) -> None:
+    def __init__(self, weights: WeightSampler, *widths: int) -> None:
         self.dense = nnx.List([Dense(weights, *pair) for pair in itertools.pairwise(widths)])
 
     def __call__(self, x: Array) -> Array:
@@ -30,7 +30,7 @@ class Perceptron(nnx.Module):
 class LeNet(nnx.Module):
     SIDE = 32
 
-    def __init__(self, weights: Weights, input_shape: Shape, num_classes: int) -> None:
+    def __init__(self, weights: WeightSampler, input_shape: Shape, num_classes: int) -> None:
         *sides, channels = input_shape
         pairs = itertools.pairwise((channels, 6, 16))
         self.convs = nnx.List([ConvRelu(weights, *pair, pool=True, padded=False) for pair in pairs])
@@ -47,7 +47,7 @@ class LeNet(nnx.Module):
 class PlainCnn(nnx.Module):
     """Convolutions of the given widths, with a max-pool after the last of each width."""
 
-    def __init__(self, weights: Weights, input_shape: Shape, num_classes: int, widths: Sequence[int]) -> None:
+    def __init__(self, weights: WeightSampler, input_shape: Shape, num_classes: int, widths: Sequence[int]) -> None:
         require_side(input_shape, 4)
         layers = zip([input_shape[2], *widths[:-1]], widths, [*widths[1:], None], strict=True)
         self.convs = nnx.List([ConvRelu(weights, before, now, pool=now != after) for before, now, after in layers])
@@ -62,22 +62,22 @@ class PlainCnn(nnx.Module):
 @model
 def mlp(input_shape: Shape, num_classes: int, rngs: nnx.Rngs) -> nnx.Module:
     """Two hidden layers of 256 and 128 units."""
-    return Perceptron(Weights(rngs), math.prod(input_shape), 256, 128, num_classes)
+    return Perceptron(WeightSampler(rngs), math.prod(input_shape), 256, 128, num_classes)
 
 
 @model
 def lenet(input_shape: Shape, num_classes: int, rngs: nnx.Rngs) -> nnx.Module:
     """LeNet with 3×3 convolutions (Wan and Chen, 2021); smaller images are padded to 32×32."""
-    return LeNet(Weights(rngs), input_shape, num_classes)
+    return LeNet(WeightSampler(rngs), input_shape, num_classes)
 
 
 @model(aliases=["simple_cnn"])
 def cnn2(input_shape: Shape, num_classes: int, rngs: nnx.Rngs) -> nnx.Module:
     """Convolutions of 32 and 64 channels and a hidden layer of 128 units."""
-    return PlainCnn(Weights(rngs), input_shape, num_classes, (32, 64))
+    return PlainCnn(WeightSampler(rngs), input_shape, num_classes, (32, 64))
 
 
 @model
 def cnn4(input_shape: Shape, num_classes: int, rngs: nnx.Rngs) -> nnx.Module:
     """cnn2 with each convolution doubled."""
-    return PlainCnn(Weights(rngs), input_shape, num_classes, (32, 32, 64, 64))
+    return PlainCnn(WeightSampler(rngs), input_shape, num_classes, (32, 32, 64, 64))

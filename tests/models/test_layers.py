@@ -12,7 +12,7 @@ from fljax.errors import InputError
 from fljax.models import as_model, build_network, layers
 from fljax.models.blocks import Chain, DenseLayer, InvertedBlock, Style, Transition
 from fljax.models.deep import Classifier
-from fljax.models.initialisers import Weights, he_in
+from fljax.models.initialisers import WeightSampler, he_in
 from fljax.models.tuned import cpu, winograd
 from tests.models.support import noise
 
@@ -129,7 +129,7 @@ def test_batch_norm_equals_the_stock_one_on_the_real_examples(mask):
 
 @jax.jit
 def normalise(x, mask):
-    layer = layers.BatchNorm(Weights(nnx.Rngs(0)), x.shape[-1], eps=1e-5, momentum=0.1)
+    layer = layers.BatchNorm(WeightSampler(nnx.Rngs(0)), x.shape[-1], eps=1e-5, momentum=0.1)
     return layer(x, layers.Mode(True, mask)).ravel(), layer.mean[0], layer.var[0]
 
 
@@ -151,7 +151,7 @@ def test_batch_norm_keeps_what_too_few_values_cannot_estimate(real):
 @pytest.mark.parametrize("train", [True, False])
 def test_a_dense_block_equals_one_that_normalises_its_whole_input_in_every_layer(norm, train):
     def build(rngs):
-        style = Style(Weights(rngs), norm, he_in)
+        style = Style(WeightSampler(rngs), norm, he_in)
         return Chain(DenseLayer(style, 4, 2), DenseLayer(style, 6, 2), Transition(style, 8))
 
     graph, params, statistics = nnx.split(nnx.eval_shape(lambda: build(nnx.Rngs(0))), nnx.Param, ...)
@@ -178,7 +178,7 @@ def test_a_dense_block_equals_one_that_normalises_its_whole_input_in_every_layer
 
 def test_group_norm_equals_the_stock_one():
     def both(x):
-        ours = layers.GroupNorm(Weights(nnx.Rngs(0)), 6, eps=1e-5)(x, layers.Mode(True, None))
+        ours = layers.GroupNorm(WeightSampler(nnx.Rngs(0)), 6, eps=1e-5)(x, layers.Mode(True, None))
         return ours, nnx.GroupNorm(6, num_groups=2, epsilon=1e-5, rngs=nnx.Rngs(0))(x)
 
     np.testing.assert_allclose(*jax.jit(both)(noise(2, 3, 3, 6)), atol=1e-5)
@@ -198,7 +198,7 @@ def test_dropout_drops_at_its_rate_and_keeps_the_mean():
 
 def test_stochastic_depth_drops_whole_branches_by_depth_and_key():
     def two_blocks(rngs):
-        style = Style(Weights(rngs), "group", he_in)
+        style = Style(WeightSampler(rngs), "group", he_in)
         blocks = [InvertedBlock(style, (8, 8, 8), 3, 1) for _ in range(2)]
         return Classifier(blocks, layers.Dense(style.weights, 8, 2), stochastic_depth=0.4)
 
