@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 import fljax.report
-from fljax.report.inputs import CELL_COLUMNS, KEYS, METRICS, ROUND_COLUMNS, StudyData
+from fljax.report.inputs import StudyData
+from fljax.results.columns import CELL_COLUMNS, FACT_COLUMNS, KEYS, METRICS, ROUND_COLUMNS
 
 RULES = ("fedavg", "trimmed_mean", "krum", "fltrust", "attention")
 ATTACKS = ("none", "sign_flip", "gaussian", "badnets")
@@ -52,7 +53,7 @@ def synthetic(
         "Synthetic study",
         table[list(CELL_COLUMNS)],
         history[list(ROUND_COLUMNS)],
-        facts.set_index("cell")[list(fljax.report.inputs.FACT_COLUMNS)],
+        facts.set_index("cell")[list(FACT_COLUMNS)],
         class_mix=lambda cell: mix,
         client_weights=lambda cell: weights,
     )

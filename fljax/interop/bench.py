@@ -14,7 +14,7 @@ from fljax.errors import InputError
 from fljax.files import sha256
 from fljax.interop.cell import ForeignCell
 from fljax.interop.sheet import read_sheet, read_text
-from fljax.report.inputs import DIAGNOSTICS, METRICS
+from fljax.results.columns import DIAGNOSTICS, METRICS
 from fljax.study.flat import ROUNDS_AXIS, flatten
 
 CONFIG, SUMMARY, HISTORY = RUN_FILES = ("config_snapshot.yaml", "summary.json", "metrics_round.csv")

@@ -8,8 +8,7 @@ from fljax.errors import InputError, suggest
 from fljax.files import sha256
 from fljax.interop.cell import ForeignCell
 from fljax.interop.sheet import Row, Sheet, read_sheet
-from fljax.report.inputs import CELL_COLUMNS, FACT_COLUMNS, METRICS
-from fljax.report.statistics import STATUSES
+from fljax.results.columns import CELL_COLUMNS, FACT_COLUMNS, METRICS, STATUSES
 from fljax.study.flat import ROUNDS_AXIS
 
 _LABELS = ("dataset", "model", "aggregator", "attack")

@@ -46,7 +46,8 @@ def _bare(label: str) -> str:
 
 
 def _infer_facts(cells: list[ForeignCell], path: Path, num_classes: int | None) -> None:
-    measured = {cell.labels["attack"] for cell in cells if {cell.metrics["asr"], cell.metrics["ttlr"]} != {None}}
+    asr, ttlr = ({cell.labels["attack"] for cell in cells if cell.metrics[m] is not None} for m in ("asr", "ttlr"))
+    measured = ttlr or {attack for attack in asr if _bare(attack) != "labelflip"}  # only a trigger has a TTLR
     for cell in cells:
         dataset, attack = cell.labels["dataset"], cell.labels["attack"]
         clean = cell.facts.setdefault("clean", _bare(attack) in _CLEAN)

@@ -9,6 +9,14 @@ from fljax.interop.foreign import ForeignCell
 from fljax.results import history, provenance, store
 from fljax.results.store import Store
 
+_FIRST_COLUMNS = {"accuracy", "loss", "ece", "worst_client_accuracy", "asr", "ttlr"}
+_FIRST_COLUMNS |= {"attackers", "attacker_weight", "invalid_rows", "weight_entropy"}
+
+
+def _hashed(numbers: dict[str, float | None]) -> dict[str, float | None]:
+    """A later column counts only where it was measured, so that adding one renames no imported cell."""
+    return {name: value for name, value in numbers.items() if value is not None or name in _FIRST_COLUMNS}
+
 
 def _place(entry: dict[str, Any]) -> str:
     return fingerprint([entry["labels"], {axis: value for axis, value in entry["axes"].items() if value is not None}])
@@ -23,7 +31,7 @@ def import_cells(cells: Sequence[ForeignCell], folder: Store, name: str) -> None
     entries = {_place(entry): entry for entry in study["cells"]}
     new = []
     for cell in cells:
-        numbers = [cell.status, cell.rounds, cell.metrics, cell.history]
+        numbers = [cell.status, cell.rounds, _hashed(cell.metrics), list(map(_hashed, cell.history))]
         identity = fingerprint(["imported", cell.labels, cell.axes, numbers])
         entry: dict[str, Any] = {
             "cell": identity,

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from fljax.errors import InputError
-from fljax.report.inputs import DIAGNOSTICS, KEYS, METRICS
+from fljax.results.columns import DIAGNOSTICS, KEYS, METRICS
 from fljax.results.results import Results
 
 

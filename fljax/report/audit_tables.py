@@ -8,10 +8,11 @@ from fljax.report import audit, wording
 from fljax.report.csv_text import plain
 from fljax.report.faceting import Facet, with_facts
 from fljax.report.formats import Table
-from fljax.report.inputs import KEYS, StudyData
+from fljax.report.inputs import StudyData
 from fljax.report.statistics import macro_means
 from fljax.report.summary import mean_entry
 from fljax.report.tables import as_grid, faceted, rank_and_wins
+from fljax.results.columns import KEYS
 
 LISTED_CELLS = 100
 ERROR_LENGTH = 160

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from fljax.report.csv_text import plain
-from fljax.report.inputs import FACT_COLUMNS, StudyData
+from fljax.report.inputs import StudyData
 from fljax.report.pairing import IDENTITY, flag
+from fljax.results.columns import FACT_COLUMNS
 
 VARIANT = "variant no."
 

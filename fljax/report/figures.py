@@ -110,9 +110,8 @@ def _line_panels(
 
 
 def _measures(cells: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
-    """Accuracy of all cells, and the success rate of the backdoor cells."""
-    backdoor = cells[cells["backdoor"]]
-    return [("accuracy", cells), (statistics.success_metric(backdoor), backdoor)]
+    """Accuracy of all cells, and the success rate of each attack that has one."""
+    return [("accuracy", cells), *statistics.success_cells(cells)]
 
 
 def learning(cells: pd.DataFrame, heading: str, history: dict[str, pd.DataFrame], styles: Styles) -> Figure | None:
@@ -159,8 +158,10 @@ def along_axis(axis: str, facets: list[Facet], heading: str, styles: Styles) -> 
 
 
 def backdoor_scatter(facet: Facet, styles: Styles) -> Figure | None:
-    cells = facet.cells[facet.cells["backdoor"] & (facet.cells["status"] == "done")]
-    by_task = cells.groupby(["attack", "aggregator", "dataset", "model"], sort=False, as_index=False)
+    cells = facet.cells[facet.cells["attack"].isin(statistics.success_metrics(facet.cells))]
+    by_task = cells[cells["status"] == "done"].groupby(
+        ["attack", "aggregator", "dataset", "model"], sort=False, as_index=False
+    )
     means = by_task[["accuracy", "asr", "ttlr"]].mean()
     points = {
         (attack, metric): rows
@@ -178,7 +179,7 @@ def backdoor_scatter(facet: Facet, styles: Styles) -> Figure | None:
         axes.set(xlabel=_AXIS_LABELS["accuracy"], ylabel=_AXIS_LABELS[metric], ylim=(-4, 104))
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         axes.grid()
-    diverged = facet.cells["aggregator"][facet.cells["backdoor"] & (facet.cells["status"] == "diverged")].value_counts()
+    diverged = cells["aggregator"][cells["status"] == "diverged"].value_counts()
     noted = {rule: {**styles[rule], "label": f"{styles[rule]['label']} ({n} diverged)"} for rule, n in diverged.items()}
     add_legend(figure, styles | noted, {*means["aggregator"], *noted}, lines=False)
     return figure

@@ -114,7 +114,7 @@ def draw_all(data: StudyData, facets: list[Facet]) -> dict[str, Series]:
         ),
         "backdoor": (
             [partial(figures.backdoor_scatter, facet, styles) for facet in facets],
-            "The backdoor's success against accuracy: a point per rule and task, averaged over the seeds that did not "
+            "The attack's success against accuracy: a point per rule and task, averaged over the seeds that did not "
             "diverge. A good defence lies at the lower right.",
         ),
         "weights": (

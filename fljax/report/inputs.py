@@ -6,13 +6,6 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-KEYS = ("cell", "dataset", "model", "aggregator", "attack", "seed")
-METRICS = ("accuracy", "loss", "ece", "worst_client_accuracy", "asr", "ttlr")
-DIAGNOSTICS = ("attackers", "attacker_weight", "invalid_rows", "weight_entropy")
-CELL_COLUMNS = (*KEYS, "status", "provenance", "rounds", *METRICS)
-ROUND_COLUMNS = (*KEYS, "round", *METRICS, *DIAGNOSTICS)
-FACT_COLUMNS = ("num_classes", "f", "clean", "backdoor", "reference", "seen_in_fitting", "error", "environment")
-
 
 @dataclass
 class StudyData:

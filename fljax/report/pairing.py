@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from fljax.errors import InputError, suggest
-from fljax.report.inputs import METRICS
 from fljax.report.intervals import Estimate, bootstrap_interval
+from fljax.results.columns import METRICS
 
 IDENTITY = ["dataset", "model", "aggregator", "attack", "seed"]
 HIGHER_IS_BETTER = ("accuracy", "worst_client_accuracy")
@@ -23,7 +23,8 @@ def flag(cells: pd.DataFrame, name: str) -> np.ndarray:
     if name in cells:
         return cells[name].to_numpy(dtype=bool, na_value=False)
     if name == "backdoor":
-        measured = cells.reindex(columns=["asr", "ttlr"]).notna().any(axis=1)
+        rates = cells.reindex(columns=["asr", "ttlr"]).notna()
+        measured = rates["ttlr"] if rates["ttlr"].any() else rates["asr"]  # only a trigger has a TTLR
         return cells["attack"].isin(cells["attack"][measured]).to_numpy() & ~flag(cells, "clean")
     return (cells["attack"] == "none" if name == "clean" else cells["aggregator"] == "oracle").to_numpy()
 

@@ -2,7 +2,7 @@
 
 The cells are those of one facet, in the columns of `fljax export`. They may also have the columns `num_classes`
 (needed when a cell diverged), `clean` (by default, the attack is `none`), `backdoor` (by default, an attack with a
-success rate) and `reference` (by default, the aggregator is `oracle`).
+TTLR, or with an ASR where no cell has a TTLR) and `reference` (by default, the aggregator is `oracle`).
 
 Rules are compared on the tasks and seeds that all of them finished. A diverged cell ranks last and counts as 1/C in
 a mean of accuracy; means of other metrics leave it out. Every task weighs the same. `margin` is half the width of a
@@ -19,8 +19,8 @@ import pandas as pd
 from fljax.errors import InputError, suggest
 from fljax.report.intervals import t_interval
 from fljax.report.pairing import Paired, flag, pair, scores, shared_runs
+from fljax.results.columns import STATUSES
 
-STATUSES = ("done", "diverged", "failed", "incomplete")
 _RULE = ["attack", "aggregator"]
 _RANK_COLUMNS = ["aggregator", "rank", "wins", "tasks", "diverged"]
 
@@ -194,21 +194,35 @@ def beside_accuracy(cells: pd.DataFrame, metrics: tuple[str, ...] = ("ece", "wor
 
 
 def backdoor_defences(cells: pd.DataFrame) -> pd.DataFrame:
-    """Under each backdoor attack: accuracy, ASR and TTLR, the rule's clean baseline, and its mean `rank` by ASR.
+    """Under each attack with a success rate: accuracy, ASR and TTLR, the clean baseline, and the mean `rank` by ASR.
 
     A diverged cell has no success rate and ranks last. Where only TTLR was measured, the rank is `ranked_by` that.
+    The clean cells measure a trigger, so an attack without one, such as a directed label flip, has no baseline.
     """
-    clean, backdoor = cells[flag(cells, "clean")], cells[flag(cells, "backdoor")]
-    table = beside_accuracy(backdoor, ("asr", "ttlr"))
+    clean, metrics = cells[flag(cells, "clean")], success_metrics(cells)
+    table = beside_accuracy(cells[cells["attack"].isin(metrics)], ("asr", "ttlr"))
+    triggered = table["attack"].isin(cells["attack"][flag(cells, "backdoor")])
     for metric in ("asr", "ttlr"):
         baseline = macro_means(clean, metric).drop_duplicates("aggregator").set_index("aggregator")["mean"]
-        table[f"clean_{metric}"] = table["aggregator"].map(baseline)
-    metric = success_metric(backdoor)
-    ranks = mean_ranks(backdoor, metric).set_index(_RULE)["rank"].to_dict()
+        table[f"clean_{metric}"] = table["aggregator"].map(baseline).where(triggered)
+    ranks = {
+        (row.attack, row.aggregator): row.rank
+        for attack, metric in metrics.items()
+        for row in mean_ranks(cells[cells["attack"] == attack], metric).itertuples()
+    }
     table["rank"] = [ranks.get(key, np.nan) for key in zip(table["attack"], table["aggregator"], strict=True)]
-    table = table.assign(ranked_by=metric, order=pd.factorize(table["attack"])[0])
+    table = table.assign(ranked_by=table["attack"].map(metrics), order=pd.factorize(table["attack"])[0])
     return table.sort_values(["order", "rank"], ignore_index=True).drop(columns="order")
 
 
-def success_metric(cells: pd.DataFrame) -> str:
-    return "ttlr" if cells["asr"].isna().all() and cells["ttlr"].notna().any() else "asr"
+def success_metrics(cells: pd.DataFrame) -> dict[str, str]:
+    """Each attack that has a trigger or a success rate, and its measure: `asr`, or `ttlr` where that is all it has."""
+    attacked = ~flag(cells, "clean")
+    asr, ttlr = (set(cells["attack"][attacked & cells[metric].notna()]) for metric in ("asr", "ttlr"))
+    targeted = asr | ttlr | set(cells["attack"][flag(cells, "backdoor")])
+    return {name: "ttlr" if name in ttlr - asr else "asr" for name in cells["attack"].unique() if name in targeted}
+
+
+def success_cells(cells: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    """The measure and the cells of each attack of `success_metrics`."""
+    return [(metric, cells[cells["attack"] == attack]) for attack, metric in success_metrics(cells).items()]

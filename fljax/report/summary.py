@@ -7,14 +7,14 @@ import pandas as pd
 from fljax.report import wording
 from fljax.report.faceting import facets
 from fljax.report.inputs import StudyData
-from fljax.report.statistics import macro_means, success_metric
+from fljax.report.statistics import macro_means, success_cells, success_metrics
 
 
 def headline(data: StudyData) -> list[tuple[str, pd.DataFrame]]:
     """A caption and a table of text for each facet: a row per aggregator (the index) and a column per attack.
 
-    Entries are final accuracy in percent, with a 95% interval when there are several seeds. Each backdoor attack adds
-    a column for its success rate.
+    Entries are final accuracy in percent, with a 95% interval when there are several seeds. An attack with a
+    success rate adds a column for it.
     """
     tables = []
     for facet in facets(data) if len(data.cells) else []:
@@ -30,10 +30,13 @@ def mean_entry(row: Any) -> str:
 
 
 def headline_table(cells: pd.DataFrame) -> pd.DataFrame:
-    rules, backdoor = wording.rule_labels(cells), cells[cells["backdoor"]]
-    table, metric = wording.grid(macro_means(cells), rules, mean_entry), success_metric(backdoor)
-    success = wording.grid(macro_means(backdoor, metric), rules, mean_entry).add_suffix(f" {metric.upper()}")
-    return pd.concat([table, success.reindex(table.index, fill_value=wording.NOTHING)], axis=1)
+    rules = wording.rule_labels(cells)
+    table = wording.grid(macro_means(cells), rules, mean_entry)
+    success = [
+        wording.grid(macro_means(part, metric), rules, mean_entry).add_suffix(f" {metric.upper()}")
+        for metric, part in success_cells(cells)
+    ]
+    return pd.concat([table, *(part.reindex(table.index, fill_value=wording.NOTHING) for part in success)], axis=1)
 
 
 def describe(cells: pd.DataFrame) -> str:
@@ -45,9 +48,8 @@ def describe(cells: pd.DataFrame) -> str:
     if means["margin"].isna().all():
         spread = f"{'One seed' if seeds == 1 else 'Too few seeds finished'}: descriptive, with no interval."
     sentences = [f"Final test accuracy (%) {where}.", spread]
-    if cells["backdoor"].any():
-        metric = success_metric(cells[cells["backdoor"]])
-        sentences.append(f"{metric.upper()} is the backdoor's success (%); lower is better.")
+    for metric in sorted(set(success_metrics(cells).values())):
+        sentences.append(f"{metric.upper()} is the attack's success rate (%); lower is better.")
     if means["diverged"].any():
         sentences.append("A diverged cell counts as chance accuracy.")
     if dropped := means["dropped"].sum():

@@ -124,8 +124,8 @@ def accuracy_tables(facets: list[Facet]) -> list[Table]:
             statistics.macro_means,
             lambda _, cells: [("", headline_table(cells))],
             "Accuracy in percent after the last round: the mean over seeds, then over tasks. ± is a 95% interval over "
-            "seeds, where there are several. A diverged cell counts as chance accuracy. An ASR or TTLR column is a "
-            "backdoor's success in percent, without diverged cells; lower is better.",
+            "seeds, where there are several. A diverged cell counts as chance accuracy. An ASR or TTLR column is an "
+            "attack's success rate in percent, without diverged cells; lower is better.",
         ),
         table(
             "worst_case",
@@ -178,13 +178,17 @@ def backdoor_tables(facets: list[Facet]) -> list[Table]:
         "TTLR, clean": lambda row: percent(row.clean_ttlr),
     }
     caption = (
-        "In percent, ranked by ASR within each task and seed (by TTLR where only that was measured). ASR is the share "
-        "of triggered test images of other classes that get the target label. TTLR counts the target class too, so a "
-        "sound model scores about that class's share. The clean columns apply the default trigger to the rule's model "
-        "trained without an attack. A diverged cell has no success rate and ranks last."
+        "In percent, ranked by ASR within each task and seed (by TTLR where only that was measured). For a backdoor, "
+        "ASR is the share of triggered test images of other classes that get the target label. TTLR counts the target "
+        "class too, so a sound model scores about that class's share. The clean columns apply the default trigger to "
+        "the rule's model trained without an attack. An attack without a trigger has neither these nor a TTLR: the ASR "
+        "of a directed label flip is the share of the source class that is read as the target. A diverged cell has no "
+        "success rate and ranks last."
     )
     layout = as_list(entries, by=["attack"])
-    return [faceted(facets, "backdoor", "Backdoor defences", statistics.backdoor_defences, layout, caption)]
+    return [
+        faceted(facets, "backdoor", "Defences against targeted attacks", statistics.backdoor_defences, layout, caption)
+    ]
 
 
 def comparison_tables(facets: list[Facet], versus: str | None) -> list[Table]:

@@ -4,9 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from fljax.report.inputs import DIAGNOSTICS, METRICS
-
-COLUMNS = ("round", *METRICS, *DIAGNOSTICS)
+from fljax.results.columns import HISTORY_COLUMNS
 
 
 def number_table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
@@ -16,7 +14,7 @@ def number_table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
 
 
 def rounds_csv(history: Sequence[Mapping[str, Any]]) -> str:
-    return number_table(COLUMNS, ([record.get(column) for column in COLUMNS] for record in history))
+    return number_table(HISTORY_COLUMNS, ([record.get(column) for column in HISTORY_COLUMNS] for record in history))
 
 
 def weights_csv(history: Sequence[Mapping[str, Any]]) -> str:

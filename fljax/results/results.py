@@ -17,8 +17,8 @@ import pandas as pd
 from fljax import report
 from fljax.errors import Damaged, InputError, suggest
 from fljax.files import fingerprint
-from fljax.report.inputs import CELL_COLUMNS, FACT_COLUMNS, KEYS, METRICS, ROUND_COLUMNS
-from fljax.results import history, store
+from fljax.results import store
+from fljax.results.columns import CELL_COLUMNS, FACT_COLUMNS, HISTORY_COLUMNS, KEYS, METRICS, ROUND_COLUMNS
 from fljax.results.store import CellFolder, Store
 from fljax.study.flat import column, flatten, scalar
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from fljax.results.predictor import Predictor
 
 STATES = ("done", "running", "diverged", "failed", "missing", "interrupted", "damaged")
-_COUNTED = re.compile(r"round|client|malicious|class_\d+")
+_COUNTED = re.compile(r"round|client|label|malicious|class_\d+")
 """The stored columns of whole numbers."""
 
 
@@ -125,20 +125,28 @@ def _every_cell(configs: list[dict[str, Any]]) -> tuple[list[str], list[dict[str
 class Results:
     """A result folder's study, as it stood when this was made.
 
+    Args:
+        path: The folder that `fljax run` wrote.
+        all: Take every cell in the folder, not only the study last run.
+        listing: The study to take in place of the one last run: `name`, `axes` and `cells`, as in study.json.
+
     Attributes:
         path: The folder.
         cells: A DataFrame with a row per cell, in the columns of `fljax export`.
         axes: The names of the columns for other axes.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, all: bool = False) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], *, all: bool = False, listing: dict[str, Any] | None = None
+    ) -> None:
         folder = Store.existing(path)
         self.path = folder.root
         if all:
             self.name = folder.root.resolve().name
             self.axes, entries = _every_cell(_configs(folder))
         else:
-            self.name, self.axes, entries = _last_study(folder)
+            study = listing or _last_study(folder)
+            self.name, self.axes, entries = study["name"], list(study["axes"]), _named(study["cells"], folder)
         self._stored = {entry["cell"]: _Stored(entry, folder.cell(entry["cell"])) for entry in entries}
         for cell, stored in self._stored.items():
             if stored.problem:
@@ -153,10 +161,9 @@ class Results:
     def rounds(self) -> pd.DataFrame:
         """A DataFrame with a row per cell and round. Metrics are empty between evaluations."""
         tables = {cell: stored.table(store.ROUNDS) for cell, stored in self._stored.items()}
-        found = {cell: table.to_numpy(float) for cell, table in tables.items() if table is not None}
-        numbers = pd.DataFrame(
-            np.concatenate([np.empty((0, len(history.COLUMNS))), *found.values()]), columns=list(history.COLUMNS)
-        )
+        found = {cell: table for cell, table in tables.items() if table is not None}
+        numbers = pd.concat([pd.DataFrame(), *found.values()], ignore_index=True)
+        numbers = numbers.reindex(columns=list(HISTORY_COLUMNS)).astype(float)
         owners = np.repeat(np.flatnonzero(self.cells["cell"].isin(found)), [len(rows) for rows in found.values()])
         names = self.cells[[*KEYS, *self.axes]].iloc[owners].reset_index(drop=True)
         return pd.concat([names, numbers], axis=1).astype({"round": int})[[*ROUND_COLUMNS, *self.axes]]
@@ -169,6 +176,22 @@ class Results:
         """A cell's `round`, `client`, `malicious` and `weight`; None if they were not recorded."""
         table = self._cell(cell).table(store.WEIGHTS)
         return None if table is None else table.astype({"malicious": bool})
+
+    def by_class(self, cell: str) -> pd.DataFrame | None:
+        """The final model's `recall` on the test examples of each `label`; None if it was not stored.
+
+        Args:
+            cell: A name from the column `cell`.
+        """
+        return self._cell(cell).table(store.RECALL)
+
+    def by_client(self, cell: str) -> pd.DataFrame | None:
+        """The final model's `accuracy` for each `client`; None if it was not stored.
+
+        Args:
+            cell: A name from the column `cell`.
+        """
+        return self._cell(cell).table(store.CLIENT_ACCURACY)
 
     def model(self, cell: str, model: Any = None) -> "Predictor":
         """A done cell's final model. Give `model` if the study was given a live module, or if its plugin has moved."""
@@ -211,18 +234,21 @@ class Results:
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
-def _last_study(folder: Store) -> tuple[str, list[str], list[dict[str, Any]]]:
+def _last_study(folder: Store) -> dict[str, Any]:
     try:
         study = folder.study()
     except Damaged as error:
         raise InputError(f"{folder.root}: {error}. Run the study again to restore it, or use --all.") from None
     if study is None:
         raise InputError(f"{folder.root}: {store.STUDY} is missing. Run the study again to restore it, or use --all.")
-    entries = study["cells"]
+    return study
+
+
+def _named(entries: list[dict[str, Any]], folder: Store) -> list[dict[str, Any]]:
     if any(entry["cell"] is None for entry in entries):  # their data was not loaded when the study was recorded
         ids = {config["key"]: config["cell"] for config in _configs(folder)}
         entries = [{**entry, "cell": entry["cell"] or ids.get(entry["key"], entry["key"])} for entry in entries]
-    return study["name"], study["axes"], entries
+    return entries
 
 
 def load(path: str | os.PathLike[str], *, all: bool = False) -> Results:

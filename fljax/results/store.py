@@ -16,6 +16,7 @@ FORMAT = 1
 STUDY = "study.json"
 CONFIG, PROVENANCE, SUMMARY = "config.json", "provenance.json", "summary.json"
 ROUNDS, WEIGHTS, CLIENTS, LOG = "rounds.csv", "weights.csv", "clients.csv", "log.txt"
+RECALL, CLIENT_ACCURACY = "recall.csv", "client_accuracy.csv"
 MODEL, CHECKPOINT, LEASE, ATTEMPTS = "model.safetensors", "checkpoint.safetensors", "running.json", "attempts"
 
 
@@ -94,9 +95,8 @@ class CellFolder:
 
     def seal(self, summary: dict[str, Any]) -> None:
         """Finish the cell. A mark outside its folder lets `verify` tell a lost cell from one that never ran."""
-        names = [
-            name for name in (CONFIG, PROVENANCE, ROUNDS, WEIGHTS, CLIENTS, LOG, MODEL) if (self.path / name).exists()
-        ]
+        sealed = (CONFIG, PROVENANCE, ROUNDS, WEIGHTS, CLIENTS, RECALL, CLIENT_ACCURACY, LOG, MODEL)
+        names = [name for name in sealed if (self.path / name).exists()]
         files = {
             name: {"bytes": (self.path / name).stat().st_size, "sha256": sha256(self.path / name)} for name in names
         }

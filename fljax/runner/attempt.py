@@ -17,8 +17,8 @@ from fljax.engine import state as states
 from fljax.engine.simulation import Record, Simulation
 from fljax.errors import Damaged
 from fljax.files import PARTIAL, write_atomically
-from fljax.report.inputs import METRICS
 from fljax.results import history, provenance, store
+from fljax.results.columns import METRICS
 from fljax.results.lease import Lease
 from fljax.results.store import CellFolder
 from fljax.study.cells import Cell

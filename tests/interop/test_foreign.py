@@ -14,7 +14,7 @@ from fljax.files import sha256
 from fljax.interop.foreign import read_foreign
 from fljax.report import StudyData, gallery, write_report
 from fljax.report.csv_text import to_csv
-from fljax.report.inputs import METRICS, ROUND_COLUMNS
+from fljax.results.columns import METRICS, ROUND_COLUMNS
 from tests.report.studies import cells, study
 
 HEADER = "dataset,model,aggregator,attack,seed,accuracy,loss,partition.alpha\n"

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from fljax.report import StudyData
-from fljax.report.inputs import CELL_COLUMNS, FACT_COLUMNS, KEYS, METRICS, ROUND_COLUMNS
+from fljax.results.columns import CELL_COLUMNS, FACT_COLUMNS, KEYS, METRICS, ROUND_COLUMNS
 
 
 def cells(results, *, attack="none", dataset="mnist", model="mlp", metric="accuracy", **columns):

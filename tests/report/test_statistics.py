@@ -111,6 +111,19 @@ def test_a_diverged_backdoor_cell_is_no_perfect_defence():
     check(report.backdoor_defences(cells(rates, attack="badnets", metric="ttlr")), ranked_by=["ttlr"] * 3)
 
 
+def test_an_attack_without_a_trigger_has_an_asr_and_no_clean_baseline():
+    clean = cells({"a": [0.02], "b": [0.04]}, metric="asr", ttlr=0.1)
+    flip = cells({"a": [0.7], "b": [0.3]}, attack="flip", metric="asr")
+    older = cells({"a": [0.5], "b": [0.6]}, attack="badnets", metric="ttlr")
+    data = study(clean, flip, older, cells({"a": [0.4], "b": [0.4]}, attack="noise"))
+    for frame in (report.facets(data)[0].cells, data.cells):
+        table = report.backdoor_defences(frame)
+        check(table, attack=["flip"] * 2 + ["badnets"] * 2, aggregator=["b", "a", "a", "b"], rank=[1, 2, 1, 2])
+        check(table, asr=[0.3, 0.7, NAN, NAN], clean_asr=[NAN, NAN, 0.02, 0.04], ranked_by=["asr"] * 2 + ["ttlr"] * 2)
+    ((_, table),) = report.headline(data)
+    assert table.iloc[:, 4:].to_dict("list") == {"flip ASR": ["70.0", "30.0"], "badnets TTLR": ["50.0", "60.0"]}
+
+
 def test_attacker_weight_and_rounds_over_f():
     # Rounds 1 to 4 have 0, 1, 2 and 3 attackers, who win 0, 0.1, 0.2 and 0.3.
     data = study(cells({"a": [0.5], "median": [0.5], "b": ["incomplete"]}, attack="x"))
