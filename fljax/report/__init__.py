@@ -1,11 +1,10 @@
 """Statistics, tables, figures and a page, made from stored results. Nothing here trains or imports JAX."""
 
-from fljax.report.audit import attacker_exposure, original_ranks, provenance_ledger
 from fljax.report.faceting import facets
 from fljax.report.inputs import StudyData
-from fljax.report.intervals import bootstrap_interval, t_interval
 from fljax.report.page import write_report
-from fljax.report.statistics import (
+from fljax.report.statistics.audit import attacker_exposure, original_ranks, provenance_ledger
+from fljax.report.statistics.final import (
     attack_change,
     backdoor_defences,
     beside_accuracy,
@@ -17,7 +16,8 @@ from fljax.report.statistics import (
     task_means,
     worst_case,
 )
-from fljax.report.summary import headline
+from fljax.report.statistics.intervals import bootstrap_interval, t_interval
+from fljax.report.tables.summary import headline
 
 __all__ = [
     "StudyData",

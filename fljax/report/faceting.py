@@ -7,7 +7,7 @@ import pandas as pd
 
 from fljax.report.csv_text import plain
 from fljax.report.inputs import StudyData
-from fljax.report.pairing import IDENTITY, flag
+from fljax.report.statistics.pairing import IDENTITY, flag
 from fljax.results.columns import FACT_COLUMNS
 
 VARIANT = "variant no."

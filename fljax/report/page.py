@@ -10,11 +10,11 @@ import pandas as pd
 import fljax
 from fljax.errors import InputError
 from fljax.files import write_atomically
-from fljax.report import audit_tables, formats, tables
 from fljax.report.csv_text import plain, to_csv
 from fljax.report.faceting import Facet, facets, shared_baselines, varied_axes, with_facts
 from fljax.report.inputs import StudyData
-from fljax.report.statistics import macro_means, require_rule
+from fljax.report.statistics.final import macro_means, require_rule
+from fljax.report.tables import audit, final, formats
 from fljax.report.wording import counted
 
 _SUFFIXES = {"tables": (".csv", ".md", ".tex"), "figures": (".pdf", ".png")}
@@ -25,7 +25,7 @@ def write_report(data: StudyData, folder: Path, *, versus: str | None = None) ->
 
     Tables and figures that an earlier report left there are removed. `versus` names a rule to compare all others with.
     """
-    from fljax.report.gallery import draw_all  # matplotlib is slow to import, and `headline` does without it
+    from fljax.report.figures.gallery import draw_all  # matplotlib is slow to import, and `headline` does without it
 
     if data.cells.empty:
         raise InputError(f"'{data.title}' has no cells to report. Run or import a study first.")
@@ -33,12 +33,12 @@ def write_report(data: StudyData, folder: Path, *, versus: str | None = None) ->
         require_rule(data.cells, versus)
     parts = facets(data)
     groups = {
-        "accuracy": tables.accuracy_tables(parts),
-        "backdoor": tables.backdoor_tables(parts),
-        "comparison": tables.comparison_tables(parts, versus),
-        "detail": tables.detail_tables(parts),
-        "attackers": audit_tables.attacker_tables(data, parts),
-        "provenance": audit_tables.provenance_tables(data, parts),
+        "accuracy": final.accuracy_tables(parts),
+        "backdoor": final.backdoor_tables(parts),
+        "comparison": final.comparison_tables(parts, versus),
+        "detail": final.detail_tables(parts),
+        "attackers": audit.attacker_tables(data, parts),
+        "provenance": audit.provenance_tables(data, parts),
     }
     groups = {name: [table for table in group if len(table.numbers)] for name, group in groups.items()}
     gallery = draw_all(data, parts)

@@ -9,12 +9,12 @@ import re
 import warnings
 from collections import defaultdict
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from fljax import report
 from fljax.errors import Damaged, InputError, suggest
 from fljax.files import fingerprint
 from fljax.results import store
@@ -23,11 +23,19 @@ from fljax.results.store import CellFolder, Store
 from fljax.study.flat import column, flatten, scalar
 
 if TYPE_CHECKING:
+    from fljax.report import StudyData
     from fljax.results.predictor import Predictor
 
 STATES = ("done", "running", "diverged", "failed", "missing", "interrupted", "damaged")
 _COUNTED = re.compile(r"round|client|label|malicious|class_\d+")
 """The stored columns of whole numbers."""
+
+
+def _report() -> ModuleType:
+    """The one import against the layers: `Results` reports and displays itself."""
+    from fljax import report
+
+    return report
 
 
 class _Stored:
@@ -211,25 +219,25 @@ class Results:
         table = self._cell(cell).table(store.CLIENTS)
         return None if table is None else table.filter(like="class_").to_numpy()
 
-    def data(self, rounds: bool = True) -> report.StudyData:
+    def data(self, rounds: bool = True) -> "StudyData":
         """What the functions of `fljax.report` take."""
         rows = [stored.facts() for stored in self._stored.values()]
         facts = pd.DataFrame(rows, index=pd.Index(self._stored, name="cell"), columns=list(FACT_COLUMNS))
         by_round = self.rounds if rounds else pd.DataFrame(columns=[*ROUND_COLUMNS, *self.axes])
-        return report.StudyData(self.name, self.cells, by_round, facts, self.axes, self._class_mix, self.weights)
+        return _report().StudyData(self.name, self.cells, by_round, facts, self.axes, self._class_mix, self.weights)
 
     def report(self, versus: str | None = None) -> Path:
         """Write `report/` in the result folder, and return the path of its `index.html`."""
-        return report.write_report(self.data(), self.path / "report", versus=versus)
+        return _report().write_report(self.data(), self.path / "report", versus=versus)
 
     def __repr__(self) -> str:
-        tables = report.headline(self.data(rounds=False))
+        tables = _report().headline(self.data(rounds=False))
         return "\n\n".join(
             [f"Results in {self.path}", *(f"{caption}\n{table.to_string()}" for caption, table in tables)]
         )
 
     def _repr_html_(self) -> str:
-        tables = report.headline(self.data(rounds=False))
+        tables = _report().headline(self.data(rounds=False))
         parts = [f"<p>{html.escape(caption)}</p>{table.to_html()}" for caption, table in tables]
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from fljax.errors import InputError
 from fljax.files import sha256
 from fljax.interop.foreign import read_foreign
-from fljax.report import StudyData, gallery, write_report
+from fljax.report import StudyData, write_report
 from fljax.report.csv_text import to_csv
+from fljax.report.figures import gallery
 from fljax.results.columns import METRICS, ROUND_COLUMNS
 from tests.report.studies import cells, study
 

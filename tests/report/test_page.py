@@ -14,9 +14,10 @@ from markdown_it import MarkdownIt
 from matplotlib.text import Text
 
 from fljax.errors import InputError
-from fljax.report import gallery, headline, write_report
+from fljax.report import headline, write_report
 from fljax.report.csv_text import to_csv, unguard
-from fljax.report.drawing import Picture, rule_styles
+from fljax.report.figures import gallery
+from fljax.report.figures.drawing import Picture, rule_styles
 from tests.report.studies import cells, study
 
 LABELS = ["a_b & <i>50%", "$x$", "=1+1", "a|b", "../x", "_[y]*", "\\emph{z} #1 ~^", "$\\bad{$", "α é 中"]

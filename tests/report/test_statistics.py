@@ -4,8 +4,8 @@ import pytest
 
 from fljax import report
 from fljax.errors import InputError
-from fljax.report.curves import by_round, learning_curves
-from fljax.report.pairing import pair
+from fljax.report.statistics.curves import by_round, learning_curves
+from fljax.report.statistics.pairing import pair
 from tests.report.studies import cells, join, study
 
 NAN = float("nan")

@@ -17,8 +17,8 @@ import numpy as np
 import pandas as pd
 
 from fljax.errors import InputError, suggest
-from fljax.report.intervals import t_interval
-from fljax.report.pairing import Paired, flag, pair, scores, shared_runs
+from fljax.report.statistics.intervals import t_interval
+from fljax.report.statistics.pairing import Paired, flag, pair, scores, shared_runs
 from fljax.results.columns import STATUSES
 
 _RULE = ["attack", "aggregator"]

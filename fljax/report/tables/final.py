@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from fljax.report import statistics, wording
+from fljax.report import wording
 from fljax.report.faceting import Facet
-from fljax.report.formats import Table
-from fljax.report.summary import headline_table, mean_entry
+from fljax.report.statistics import final as statistics
+from fljax.report.tables.formats import Table
+from fljax.report.tables.summary import headline_table, mean_entry
 from fljax.report.wording import NOTHING, marked, percent
 
 Parts = list[tuple[str, pd.DataFrame]]

@@ -4,14 +4,15 @@ from collections.abc import Callable
 
 import pandas as pd
 
-from fljax.report import audit, wording
+from fljax.report import wording
 from fljax.report.csv_text import plain
 from fljax.report.faceting import Facet, with_facts
-from fljax.report.formats import Table
 from fljax.report.inputs import StudyData
-from fljax.report.statistics import macro_means
-from fljax.report.summary import mean_entry
-from fljax.report.tables import as_grid, faceted, rank_and_wins
+from fljax.report.statistics import audit
+from fljax.report.statistics.final import macro_means
+from fljax.report.tables.final import as_grid, faceted, rank_and_wins
+from fljax.report.tables.formats import Table
+from fljax.report.tables.summary import mean_entry
 from fljax.results.columns import KEYS
 
 LISTED_CELLS = 100

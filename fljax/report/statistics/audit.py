@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from fljax.report.statistics import mean_ranks
+from fljax.report.statistics.final import mean_ranks
 
 PROVENANCE = ("original", "rerun", "summary_only")
 _TASK = ["dataset", "model"]

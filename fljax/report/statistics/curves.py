@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from fljax.report.pairing import IDENTITY, Paired
+from fljax.report.statistics.pairing import IDENTITY, Paired
 
 
 def by_round(rounds: pd.DataFrame, metric: str) -> pd.DataFrame:

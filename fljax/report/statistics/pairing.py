@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fljax.errors import InputError, suggest
-from fljax.report.intervals import Estimate, bootstrap_interval
+from fljax.report.statistics.intervals import Estimate, bootstrap_interval
 from fljax.results.columns import METRICS
 
 IDENTITY = ["dataset", "model", "aggregator", "attack", "seed"]

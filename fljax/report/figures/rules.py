@@ -10,12 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fljax.report import statistics, wording
+from fljax.report import wording
 from fljax.report.csv_text import plain
-from fljax.report.curves import learning_curves
-from fljax.report.drawing import Styles, add_legend, panels, wrapped
 from fljax.report.faceting import Facet
-from fljax.report.pairing import pair
+from fljax.report.figures.drawing import Styles, add_legend, panels, wrapped
+from fljax.report.statistics import final as statistics
+from fljax.report.statistics.curves import learning_curves
+from fljax.report.statistics.pairing import pair
 
 _AXIS_LABELS = {"accuracy": "accuracy (%)", "asr": "ASR (%)", "ttlr": "TTLR (%)"}
 _SLANTED: dict[str, Any] = dict(rotation=40, ha="right", rotation_mode="anchor")

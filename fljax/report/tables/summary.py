@@ -7,7 +7,7 @@ import pandas as pd
 from fljax.report import wording
 from fljax.report.faceting import facets
 from fljax.report.inputs import StudyData
-from fljax.report.statistics import macro_means, success_cells, success_metrics
+from fljax.report.statistics.final import macro_means, success_cells, success_metrics
 
 
 def headline(data: StudyData) -> list[tuple[str, pd.DataFrame]]:

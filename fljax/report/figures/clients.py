@@ -6,8 +6,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fljax.report.drawing import panels, wrapped
 from fljax.report.faceting import Facet
+from fljax.report.figures.drawing import panels, wrapped
 from fljax.report.inputs import StudyData
 
 MOST_MIXES = 9

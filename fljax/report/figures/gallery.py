@@ -7,11 +7,11 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
-from fljax.report import client_figures, figures
-from fljax.report.curves import by_round
-from fljax.report.drawing import Picture, Styles, house_style, rule_styles, saved
 from fljax.report.faceting import VARIANT, Facet, with_facts
+from fljax.report.figures import clients, rules
+from fljax.report.figures.drawing import Picture, Styles, house_style, rule_styles, saved
 from fljax.report.inputs import StudyData
+from fljax.report.statistics.curves import by_round
 
 MOST_OF_A_KIND = 6
 Drawing = Callable[[], Figure | None]
@@ -44,7 +44,7 @@ def _heading(*parts: str) -> str:
 def _learning(data: StudyData, facets: list[Facet], styles: Styles) -> tuple[list[Drawing], list[Drawing]]:
     """The curves of each facet, and those of each task where a facet has several."""
     history = {metric: by_round(data.rounds, metric) for metric in ("accuracy", "asr", "ttlr")}
-    draw = partial(figures.learning, history=history, styles=styles)
+    draw = partial(rules.learning, history=history, styles=styles)
     overall: list[Drawing] = []
     by_task: list[Drawing] = []
     for facet in facets if len(history["accuracy"]) else []:
@@ -69,7 +69,7 @@ def _along_axes(facets: list[Facet], styles: Styles) -> list[Drawing]:
     for (axis, heading), line in lines.items():
         if len(line) > 1:
             turns[axis] += 1
-            drawings.append((turns[axis], partial(figures.along_axis, axis, line, heading, styles)))
+            drawings.append((turns[axis], partial(rules.along_axis, axis, line, heading, styles)))
     return [draw for _, draw in sorted(drawings, key=lambda entry: entry[0])]
 
 
@@ -80,7 +80,7 @@ def _weights(data: StudyData, facets: list[Facet]) -> list[Drawing]:
         for (dataset, model, rule), cells in learned.groupby(["dataset", "model", "aggregator"], sort=False):
             seed = cells["seed"].value_counts(sort=False).idxmax()
             heading = _heading(rule, f"{model} on {dataset}, seed {seed}", facet.name)
-            drawings.append(partial(client_figures.client_weights, data, cells[cells["seed"] == seed], heading))
+            drawings.append(partial(clients.client_weights, data, cells[cells["seed"] == seed], heading))
     return drawings
 
 
@@ -89,7 +89,7 @@ def draw_all(data: StudyData, facets: list[Facet]) -> dict[str, Series]:
     overall, by_task = _learning(data, facets, styles)
     kinds: dict[str, tuple[list[Drawing], str]] = {
         "heat_map": (
-            [partial(figures.heat_map, facet) for facet in facets],
+            [partial(rules.heat_map, facet) for facet in facets],
             "The accuracies of the table above, with its marks; brighter is better.",
         ),
         "learning": (
@@ -104,16 +104,16 @@ def draw_all(data: StudyData, facets: list[Facet]) -> dict[str, Series]:
             "several.",
         ),
         "class_mix": (
-            [partial(client_figures.class_mix, data, facets)],
+            [partial(clients.class_mix, data, facets)],
             f"Training examples of each class held by each client, for one seed and at most "
-            f"{client_figures.MOST_MIXES} partitions.",
+            f"{clients.MOST_MIXES} partitions.",
         ),
         "worst_case": (
-            [partial(figures.worst_case, facet, styles) for facet in facets],
+            [partial(rules.worst_case, facet, styles) for facet in facets],
             "Each rule under its worst attack. Bars are 95% intervals over seeds, where there are several.",
         ),
         "backdoor": (
-            [partial(figures.backdoor_scatter, facet, styles) for facet in facets],
+            [partial(rules.backdoor_scatter, facet, styles) for facet in facets],
             "The attack's success against accuracy: a point per rule and task, averaged over the seeds that did not "
             "diverge. A good defence lies at the lower right.",
         ),

@@ -1,0 +1,1 @@
+"""The figures of a report. Only these modules import matplotlib."""

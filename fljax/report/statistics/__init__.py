@@ -1,0 +1,1 @@
+"""The numbers of a report: means, ranks and intervals, as DataFrames."""
