@@ -159,16 +159,13 @@ def test_replay_names_the_first_round_that_differs(unbroken, tmp_path, fljax_cli
 def test_a_full_disk_stops_the_run_and_loses_nothing(unbroken, tmp_path, fljax_cli, monkeypatch):
     path, reference = unbroken
     fljax.run(path, tmp_path, seed=1)
-    write = Path.write_bytes
 
-    def cramped(self, content):
-        if len(content) > 10_000:
-            write(self, content[:10_000])
-            raise OSError(errno.ENOSPC, "No space left on device")
-        return write(self, content)
+    def cramped(arrays, target, metadata):
+        target.write_bytes(bytes(10_000))
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", cramped)
+        patch.setattr("safetensors.numpy.save_file", cramped)
         stopped = fljax_cli("run", path, "--out", tmp_path)
     assert stopped.returncode == 1
     assert "No space left on device" in stopped.stderr
