@@ -15,7 +15,7 @@ from fljax.runner.listing import config_of
 from fljax.runner.plan import by_task
 from fljax.runner.progress import Progress, say
 from fljax.study.cells import Cell, make_cell
-from fljax.study.datasets import Sources
+from fljax.study.datasets import StudyDatasets
 from fljax.study.entries import Resolver
 from fljax.study.execution import MAX_SHARED_CELLS, Execution, start_jax
 from fljax.study.plugins import load_plugin
@@ -45,7 +45,7 @@ def _work(order: Order, dataset: Dataset) -> None:
         for path, source in zip(paths, order.plugins, strict=True):
             path.write_bytes(source)
         resolver = Resolver(order.root, [load_plugin(path) for path in paths])
-    sources, configs = Sources(resolver), {}
+    sources, configs = StudyDatasets(resolver), {}
     for config in order.configs:
         settings = {key: value for key, value in config["settings"].items() if key != "plugins"}
         settings["dataset"] = {"name": dataset, "augment": config["hashed"]["dataset"]["augment"] or False}

@@ -10,7 +10,7 @@ from fljax.data import Augmentation
 from fljax.engine.settings import Protocol, Settings
 from fljax.files import fingerprint
 from fljax.models import Network, build_network
-from fljax.study.datasets import Source, Sources
+from fljax.study.datasets import LazyDataset, StudyDatasets
 from fljax.study.entries import DEFAULT_NAMES, ORACLE, Entry, Resolver, under
 from fljax.study.matrix import STUDY_KEYS, lookup, with_value
 from fljax.study.validation import validate
@@ -24,7 +24,7 @@ _WITHOUT_INNER: Any = {"partition": True, "clients": {"algorithm", "schedule"}, 
 @dataclass(eq=False)
 class Cell:
     settings: Settings
-    source: Source
+    source: LazyDataset
     entries: dict[str, Entry]
     described: dict[str, Any]
     """Every setting, as a study of this one cell."""
@@ -69,11 +69,11 @@ class Cell:
         return ", ".join([*names, f"seed {self.settings.seed}", *others])
 
 
-def make_cell(raw: dict[str, Any], resolver: Resolver, sources: Sources) -> Cell:
+def make_cell(raw: dict[str, Any], resolver: Resolver, datasets: StudyDatasets) -> Cell:
     """Validate and resolve one cell's plain settings."""
     entries = {}
     with under("dataset"):
-        entries["dataset"], source = sources.resolve(raw.get("dataset", DEFAULT_NAMES["dataset"]))
+        entries["dataset"], source = datasets.resolve(raw.get("dataset", DEFAULT_NAMES["dataset"]))
     for key, default in DEFAULT_NAMES.items():
         if key != "dataset":
             with under(key):

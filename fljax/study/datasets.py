@@ -32,7 +32,7 @@ class DatasetKeys(Section):
     """A folder to look in first for a named dataset's files."""
 
 
-class Source:
+class LazyDataset:
     """One dataset at one size. It is loaded when its content is first asked for."""
 
     def __init__(self, keys: DatasetKeys, resolver: Resolver) -> None:
@@ -90,20 +90,20 @@ class Source:
         return self.dataset.info
 
 
-class Sources:
+class StudyDatasets:
     """A study's datasets, each loaded once."""
 
     def __init__(self, resolver: Resolver) -> None:
         self._resolver = resolver
-        self._sources: dict[tuple[Any, ...], Source] = {}
+        self._sources: dict[tuple[Any, ...], LazyDataset] = {}
 
-    def resolve(self, value: Any) -> tuple[Entry, Source]:
+    def resolve(self, value: Any) -> tuple[Entry, LazyDataset]:
         given: Mapping[str, Any] = as_mapping("dataset", value)
         keys = validate(DatasetKeys, {key: item for key, item in given.items() if key != "label"})
         keys = keys.model_copy(update={key: given[key] for key in ("name", "root") if key in given})
         place = keys.name, keys.root, keys.image_size, keys.train_size, keys.test_size
         if place not in self._sources:
-            self._sources[place] = Source(keys, self._resolver)
+            self._sources[place] = LazyDataset(keys, self._resolver)
         source = self._sources[place]
         settings = keys.model_dump(exclude={"name", "root"}) | {"root": source.root and str(source.root)}
         described = {"name": source.origin, **settings}

@@ -12,7 +12,7 @@ import numpy as np
 from fljax.errors import InputError, suggest
 from fljax.study import robustfl, yaml_file
 from fljax.study.cells import Cell, make_cell
-from fljax.study.datasets import Sources
+from fljax.study.datasets import StudyDatasets
 from fljax.study.entries import Resolver, Typed, text_or_none, under
 from fljax.study.execution import Execution, start_jax
 from fljax.study.labels import label
@@ -100,13 +100,13 @@ def _load(settings: dict[str, Any], given: Mapping[str, Any], name: str, origin:
         raise InputError(f"plugins: must be a list of Python files, not {files!r}.")
     plugins = [load_plugin(Resolver(base).path(file)) for file in files]
     resolver = Resolver(base, plugins, text_or_none("version", settings.get("version")))
-    sources = Sources(resolver)
+    datasets = StudyDatasets(resolver)
     name = text_or_none("name", settings.get("name")) or name
 
     def expand(matrix: Matrix) -> Study:
         found: dict[str, tuple[Cell, dict[str, Any]]] = {}
         for raw, place in matrix.expand(resolver):
-            cell = make_cell(raw, resolver, sources)
+            cell = make_cell(raw, resolver, datasets)
             found.setdefault(cell.key, (cell, place))
         if not found:
             raise InputError("exclude: it leaves no cell.")
