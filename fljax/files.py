@@ -1,4 +1,4 @@
-"""Atomic writes, content hashes and the cache folder."""
+"""Atomic writes, content hashes and the cache folders."""
 
 import contextlib
 import hashlib
@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 PARTIAL = ".partial"
+DRIVE_FOLDERS = ("MyDrive", "My Drive", "Shareddrives", "Shared drives", ".shortcut-targets-by-id")
+"""What a mounted Google Drive has at its top."""
 
 
 def cache_dir() -> Path:
@@ -16,6 +18,17 @@ def cache_dir() -> Path:
     if chosen := os.environ.get("FLJAX_CACHE_DIR"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fljax"
+
+
+def drive_mount(path: Path) -> Path | None:
+    """Where Google Drive is mounted, if the path is on it."""
+    path = Path(os.path.realpath(path.expanduser()))
+    return next((folder.parent for folder in (*reversed(path.parents), path) if folder.name in DRIVE_FOLDERS), None)
+
+
+def local_cache_dir() -> Path:
+    """The cache folder for what is rewritten often: `cache_dir()`, unless that is on Google Drive."""
+    return Path.home() / ".cache" / "fljax" if drive_mount(cache_dir()) else cache_dir()
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""A run's claim on a cell. It needs neither file locks nor hard links, which Drive and some network folders lack.
+"""A run's claim on a cell. It needs neither file locks nor hard links, which some network folders lack.
 
 The claim is a small file that its owner touches every few seconds. It lapses when the owner's process is gone or,
 seen from another machine, when it has not been touched for a while. Should two runs ever both believe that they hold a
@@ -86,26 +86,27 @@ class Lease:
                 return False
             write_atomically(self._path, owner)
             time.sleep(0.2)  # another run may have found the same lapsed claim, and the later write wins
-        if not self._mine():
+        if not self.held:
             return False
         threading.Thread(target=self._beat, daemon=True).start()
         return True
 
-    def _mine(self) -> bool:
+    @property
+    def held(self) -> bool:
         return (_read(self._path) or {}).get("token") == self._token
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT_SECONDS):
             with contextlib.suppress(OSError):
-                if self._mine():
+                if self.held:
                     os.utime(self._path)
 
     def confirm(self) -> None:
-        if not self._mine():
+        if not self.held:
             raise LeaseLost
 
     def release(self) -> None:
         self._released.set()
         with contextlib.suppress(OSError):
-            if self._mine():
+            if self.held:
                 self._path.unlink()

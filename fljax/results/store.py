@@ -23,7 +23,9 @@ MODEL, CHECKPOINT, LEASE, ATTEMPTS = "model.safetensors", "checkpoint.safetensor
 def write_record(path: Path, content: dict[str, Any]) -> None:
     """Write JSON with the format version and a checksum of its own content."""
     record = json.loads(json.dumps({"format": FORMAT, **content}))
-    write_atomically(path, json.dumps({**record, "checksum": fingerprint(record, 64)}, indent=1) + "\n")
+    text = json.dumps({**record, "checksum": fingerprint(record, 64)}, indent=1) + "\n"
+    if not path.exists() or path.read_bytes() != text.encode():
+        write_atomically(path, text)
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
@@ -89,6 +91,11 @@ class CellFolder:
     def running(self) -> bool:
         return lease.is_held(self.path / LEASE)
 
+    def claim(self) -> "Claim | None":
+        """The right to train the cell, or None if another run holds it."""
+        claim = Claim(self)
+        return claim if claim.acquire() else None
+
     def settled(self) -> bool:
         """Whether it is done or diverged, with every file intact, so that no run need touch it."""
         return not self.damage() and (self.summary() or {}).get("status") in ("done", "diverged")
@@ -103,15 +110,31 @@ class CellFolder:
         write_record(self.path / SUMMARY, {"cell": self.id, **summary, "files": files})
         self.tidy()
 
-    def tidy(self) -> None:
-        """The steps after the summary, which a kill may have cut off."""
+    def mark(self) -> None:
         if not self._mark.exists():
             self._mark.parent.mkdir(exist_ok=True)
             self._mark.touch()
-        (self.path / CHECKPOINT).unlink(missing_ok=True)
+
+    def tidy(self) -> None:
+        """The steps after the summary, which a kill may have cut off."""
+        self.mark()
+        for spent in (*self.path.glob("checkpoint*.safetensors"), *self.path.glob(".tmp*")):  # safetensors' temporaries
+            spent.unlink(missing_ok=True)
 
     def unseal(self) -> None:
         self._mark.unlink(missing_ok=True)
+
+
+class Claim(lease.Lease):
+    """A run's hold on a cell. The run writes the cell's files in `folder`, and always calls `release`."""
+
+    def __init__(self, folder: CellFolder) -> None:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        super().__init__(folder.path / LEASE)
+        self.folder = folder
+
+    def checkpointed(self) -> None:
+        """Called after each checkpoint."""
 
 
 class Store:
@@ -137,6 +160,9 @@ class Store:
 
     def cell(self, cell: str) -> CellFolder:
         return CellFolder(self.root, cell)
+
+    def flush(self) -> None:
+        """Called when a run ends, however it ends."""
 
     def cell_ids(self) -> list[str]:
         """Every cell that has been started here."""

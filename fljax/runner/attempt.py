@@ -19,16 +19,15 @@ from fljax.errors import Damaged
 from fljax.files import PARTIAL, write_atomically
 from fljax.results import history, provenance, store
 from fljax.results.columns import METRICS
-from fljax.results.lease import Lease
-from fljax.results.store import CellFolder
+from fljax.results.store import CellFolder, Claim
 from fljax.study.cells import Cell
 
 
 class Attempt:
     """A claimed cell. Make one with `claim`, and always `release` it."""
 
-    def __init__(self, cell: Cell, folder: CellFolder, lease: Lease) -> None:
-        self.cell, self.folder = cell, folder
+    def __init__(self, cell: Cell, lease: Claim) -> None:
+        self.cell, self.folder = cell, lease.folder
         self._lease = lease
         self._attempts: list[dict[str, Any]] = []
         self._began = time.monotonic()
@@ -37,9 +36,7 @@ class Attempt:
     @classmethod
     def claim(cls, cell: Cell, folder: CellFolder) -> "Attempt | None":
         """None if another run holds the cell."""
-        folder.path.mkdir(parents=True, exist_ok=True)
-        lease = Lease(folder.path / store.LEASE)
-        return cls(cell, folder, lease) if lease.acquire() else None
+        return cls(cell, lease) if (lease := folder.claim()) else None
 
     def release(self) -> None:
         self._lease.release()
@@ -137,6 +134,7 @@ class Attempt:
         arrays = states.to_arrays(state)
         self._write_history(records)
         write_arrays(self.folder.path / store.CHECKPOINT, arrays, records)
+        self._lease.checkpointed()
 
     def _seal(self, status: str, records: Sequence[Record], error: str | None) -> dict[str, Any]:
         last = records[-1] if status == "done" else {}

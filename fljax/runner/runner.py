@@ -17,6 +17,7 @@ from fljax.engine.lanes import Trainer
 from fljax.engine.simulation import Simulation
 from fljax.malloc import return_freed_memory
 from fljax.results import provenance
+from fljax.results.drive import open_store
 from fljax.results.lease import LeaseLost
 from fljax.results.results import Results
 from fljax.results.store import LOG, Store
@@ -57,7 +58,7 @@ def prepare(study: Study, out: str | os.PathLike[str] | None) -> Store:
     check_study(study, load=True)
     for cells in by_task(study.cells):
         allocate(study.execution, cells)
-    store = Store(Path("results", re.sub(r"[^\w.+-]+|^\.", "_", study.name)) if out is None else out)
+    store = open_store(Path("results", re.sub(r"[^\w.+-]+|^\.", "_", study.name)) if out is None else out)
     store.make()
     record_study(store, study)
     return store
@@ -90,7 +91,10 @@ def execute(study: Study, store: Store, cells: Sequence[Cell]) -> list[Cell]:
 def run_cells(execution: Execution, store: Store, configs: Mapping[Cell, dict[str, Any]]) -> list[Cell]:
     """Train these cells, each stored with its config.json, and return those that failed."""
     with Progress(sum(_cost(cell) * cell.settings.rounds for cell in configs)) as progress, _noticing_ctrl_c() as stop:
-        return _Runner(execution, store, progress, stop, configs).run()
+        try:
+            return _Runner(execution, store, progress, stop, configs).run()
+        finally:
+            store.flush()
 
 
 def outcome(cell: Cell, summary: dict[str, Any], store: Store) -> str:
