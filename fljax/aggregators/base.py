@@ -12,35 +12,50 @@ from fljax import tree
 from fljax.aggregators import requires as requirements
 from fljax.errors import InputError
 from fljax.registry import Component, Registry, call_by_name
-from fljax.tree import Update, Updates
+from fljax.tree import PyTree, Supplied, Update, Updates
+
+Function = Callable[..., PyTree]
+"""A component's own function, whose signature says what it is given."""
 
 
 class Aggregate(NamedTuple):
-    """A rule's result."""
+    """A rule's result.
+
+    Args:
+        update: The step for the server to take, shaped like one update.
+        weights: `(n,)`, non-negative, summing to 1, or to 0 for a zero step. None for a coordinate-wise rule.
+        state: What a stateful rule is given next round.
+    """
 
     update: Update
     weights: jax.Array | None = None
-    """Non-negative, summing to 1, or to 0 for a zero step. None for a coordinate-wise rule."""
-    state: Any = None
+    state: PyTree = None
 
 
 class Mixed(NamedTuple):
-    """A pre-aggregator's result."""
+    """A pre-aggregator's result.
+
+    Args:
+        updates: The m new rows.
+        mixing: A row-stochastic `(m, n)` matrix, or None where rows keep their identity.
+    """
 
     updates: Updates
     mixing: jax.Array | None = None
-    """A row-stochastic (m, n) matrix, or None where rows keep their identity."""
 
 
 class Evidence(NamedTuple):
-    """How each client's model behaves, in inference mode."""
+    """How each client's model behaves, in inference mode.
+
+    Args:
+        anchor_probs: `(n, m, C)`, softmax outputs on the server's anchor set.
+        anchor_labels: `(m,)`, that set's labels.
+        local_accuracy: `(n,)`, accuracy on the client's own evaluation split.
+    """
 
     anchor_probs: jax.Array
-    """(n, m, C): softmax outputs on the server's anchor set."""
     anchor_labels: jax.Array
-    """(m,)"""
     local_accuracy: jax.Array
-    """(n,): accuracy on the client's own evaluation split."""
 
 
 class Rule(Component):
@@ -51,7 +66,7 @@ class Rule(Component):
 
     def __init__(
         self,
-        fn: Callable[..., Any],
+        fn: Function,
         *,
         requires: requirements.Requires = (),
         flat: bool = False,
@@ -63,13 +78,13 @@ class Rule(Component):
         self.flat = flat
         self._zeroed = _zeroed  # off for a built-in rule that never reads an invalid row, to save a copy of them all
 
-    def check(self, n: int, f: int | None, options: Mapping[str, Any]) -> None:
+    def check(self, n: int, f: int | None, options: Mapping[str, PyTree]) -> None:
         """Refuse n and f that the rule is not defined for. `options` are parsed ones."""
         if f is not None and (isinstance(f, bool) or not isinstance(f, int | np.integer) or f < 0):
             raise InputError(f"{self}: f must be a whole number from 0 up, static under jit, not {f!r}.")
         requirements.enforce(repr(self), self.requires, n, f, options)
 
-    def _population(self, given: Mapping[str, Any]) -> dict[str, int]:
+    def _population(self, given: Mapping[str, PyTree]) -> dict[str, int]:
         """`num_clients` for a first call that gives only `client_ids`. Refuses ids that an index would misread."""
         missing = "num_clients" not in given and given.get("state") is None
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given["client_ids"])):
@@ -81,7 +96,7 @@ class Rule(Component):
             raise InputError(f"{self}: client_ids must lie between 0 and num_clients - 1, but are {ids.tolist()}.")
         return {"num_clients": int(ids.max()) + 1} if missing else {}
 
-    def _prepare(self, updates: Updates, given: Mapping[str, Any]) -> tuple[Updates, dict[str, Any], dict[str, Any]]:
+    def _prepare(self, updates: Updates, given: Mapping[str, PyTree]) -> tuple[Updates, Supplied, dict[str, PyTree]]:
         """The rows as the function sees them, the supplied values with their defaults, and the options."""
         supplied, options = self.split(given)
         n = tree.count(updates)
@@ -105,10 +120,8 @@ class Rule(Component):
         self.asked_for(supplied)
         self.check(n, supplied.get("f"), options)
         rows = tree.keep(updates, valid) if self._zeroed else updates
-        if self.flat:
-            wanted = {name: value for name, value in supplied.items() if name != "trainable" or name in self.needs}
-            return tree.flatten(rows), tree.flatten_supplied(wanted, updates), options
-        return rows, supplied, options
+        wanted = {name: value for name, value in supplied.items() if name != "trainable" or name in self.needs}
+        return *tree.view(rows, wanted if self.flat else supplied, self.flat), options
 
 
 class Aggregator(Rule):
@@ -120,7 +133,7 @@ class Aggregator(Rule):
         | {"root_update", "evidence", "reported_evidence", "state"}
     )
 
-    def __init__(self, fn: Callable[..., Any], *, init: Callable[..., Any] | None = None, **settings: Any) -> None:
+    def __init__(self, fn: Function, *, init: Function | None = None, **settings: Any) -> None:
         super().__init__(fn, **settings)
         self.init = init
         if (init is None) == ("state" in self.needs):
@@ -129,16 +142,16 @@ class Aggregator(Rule):
         self._only_for_init = (asked_by_init & self.supplied) - self.needs
         self.needs |= self._only_for_init
 
-    def asked_for(self, supplied: Mapping[str, Any]) -> dict[str, Any]:
+    def asked_for(self, supplied: Mapping[str, PyTree]) -> Supplied:
         return {name: value for name, value in super().asked_for(supplied).items() if name not in self._only_for_init}
 
-    def initial_state(self, updates: Updates, **given: Any) -> Any:
+    def initial_state(self, updates: Updates, **given: PyTree) -> PyTree:
         """The state before the first round."""
-        rows, supplied, options = self._prepare(tree.as_float(updates), given)
+        rows, supplied, options = self._prepare(tree.as_updates(updates), given)
         return None if self.init is None else call_by_name(self.init, {**supplied, **options}, rows)
 
-    def __call__(self, updates: Updates, **given: Any) -> Aggregate:  # type: ignore[override]
-        updates = tree.as_float(updates)
+    def __call__(self, updates: Updates, **given: PyTree) -> Aggregate:  # type: ignore[override]
+        updates = tree.as_updates(updates)
         rows, supplied, options = self._prepare(updates, given)
         if self.init is not None and supplied["state"] is None:
             supplied["state"] = call_by_name(self.init, {**supplied, **options}, rows)
@@ -153,7 +166,9 @@ class Aggregator(Rule):
             raise ValueError(f"{self} must return Aggregate(..., state=) with the shapes that `init` gave it")
         if self.flat:
             update = tree.unflattener(updates)(update)
-        return Aggregate(jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), update, updates), weights, state)
+        update = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), update, updates)
+        update = tree.with_counters(update, updates, supplied["valid"] if weights is None else weights)
+        return Aggregate(update, weights, state)
 
 
 class PreAggregator(Rule):
@@ -164,15 +179,16 @@ class PreAggregator(Rule):
         {"f", "num_samples", "valid", "client_ids", "num_clients", "key", "global_params", "root_update"}
     )
 
-    def __call__(self, updates: Updates, **given: Any) -> Mixed:  # type: ignore[override]
-        updates = tree.as_float(updates)
+    def __call__(self, updates: Updates, **given: PyTree) -> Mixed:  # type: ignore[override]
+        updates = tree.as_updates(updates)
         rows, supplied, options = self._prepare(updates, given)
         result = self.fn(rows, **self.asked_for(supplied), **options)
         mixed, mixing = result if isinstance(result, Mixed) else Mixed(result)
         m, n = tree.count(mixed), tree.count(rows)
         if (m != n) if mixing is None else (jnp.shape(mixing) != (m, n)):
             raise ValueError(f"{self} turns {n} rows into {m}, so it must return Mixed(rows, mixing) with ({m}, {n})")
-        return Mixed(tree.unflattener(updates)(mixed) if self.flat else mixed, mixing)
+        mixed = tree.with_counters(tree.unflattener(updates)(mixed) if self.flat else mixed, updates, mixing)
+        return Mixed(tree.mark_stacked(mixed), mixing)
 
 
 AGGREGATORS: Registry[Aggregator] = Registry("aggregator")
@@ -180,26 +196,64 @@ PRE_AGGREGATORS: Registry[PreAggregator] = Registry("pre-aggregator")
 
 
 @overload
-def aggregator(fn: Callable[..., Any], /, **settings: Any) -> Aggregator: ...
+def aggregator(fn: Function, /, **settings: Any) -> Aggregator: ...
 @overload
-def aggregator(**settings: Any) -> Callable[[Callable[..., Any]], Aggregator]: ...
-def aggregator(fn: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
-    """Make `fn(updates, *, ...)` an aggregator, and register it under its name.
+def aggregator(**settings: Any) -> Callable[[Function], Aggregator]: ...
+def aggregator(fn: Function | None = None, /, **settings: Any) -> object:
+    """Make `fn(updates, *, ...)` an aggregator, and register it under its name. Use it bare or with settings.
+
+    `updates` are stacked, with invalid rows zeroed. A keyword parameter with one of the names below is supplied by the
+    engine, or by the caller of a rule called alone. Any other is an option, which needs a default.
+
+    - `f`: the number of attackers to assume; static under `jit`.
+    - `valid`: `(n,)`, False for a row that had a non-finite entry or a norm above 1e15.
+    - `num_samples`: `(n,)`, each client's training examples; 0 for an invalid row.
+    - `client_ids`, `num_clients`: each row's client, and how many there are in all.
+    - `key`: a random key for this round.
+    - `global_params`, `root_update`: the global model, and the server's own update on its root set.
+    - `evidence`, `reported_evidence`: the `Evidence` of global + submitted update, and of the model before an attack.
+    - `state`: what the rule returned last round, or what `init` made.
+    - `trainable`: True for parameters and False for batch-norm statistics; only for a parameter without a default.
 
     Args:
         fn: Returns an `Aggregate`, or a bare update.
-        **settings: Those of `Component` (`name`, `revision`, `version`, `exempt`), and:
-            `requires`, the condition on n and f, such as `"n >= 2f + 3"`;
-            `init`, which makes a stateful rule's first state from the updates and the names that it asks for;
-            `flat=True`, to be given an `(n, d)` matrix and `(d,)` vectors in place of pytrees.
+        **settings: Any of these.
+
+            - `name`: its name in study files; the function's own by default.
+            - `aliases`: other names for it.
+            - `version`: names the code of a function that is in no plugin file, so that its cells may be reused.
+            - `revision`: raised when a fix changes a built-in's results.
+            - `exempt`: properties of `fljax check` that it is not meant to have, each with the reason.
+            - `requires`: the condition on n, f and options, as text such as `"n >= 2f + 3"`, a predicate, or several.
+            - `flat`: True to be given an `(n, d)` matrix and `(d,)` vectors in place of pytrees.
+            - `init`: `init(updates, *, ...) -> state`, for a rule that takes `state`. It may leave `updates` out, and
+              ask by name for supplied values and for the rule's options. It sets the shapes that the state must keep,
+              and should read only the shapes of `updates`.
+
+    Example:
+        >>> def first_state(updates, *, num_clients):
+        ...     return jnp.zeros(num_clients)
+        >>> @aggregator(flat=True, init=first_state)
+        ... def counting_mean(updates, *, state, client_ids):
+        ...     return Aggregate(updates.mean(0), state=state.at[client_ids].add(1))
+        >>> counting_mean(jnp.ones((2, 5)), client_ids=[0, 2], num_clients=3).state.tolist()
+        [1.0, 0.0, 1.0]
     """
     return AGGREGATORS.decorator(Aggregator, fn, **settings)
 
 
 @overload
-def pre_aggregator(fn: Callable[..., Any], /, **settings: Any) -> PreAggregator: ...
+def pre_aggregator(fn: Function, /, **settings: Any) -> PreAggregator: ...
 @overload
-def pre_aggregator(**settings: Any) -> Callable[[Callable[..., Any]], PreAggregator]: ...
-def pre_aggregator(fn: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
-    """Make `fn(updates, *, ...) -> Mixed` a pre-aggregator. The settings are those of `aggregator`, but for `init`."""
+def pre_aggregator(**settings: Any) -> Callable[[Function], PreAggregator]: ...
+def pre_aggregator(fn: Function | None = None, /, **settings: Any) -> object:
+    """Make `fn(updates, *, ...)` a pre-aggregator, which turns the updates into new rows for an aggregator.
+
+    It may ask for `f`, `valid`, `num_samples`, `client_ids`, `num_clients`, `key`, `global_params`, `root_update` and
+    `trainable`, which `aggregator` describes. Any other keyword parameter is an option, which needs a default.
+
+    Args:
+        fn: Returns `Mixed`, or bare stacked updates whose rows keep their identity.
+        **settings: Those of `aggregator` but `init`, since a pre-aggregator has no state.
+    """
     return PRE_AGGREGATORS.decorator(PreAggregator, fn, **settings)

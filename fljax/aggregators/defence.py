@@ -1,7 +1,6 @@
 """A chain of pre-aggregators and the aggregator that ends it."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from fljax import tree
 from fljax.aggregators.base import Aggregate, Aggregator, PreAggregator
 from fljax.errors import InputError
 from fljax.registry import Configured
-from fljax.tree import Updates
+from fljax.tree import PyTree, Supplied, Updates
 
 PER_CLIENT = frozenset({"client_ids", "evidence", "reported_evidence"})
 """Supplied values that lose their meaning once rows are mixed."""
@@ -32,7 +31,7 @@ class Defence:
         """Whether every step works on an `(n, d)` matrix, so that a caller need not build the pytree."""
         return self.rule.component.flat and all(step.component.flat for step in self.pre)
 
-    def _mix(self, updates: Updates, supplied: dict[str, Any]) -> tuple[Updates, dict[str, Any], list[jax.Array]]:
+    def _mix(self, updates: Updates, supplied: Supplied) -> tuple[Updates, Supplied, list[jax.Array]]:
         """The aggregator's rows, the supplied values for those rows, and the mixing matrices that led there."""
         supplied = dict(supplied)
         mixings: list[jax.Array] = []
@@ -44,7 +43,7 @@ class Defence:
                 own["key"] = jax.random.fold_in(own["key"], position)
             updates, mixing = step(updates, **own)
             if mixing is not None:
-                rest: list[Configured[Any]] = [*self.pre[position + 1 :], self.rule]
+                rest: list[Configured[PreAggregator] | Configured[Aggregator]] = [*self.pre[position + 1 :], self.rule]
                 for later in rest:
                     if clash := sorted(later.needs & PER_CLIENT):
                         raise InputError(
@@ -58,7 +57,7 @@ class Defence:
             supplied.update(valid=valid, num_samples=counts)
         return updates, supplied, mixings
 
-    def __call__(self, updates: Updates, **supplied: Any) -> Aggregate:
+    def __call__(self, updates: Updates, **supplied: PyTree) -> Aggregate:
         """The aggregate, with weights over the original rows."""
         rows, supplied, mixings = self._mix(updates, supplied)
         update, weights, state = self.rule(rows, **supplied)
@@ -66,7 +65,7 @@ class Defence:
             weights = None if weights is None else jnp.matmul(weights, mixing, precision="highest")
         return Aggregate(update, weights, state)
 
-    def initial_state(self, updates: Updates, **supplied: Any) -> Any:
+    def initial_state(self, updates: Updates, **supplied: PyTree) -> PyTree:
         """The aggregator's state before the first round."""
         rows, supplied, _ = self._mix(updates, supplied)
         return self.rule.component.initial_state(rows, **self.rule.keywords(supplied))

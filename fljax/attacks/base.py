@@ -7,16 +7,22 @@ import jax
 import jax.numpy as jnp
 
 from fljax import tree
+from fljax.aggregators.base import Aggregate, Function
 from fljax.errors import InputError
 from fljax.registry import Component, Registry, call_by_name
-from fljax.tree import Update, Updates
+from fljax.tree import PyTree, Supplied, Update, Updates
 
 
 class Attacked(NamedTuple):
-    """An update attack's result."""
+    """An update attack's result.
+
+    Args:
+        updates: The stacked updates that the server receives.
+        state: What a stateful attack is given next round.
+    """
 
     updates: Updates
-    state: Any = None
+    state: PyTree = None
 
 
 class Attack(Component):
@@ -29,9 +35,9 @@ class Attack(Component):
 
     def __init__(
         self,
-        fn: Callable[..., Any],
+        fn: Function,
         *,
-        init: Callable[..., Any] | None = None,
+        init: Function | None = None,
         flat: bool = False,
         after: str | None = None,
         **settings: Any,
@@ -44,8 +50,8 @@ class Attack(Component):
             raise InputError(f"{self}: a stateful attack takes `state` and declares `init=`; this one has only one.")
 
     def _prepare(
-        self, updates: Updates, malicious: jax.Array, given: dict[str, Any]
-    ) -> tuple[Updates, dict[str, Any], dict[str, Any]]:
+        self, updates: Updates, malicious: jax.Array, given: Supplied
+    ) -> tuple[Updates, Supplied, dict[str, PyTree]]:
         """The rows as the function sees them, the supplied values with their defaults, and the options."""
         supplied, options = self.split(given)
         malicious = jnp.asarray(malicious)
@@ -60,17 +66,16 @@ class Attack(Component):
             "state": None,
         }
         supplied = {**{k: v for k, v in defaults.items() if k in self.required}, **supplied, "malicious": malicious}
-        if self.flat:
-            return tree.flatten(updates), _flat_view(supplied, updates), options
-        return updates, supplied, options
+        rows, seen = tree.view(updates, supplied, self.flat)
+        return rows, seen | _flat_probes(supplied, updates) if self.flat else seen, options
 
-    def initial_state(self, updates: Updates, *, malicious: jax.Array, **given: Any) -> Any:
+    def initial_state(self, updates: Updates, *, malicious: jax.Array, **given: PyTree) -> PyTree:
         """The state before the first round."""
-        rows, supplied, options = self._prepare(tree.as_float(updates), malicious, given)
+        rows, supplied, options = self._prepare(tree.as_updates(updates), malicious, given)
         return None if self.init is None else call_by_name(self.init, {**supplied, **options}, rows)
 
-    def __call__(self, updates: Updates, *, malicious: jax.Array, **given: Any) -> Attacked:  # type: ignore[override]
-        updates = tree.as_float(updates)
+    def __call__(self, updates: Updates, *, malicious: jax.Array, **given: PyTree) -> Attacked:  # type: ignore[override]
+        updates = tree.as_updates(updates)
         rows, supplied, options = self._prepare(updates, malicious, given)
         if self.init is not None and supplied.get("state") is None:
             supplied["state"] = call_by_name(self.init, {**supplied, **options}, rows)
@@ -82,16 +87,17 @@ class Attack(Component):
         if self.init is not None and jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, supplied["state"]):
             raise ValueError(f"{self} must return Attacked(..., state=) with the shapes that `init` gave it")
         sent = tree.unflattener(updates)(sent) if self.flat else sent
-        return Attacked(tree.where(supplied["malicious"], sent, updates), state)
+        sent = tree.with_counters(tree.where(supplied["malicious"], sent, updates), updates)
+        return Attacked(tree.mark_stacked(sent), state)
 
 
-def _flat_view(supplied: dict[str, Any], updates: Updates) -> dict[str, Any]:
-    """Supplied values for an attack that works on an `(n, d)` matrix."""
-    flat = tree.flatten_supplied(supplied, updates)
+def _flat_probes(supplied: Supplied, updates: Updates) -> Supplied:
+    """`defence` and `attacker_loss` for an attack that works on an `(n, d)` matrix."""
+    flat: Supplied = {}
     unflatten = tree.unflattener(updates)
 
-    def defence(rows: jax.Array) -> Any:
-        result = supplied["defence"](unflatten(rows))
+    def defence(rows: jax.Array) -> Aggregate:
+        result = supplied["defence"](tree.mark_stacked(unflatten(rows)))
         return result._replace(update=tree.ravel(result.update))
 
     if "defence" in supplied:
@@ -110,7 +116,7 @@ class DataAttack(Component):
 
     def __init__(
         self,
-        fn: Callable[..., Any],
+        fn: Function,
         *,
         trigger: Callable[..., jax.Array] | None = None,
         gradient_mask: Callable[..., Update] | None = None,
@@ -122,7 +128,7 @@ class DataAttack(Component):
         if trigger is not None and "target_label" not in self.options:
             raise InputError(f"{self} has a trigger, so it needs an option `target_label` to be measured against.")
 
-    def _values(self, images: jax.Array, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _values(self, images: jax.Array, given: Supplied) -> tuple[Supplied, dict[str, PyTree]]:
         supplied, options = self.split(given)
         channels = images.shape[-1]
         defaults = {
@@ -133,7 +139,7 @@ class DataAttack(Component):
         }
         return {**defaults, **supplied}, options
 
-    def __call__(self, images: jax.Array, labels: jax.Array, **given: Any) -> tuple[jax.Array, jax.Array]:  # type: ignore[override]
+    def __call__(self, images: jax.Array, labels: jax.Array, **given: PyTree) -> tuple[jax.Array, jax.Array]:  # type: ignore[override]
         images, labels = jnp.asarray(images), jnp.asarray(labels)
         supplied, options = self._values(images, given)
         new_images, new_labels = self.fn(images, labels, **self.asked_for(supplied), **options)
@@ -141,14 +147,14 @@ class DataAttack(Component):
             raise ValueError(f"{self} must return (images, labels) of shapes {images.shape} and {labels.shape}")
         return jnp.asarray(new_images, images.dtype), jnp.asarray(new_labels, labels.dtype)
 
-    def stamp(self, images: jax.Array, **given: Any) -> jax.Array:
+    def stamp(self, images: jax.Array, **given: PyTree) -> jax.Array:
         """Every image with the whole trigger on it, as in evaluation."""
         if self.trigger is None:
             raise TypeError(f"{self} has no trigger")
         supplied, options = self._values(images, given)
         return call_by_name(self.trigger, {**supplied, **options}, jnp.asarray(images))
 
-    def mask(self, previous_update: Update, *, context: dict[str, Any] | None = None, **options: Any) -> Update:
+    def mask(self, previous_update: Update, *, context: Supplied | None = None, **options: PyTree) -> Update:
         """The factor on each local step of this round. `context` may hold `global_params`, `round` and `key`."""
         if self.gradient_mask is None:
             raise TypeError(f"{self} has no gradient mask")
@@ -160,33 +166,74 @@ ATTACKS: Registry[Attack | DataAttack] = Registry("attack")
 
 
 @overload
-def attack(fn: Callable[..., Any], /, **settings: Any) -> Attack: ...
+def attack(fn: Function, /, **settings: Any) -> Attack: ...
 @overload
-def attack(**settings: Any) -> Callable[[Callable[..., Any]], Attack]: ...
-def attack(fn: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
-    """Make `fn(updates, *, malicious, ...)` an attack, and register it under its name.
+def attack(**settings: Any) -> Callable[[Function], Attack]: ...
+def attack(fn: Function | None = None, /, **settings: Any) -> object:
+    """Make `fn(updates, *, malicious, ...)` an attack on updates, and register it under its name.
+
+    `updates` are stacked. A keyword parameter with one of the names below is supplied by the engine, or by the caller
+    of an attack called alone. Any other is an option, which needs a default.
+
+    - `malicious`: the `(n,)` mask of the attackers' rows.
+    - `key`, `round`: a random key for this round, and its number, from 1.
+    - `global_params`, `previous_update`: the global model, and its last step.
+    - `f`: the number of attackers that the rule assumes.
+    - `defence`: `defence(rows) -> Aggregate`, the cell's pre-aggregators and rule. Calling it advances no state.
+    - `state`: what the attack returned last round, or what `init` made.
+
+    These are supplied only to a parameter without a default:
+
+    - `client_ids`, `trainable`: as for an `aggregator`.
+    - `server_lr`: the rate by which the server multiplies the aggregate.
+    - `attacker_loss`: `attacker_loss(update)`, the loss on the attackers' data after the server applies that aggregate.
 
     Args:
         fn: Returns stacked updates, one update for all attackers, or `Attacked`. Only malicious rows are taken from it.
-        **settings: Those of `Component` (`name`, `revision`, `version`, `exempt`), and:
-            `init`, which makes a stateful attack's first state from the updates and the names that it asks for;
-            `flat=True`, to be given an `(n, d)` matrix and `(d,)` vectors in place of pytrees;
-            `after`, the data attack that attackers train with when a study names this attack alone.
+        **settings: Any of these.
+
+            - `name`: its name in study files; the function's own by default.
+            - `aliases`: other names for it.
+            - `version`: names the code of a function that is in no plugin file, so that its cells may be reused.
+            - `revision`: raised when a fix changes a built-in's results.
+            - `exempt`: properties of `fljax check` that it is not meant to have, each with the reason.
+            - `flat`: True to be given an `(n, d)` matrix and `(d,)` vectors in place of pytrees.
+            - `after`: the data attack that attackers train with when a study names this attack alone.
+            - `init`: `init(updates, *, ...) -> state`, for an attack that takes `state`. It may leave `updates` out,
+              and ask by name for the attack's options and supplied values. It sets the shapes that the state must
+              keep, and should read only the shapes of `updates`.
     """
     return ATTACKS.decorator(Attack, fn, **settings)
 
 
 @overload
-def data_attack(fn: Callable[..., Any], /, **settings: Any) -> DataAttack: ...
+def data_attack(fn: Function, /, **settings: Any) -> DataAttack: ...
 @overload
-def data_attack(**settings: Any) -> Callable[[Callable[..., Any]], DataAttack]: ...
-def data_attack(fn: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
-    """Make `fn(images, labels, *, ...) -> (images, labels)` an attack on a batch of NHWC floats in [0, 1].
+def data_attack(**settings: Any) -> Callable[[Function], DataAttack]: ...
+def data_attack(fn: Function | None = None, /, **settings: Any) -> object:
+    """Make `fn(images, labels, *, ...)` an attack on a malicious client's batches, and register it under its name.
+
+    `images` are augmented NHWC floats in [0, 1], and `labels` are class numbers. A keyword parameter with one of the
+    names below is supplied. Any other is an option, which needs a default.
+
+    - `key`, `round`: a random key for this batch, and the round's number, from 1.
+    - `num_classes`: how many classes the dataset has.
+    - `attacker_index`: which of the attackers this client is, from 0.
+    - `count`: how many examples are real. They come first, and the rest are filler.
+    - `pixel_mean`, `pixel_std`: each channel's statistics, by which the images are normalised afterwards.
 
     Args:
-        fn: Poisons one batch. Its first `count` examples are real, and the rest are filler.
-        **settings: Those of `Component` (`name`, `revision`, `version`, `exempt`), and:
-            `trigger(images, ...)`, which stamps test images and may ask for the attack's options;
-            `gradient_mask(previous_update, ...)`, which is computed once a round and multiplies each local step.
+        fn: Returns `(images, labels)` of the same shapes.
+        **settings: Any of these.
+
+            - `name`: its name in study files; the function's own by default.
+            - `aliases`: other names for it.
+            - `version`: names the code of a function that is in no plugin file, so that its cells may be reused.
+            - `revision`: raised when a fix changes a built-in's results.
+            - `exempt`: properties of `fljax check` that it is not meant to have, each with the reason.
+            - `trigger`: `trigger(images, *, ...) -> images`, which stamps test images to measure a backdoor. It may ask
+              by name for options and supplied values, and the attack then needs an option `target_label`.
+            - `gradient_mask`: `gradient_mask(previous_update, *, ...) -> update`, computed once a round to multiply
+              each local step. It may ask by name for options, `global_params`, `round` and `key`.
     """
     return ATTACKS.decorator(DataAttack, fn, **settings)
