@@ -10,8 +10,8 @@ from typing import Any, overload
 
 import numpy as np
 
-from fljax.data import pixels
-from fljax.data.augmentation import Augmentation, check_policy
+from fljax.data.images import pixels
+from fljax.data.images.augmentation import Augmentation, check_policy
 from fljax.data.labels import clean_client_ids, clean_labels, hold_out
 from fljax.errors import InputError
 from fljax.registry import Component, Registry

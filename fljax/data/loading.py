@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fljax.data.base import DATASETS, Dataset, DatasetInfo, NamedDataset, resized
-from fljax.data.folder import read_folder
+from fljax.data.images.folder import read_folder
+from fljax.data.images.pixels import check_image_size
+from fljax.data.images.tfds import read_tfds
 from fljax.data.npz import read_npz
-from fljax.data.pixels import check_image_size
-from fljax.data.tfds import read_tfds
 from fljax.errors import InputError, suggest
 from fljax.registry import Component
 

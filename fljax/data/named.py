@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fljax.data.base import Dataset, DatasetInfo, dataset
-from fljax.data.formats.cifar import read_cifar
-from fljax.data.formats.gtsrb import read_gtsrb
-from fljax.data.formats.idx import read_idx
-from fljax.data.formats.svhn import read_svhn
+from fljax.data.downloads import Arrays
+from fljax.data.images.cifar import read_cifar
+from fljax.data.images.gtsrb import read_gtsrb
+from fljax.data.images.idx import read_idx
+from fljax.data.images.svhn import read_svhn
 from fljax.data.npz import read_npz
-from fljax.data.sources import Arrays
 from fljax.errors import InputError
 
 _CLOTHES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")

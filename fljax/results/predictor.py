@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fljax.arrays import read_arrays
-from fljax.data.pixels import clean_images
+from fljax.data.images.pixels import clean_images
 from fljax.engine.task import Pixels, to_unit
 from fljax.errors import Damaged, InputError
 from fljax.models import Network, build_network

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from fljax.data.sources import Arrays, Remote, cached, download, places, reading
+from fljax.data.downloads import Arrays, Remote, cached, download, places, reading
 from fljax.errors import InputError
 
 _PIXELS = 3 * 32 * 32

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from fljax.data import load_dataset
-from fljax.data.formats import cifar
-from fljax.data.sources import Remote
+from fljax.data.downloads import Remote
+from fljax.data.images import cifar
 from fljax.errors import InputError
 from tests.data.support import CIFAR10, noted, tarred, write
 

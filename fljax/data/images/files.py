@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from fljax.data.pixels import allocate, on_white, resize, to_bytes
+from fljax.data.images.pixels import allocate, on_white, resize, to_bytes
 from fljax.errors import InputError
 
 MAX_PIXELS = 150_000_000

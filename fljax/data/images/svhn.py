@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fljax.data.sources import Arrays, Remote, cached, download, find_files, reading
+from fljax.data.downloads import Arrays, Remote, cached, download, find_files, reading
 
 REMOTES = {
     "train": Remote(

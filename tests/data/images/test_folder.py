@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from fljax.data import describe_dataset, images, load_dataset
+from fljax.data import describe_dataset, load_dataset
+from fljax.data.images.files import MAX_PIXELS
 from fljax.errors import InputError
 from tests.data.support import encoded, noise, noted, write
 
@@ -111,7 +112,7 @@ def test_sizes_with_no_majority(tmp_path):
         (SPLIT | {"train/a/empty.jpg": b""}, "empty.jpg: it is no image"),
         (SPLIT | {"train/a/phone.HEIC": b"x"}, "phone.HEIC.*Convert it"),
         (SPLIT | {"train/a/hot.tif": encoded(np.full((8, 6), 9, np.float32), "TIFF")}, "hot.tif: its values"),
-        (SPLIT | {"train/a/huge.pgm": b"P5 13000 13000 255 "}, f"huge.pgm has more than {images.MAX_PIXELS:,} pixels"),
+        (SPLIT | {"train/a/huge.pgm": b"P5 13000 13000 255 "}, f"huge.pgm has more than {MAX_PIXELS:,} pixels"),
         (SPLIT | {"train/a/vast.pgm": b"P5 99000 99000 255 "}, "vast.pgm has more than"),
         (SPLIT | {"test/c/1.png": PNG}, "training set lacks: 'c'"),
         (dict.fromkeys(SPLIT, b"P5 4000 3000 255 "), "Set dataset.image_size"),

@@ -9,7 +9,7 @@ import pytest
 import scipy.io
 
 from fljax.data import describe_dataset, load_dataset
-from fljax.data.formats import cifar, idx
+from fljax.data.images import cifar, idx
 from fljax.errors import InputError
 from tests.data.support import (
     CIFAR10,

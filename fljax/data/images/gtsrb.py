@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fljax.data.images import read_image
-from fljax.data.pixels import resize
-from fljax.data.sources import Arrays, Remote, cached, download, places, reading
+from fljax.data.downloads import Arrays, Remote, cached, download, places, reading
+from fljax.data.images.files import read_image
+from fljax.data.images.pixels import resize
 from fljax.errors import InputError
 
 _SITE = "https://sid.erda.dk/public/archives/daaeac0d7ce1152aea9b61d9f1e19370"

@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 from fljax.data.base import Dataset
-from fljax.data.images import SUFFIXES, read_images
+from fljax.data.images.files import SUFFIXES, read_images
 from fljax.data.labels import listing
 from fljax.errors import InputError
 

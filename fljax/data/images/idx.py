@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fljax.data.sources import Arrays, Remote, download, find_files, reading
+from fljax.data.downloads import Arrays, Remote, download, find_files, reading
 from fljax.errors import InputError
 
 _MNIST = "https://storage.googleapis.com/cvdf-datasets/mnist"

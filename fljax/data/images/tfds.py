@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from fljax.data.base import Dataset
-from fljax.data.images import read_images
+from fljax.data.downloads import offline
+from fljax.data.images.files import read_images
 from fljax.data.labels import listing
-from fljax.data.sources import offline
 from fljax.errors import InputError, suggest
 
 

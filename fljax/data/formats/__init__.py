@@ -1,1 +1,0 @@
-"""Readers of the built-in datasets' native files, each with the addresses and hashes of those files."""

@@ -1,0 +1,1 @@
+"""What is particular to images: pixels, files, folders, augmentation, and the built-in datasets' own formats."""
