@@ -62,4 +62,5 @@ def software() -> dict[str, Any]:
 def in_one_line(attempt: dict[str, Any]) -> str:
     commit = f" ({attempt['commit'][:10]}{', dirty' if attempt['dirty'] else ''})" if attempt["commit"] else ""
     device = attempt["processor"] if attempt["device"] == "cpu" else attempt["device"]
-    return f"fljax {attempt['fljax']}{commit}, JAX {attempt['libraries']['jax']}, {device}"
+    changed = "".join(f", {name}={value}" for name, value in attempt.get("jax_settings", {}).items())
+    return f"fljax {attempt['fljax']}{commit}, JAX {attempt['libraries']['jax']}, {device}{changed}"

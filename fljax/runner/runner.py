@@ -27,7 +27,7 @@ from fljax.runner.group import Group, OutOfMemory
 from fljax.runner.listing import config_of, record_study
 from fljax.runner.plan import by_task
 from fljax.runner.progress import Progress, say
-from fljax.study.cells import Cell
+from fljax.study.cells import Cell, jax_settings
 from fljax.study.checks import check_study
 from fljax.study.execution import Allocation, Execution, allocate, describe_devices
 from fljax.study.study import Study, StudySource, load_study
@@ -183,6 +183,7 @@ class _Runner:
             **provenance.software(),
             "device": trainer.task.home.device_kind,
             "execution": allocation.record(),
+            "jax_settings": jax_settings(),
         }
         attempts: list[Attempt] = []
         with contextlib.ExitStack() as claims:

@@ -4,6 +4,8 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+
 from fljax import engine
 from fljax.aggregators.defence import Defence
 from fljax.data import Augmentation
@@ -19,6 +21,22 @@ MAIN = ("dataset", "model", "aggregator", "attack")
 """The components that have columns of their own."""
 _INNER = [key for key in DEFAULT_NAMES if key not in MAIN]
 _WITHOUT_INNER: Any = {"partition": True, "clients": {"algorithm", "schedule"}, "server": {"optimizer"}}
+
+JAX_DEFAULTS = {
+    "jax_default_matmul_precision": None,
+    "jax_enable_x64": False,
+    "jax_default_prng_impl": "threefry2x32",
+    "jax_threefry_partitionable": True,
+    "jax_random_seed_offset": 0,
+    "jax_high_dynamic_range_gumbel": False,
+}
+"""JAX's own settings that change results."""
+
+
+def jax_settings() -> dict[str, object]:
+    """Those of them that the environment, `jax.config` or a context manager has changed."""
+    values = {name: getattr(jax.config, name, default) for name, default in JAX_DEFAULTS.items()}
+    return {name: value for name, value in values.items() if value != JAX_DEFAULTS[name]}
 
 
 @dataclass(eq=False)
@@ -97,6 +115,7 @@ def make_cell(raw: dict[str, Any], resolver: Resolver, datasets: StudyDatasets) 
         record["server"] |= {"f": protocol.f, "lr": protocol.server_lr}
     for key, entry in entries.items():
         described = with_value(described, key, entry.described)
+    changed["jax"] = jax_settings()
     identity = {"engine": engine.REVISION, **{key: value for key, value in changed.items() if value != {}}}
     for key, entry in entries.items():
         if key != "dataset" and not _is_default(key, entry):
