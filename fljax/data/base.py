@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fljax.data.images import pixels
 from fljax.data.images.augmentation import Augmentation, check_policy
@@ -19,7 +20,15 @@ from fljax.registry import Component, Registry
 
 @dataclass(frozen=True)
 class DatasetInfo:
-    """What planning a study needs to know of a dataset. `augmentation` is its default policy."""
+    """What planning a study needs to know of a dataset.
+
+    Args:
+        image_shape: Height, width and channels.
+        num_classes: How many classes there are.
+        num_train: The number of training examples.
+        num_test: The number of test examples.
+        augmentation: The policy that applies when a study turns augmentation on.
+    """
 
     image_shape: tuple[int, int, int]
     num_classes: int
@@ -44,11 +53,11 @@ class Dataset:
 
     def __init__(
         self,
-        x_train: Any,
-        y_train: Any,
-        x_test: Any = None,
-        y_test: Any = None,
-        client_ids: Any = None,
+        x_train: ArrayLike,
+        y_train: ArrayLike,
+        x_test: ArrayLike | None = None,
+        y_test: ArrayLike | None = None,
+        client_ids: ArrayLike | None = None,
         name: str = "custom",
         *,
         class_names: Sequence[str] | None = None,
@@ -57,7 +66,7 @@ class Dataset:
         check_policy(augmentation)
         if (x_test is None) != (y_test is None):
             raise InputError("give both x_test and y_test, or neither to have a test set held out.")
-        parts = {"train": (x_train, y_train)} | ({} if x_test is None else {"test": (x_test, y_test)})
+        parts = {"train": (x_train, y_train)} | ({} if x_test is None or y_test is None else {"test": (x_test, y_test)})
         images = pixels.clean_images({f"x_{part}": x for part, (x, _) in parts.items()})
         labels, self.class_names = clean_labels({f"y_{part}": y for part, (_, y) in parts.items()}, class_names)
         for part, x, y in zip(parts, images, labels, strict=True):
@@ -125,7 +134,12 @@ def _read_only(array: np.ndarray) -> np.ndarray:
 
 
 def resized(dataset: Dataset, image_size: int | None) -> Dataset:
-    """The dataset with its images stretched to squares of this side; itself if they are that already, or for None."""
+    """The dataset with its images stretched to squares; itself if they are of that size already.
+
+    Args:
+        dataset: It is not changed.
+        image_size: The squares' side, or None to keep the size.
+    """
     pixels.check_image_size(image_size)
     height, width, channels = dataset.image_shape
     if image_size is None or height == width == image_size:
@@ -164,11 +178,11 @@ class NamedDataset(Component):
     kind = "dataset"
     supplied = frozenset({"root"})
 
-    def __init__(self, fn: Callable[..., Any], *, info: DatasetInfo | None = None, **settings: Any) -> None:
+    def __init__(self, fn: Callable[..., Dataset], *, info: DatasetInfo | None = None, **settings: Any) -> None:
         super().__init__(fn, **settings)
         self.info = info
 
-    def __call__(self, *data: Any, **given: Any) -> Dataset:
+    def __call__(self, *data: object, **given: object) -> Dataset:
         loaded = super().__call__(*data, **given)
         if not isinstance(loaded, Dataset):
             raise InputError(f"{self} must return a fljax.Dataset, not {type(loaded).__name__}.")
@@ -183,10 +197,10 @@ DATASETS: Registry[NamedDataset] = Registry("dataset")
 
 
 @overload
-def dataset(fn: Callable[..., Any], /, **settings: Any) -> NamedDataset: ...
+def dataset(fn: Callable[..., Dataset], /, **settings: Any) -> NamedDataset: ...
 @overload
-def dataset(**settings: Any) -> Callable[[Callable[..., Any]], NamedDataset]: ...
-def dataset(fn: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
+def dataset(**settings: Any) -> Callable[[Callable[..., Dataset]], NamedDataset]: ...
+def dataset(fn: Callable[..., Dataset] | None = None, /, **settings: Any) -> object:
     """Make `fn() -> Dataset` a dataset that studies can name.
 
     Args:

@@ -22,7 +22,7 @@ Arrays = dict[str, np.ndarray]
 """`x_train`, `y_train`, `x_test` and `y_test`."""
 
 RETRIES = 2
-DECODER_REVISION = 1
+DECODER_REVISION = 2
 """Raised when a reader's results change, so that what it decoded before is not reused."""
 
 

@@ -2,14 +2,18 @@
 
 import unicodedata
 import warnings
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fljax.errors import InputError
 
 TEST_SHARE = 0.2
+
+Label: TypeAlias = Any
+"""A class or a client as the user names it: an int or a str, and in one list all of one kind."""
 
 
 def listing(items: Iterable[object], most: int = 10) -> str:
@@ -18,7 +22,9 @@ def listing(items: Iterable[object], most: int = 10) -> str:
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
 
 
-def clean_labels(parts: dict[str, Any], class_names: Sequence[str] | None) -> tuple[list[np.ndarray], tuple[str, ...]]:
+def clean_labels(
+    parts: Mapping[str, ArrayLike], class_names: Sequence[str] | None
+) -> tuple[list[np.ndarray], tuple[str, ...]]:
     """The named arrays, the training labels first, as int32 in 0..C-1; and the C class names."""
     arrays = [_vector(name, _from_one_hot(name, _array(name, part))) for name, part in parts.items()]
     if len({array.dtype.kind for array in arrays}) > 1:
@@ -38,7 +44,7 @@ def clean_labels(parts: dict[str, Any], class_names: Sequence[str] | None) -> tu
     return [_positions(array, classes) for array in arrays], names
 
 
-def _classes_found(found: list[Any], trained: list[Any]) -> list[Any]:
+def _classes_found(found: list[Label], trained: list[Label]) -> list[Label]:
     if isinstance(found[0], int) and found[0] < 0 and found != [-1, 1]:
         raise InputError(
             f"the label {found[0]} is negative, which often means 'unlabelled'. Remove those examples, or number the "
@@ -52,11 +58,11 @@ def _classes_found(found: list[Any], trained: list[Any]) -> list[Any]:
     return found
 
 
-def _classes_named(found: list[Any], names: tuple[str, ...]) -> list[Any]:
+def _classes_named(found: list[Label], names: tuple[str, ...]) -> list[Label]:
     if len(set(names)) < len(names):
         raise InputError(f"class_names has a name twice: {listing(names)}.")
     numbers = list(range(len(names)))
-    classes: list[Any] = list(names) if isinstance(found[0], str) else numbers
+    classes: list[Label] = list(names) if isinstance(found[0], str) else numbers
     if found == [number + 1 for number in numbers]:
         return found
     if unknown := sorted(set(found) - set(classes)):
@@ -64,7 +70,7 @@ def _classes_named(found: list[Any], names: tuple[str, ...]) -> list[Any]:
     return classes
 
 
-def clean_client_ids(client_ids: Any, count: int) -> np.ndarray:
+def clean_client_ids(client_ids: ArrayLike, count: int) -> np.ndarray:
     """One client number for each of `count` examples, in the order of the given ids."""
     ids = _vector("client_ids", _array("client_ids", client_ids))
     if len(ids) != count:
@@ -72,7 +78,7 @@ def clean_client_ids(client_ids: Any, count: int) -> np.ndarray:
     return _positions(ids, _distinct(ids))
 
 
-def _array(name: str, values: Any) -> np.ndarray:
+def _array(name: str, values: ArrayLike) -> np.ndarray:
     try:
         array = np.asarray(values)
         if array.dtype == object:
@@ -111,13 +117,13 @@ def _vector(name: str, array: np.ndarray) -> np.ndarray:
     return whole
 
 
-def _distinct(values: np.ndarray) -> list[Any]:
+def _distinct(values: np.ndarray) -> list[Label]:
     """The distinct values in order; names that are all numbers sort as numbers."""
     distinct = np.unique(values).tolist()
     return sorted(distinct, key=int) if all(str(value).isdecimal() for value in distinct) else distinct
 
 
-def _positions(values: np.ndarray, distinct: list[Any]) -> np.ndarray:
+def _positions(values: np.ndarray, distinct: list[Label]) -> np.ndarray:
     order = np.argsort(distinct)
     return order[np.searchsorted(distinct, values, sorter=order)].astype(np.int32)
 

@@ -47,7 +47,15 @@ def describe_dataset(
     base: Path = Path("."),
     plugins: Iterable[Component] = (),
 ) -> DatasetInfo:
-    """Describe what `load_dataset` would load. A built-in dataset needs no files for this; others are loaded."""
+    """Describe what `load_dataset` would load. A built-in dataset needs no files for this; others are loaded.
+
+    Args:
+        name: A registered name, `tfds:NAME`, or the path of an .npz file or a folder of images.
+        root: The folder that holds a named dataset's files.
+        image_size: The side of the square that images are resized to.
+        base: The folder that relative paths start from.
+        plugins: Components of the study's plugin files.
+    """
     check_image_size(image_size)
     source = _find(str(name), base, plugins)
     if not isinstance(source, NamedDataset) or source.info is None:

@@ -4,7 +4,6 @@ import warnings
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -33,18 +32,16 @@ def read_npz(path: Path) -> Dataset:
         raise
     except (*DAMAGED, RuntimeError, MemoryError) as error:
         raise InputError(f"cannot be read as an .npz file ({error}). Save it again with numpy.savez.") from None
-    return Dataset(**arrays, name=path.stem)
+    return Dataset(**arrays, name=path.stem)  # type: ignore[arg-type]
 
 
-def _read(archive: np.lib.npyio.NpzFile, key: str) -> Any:
+def _read(archive: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
     try:
         return archive[key]
     except ValueError as error:
-        if "allow_pickle" not in str(error):
-            raise
         raise InputError(
-            f"'{key}' holds Python objects, and fljax opens no pickle. Save images as one numeric array, and names "
-            "with .astype(str)."
+            f"'{key}' holds Python objects or is damaged ({error}). fljax opens no pickle: save images as one numeric "
+            "array, and names with .astype(str)."
         ) from None
 
 

@@ -26,8 +26,8 @@ class Partition(Component):
     positional = 1
     supplied = frozenset({"num_clients", "rng", "client_ids"})
 
-    def __call__(self, *data: Any, **given: Any) -> list[np.ndarray]:
-        labels, num_clients = np.asarray(*data), given["num_clients"]
+    def __call__(self, *data: np.ndarray, **given: Any) -> list[np.ndarray]:
+        labels, num_clients = np.asarray(data[0]), given["num_clients"]
         if len(labels) < MIN_EXAMPLES * num_clients:
             raise InputError(
                 f"{len(labels):,} training examples are too few for {num_clients:,} clients, each of which needs "
@@ -66,7 +66,11 @@ def iid(labels: np.ndarray, *, num_clients: int, rng: np.random.Generator) -> np
 
 @partition
 def dirichlet(labels: np.ndarray, *, num_clients: int, rng: np.random.Generator, alpha: Positive = 1.0) -> np.ndarray:
-    """Each class is divided in proportions drawn from Dirichlet(alpha); a smaller alpha is less even."""
+    """Each class is divided in proportions drawn from Dirichlet(alpha); a smaller alpha is less even.
+
+    Args:
+        alpha: The concentration, the same for every client.
+    """
     # Beyond these bounds the draws no longer change to within one example, but the sampler's arithmetic overflows.
     concentration = np.full(num_clients, np.clip(alpha, 1e-30, 1e30))
     owners = np.empty(len(labels), int)
@@ -81,7 +85,11 @@ def dirichlet(labels: np.ndarray, *, num_clients: int, rng: np.random.Generator,
 def pathological(
     labels: np.ndarray, *, num_clients: int, rng: np.random.Generator, classes_per_client: Count = 2
 ) -> np.ndarray:
-    """Each client holds a few classes only, and each class is divided equally among its holders."""
+    """Each client holds a few classes only, and each class is divided equally among its holders.
+
+    Args:
+        classes_per_client: How many classes each client holds.
+    """
     classes, sizes = np.unique(labels, return_counts=True)
     fewest = -(-len(classes) // num_clients)
     if not fewest <= classes_per_client <= len(classes):

@@ -1,17 +1,17 @@
 """GTSRB's PPM images, in zip archives or extracted, stretched to 32 × 32."""
 
 import contextlib
-import csv
+import io
 import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from fljax.data.downloads import Arrays, Remote, cached, download, places, reading
-from fljax.data.images.files import read_image
-from fljax.data.images.pixels import resize
+from fljax.data.images.files import decode_all
 from fljax.errors import InputError
 
 _SITE = "https://sid.erda.dk/public/archives/daaeac0d7ce1152aea9b61d9f1e19370"
@@ -36,6 +36,7 @@ REMOTES = [
 _Entry = Path | zipfile.Path
 _TRAIN = ("Final_Training/Images", "Training")  # the second is the earlier, smaller set that torchvision uses
 _TEST = ("Final_Test/Images",)
+_COLUMNS = {"Filename": str, "ClassId": int}
 _TRUTH = ("GT-final_test.csv", "Final_Test/GT-final_test.csv", "Final_Test/Images/GT-final_test.csv")
 
 
@@ -111,18 +112,16 @@ def _training_files(train: _Entry) -> list[tuple[_Entry, int]]:
 
 def _test_files(test: _Entry, truth: _Entry) -> list[tuple[_Entry, int]]:
     with reading(truth, "GTSRB's test labels"):
-        rows = list(csv.DictReader(truth.read_bytes().decode("utf-8-sig").splitlines(), delimiter=";"))
-        if not rows or not all(row.get("Filename") and row.get("ClassId") for row in rows):
-            raise ValueError("each row needs a Filename and a ClassId, separated by semicolons")
-        return [(test / Path(row["Filename"]).name, int(row["ClassId"])) for row in rows]
+        rows = pd.read_csv(
+            io.BytesIO(truth.read_bytes()), sep=";", usecols=[*_COLUMNS], dtype=_COLUMNS, na_filter=False
+        )
+        if rows.empty:
+            raise ValueError("it has no rows")
+    return [(test / Path(name).name, label) for name, label in zip(rows["Filename"], rows["ClassId"], strict=True)]
 
 
 def _decode(parts: dict[str, list[tuple[_Entry, int]]]) -> Arrays:
-    arrays = {}
-    for part, files in parts.items():
-        images = arrays[f"x_{part}"] = np.empty((len(files), 32, 32, 3), np.uint8)
-        for index, (file, _) in enumerate(files):
-            with reading(file, "an image"):
-                images[index] = resize(read_image(file.read_bytes(), str(file)).pixels, 32, 32)
-        arrays[f"y_{part}"] = np.array([label for _, label in files])
-    return arrays
+    files = [(file, str(file)) for labelled in parts.values() for file, _ in labelled]
+    images = np.split(decode_all(files, 32)[0], [len(parts["train"])])
+    labels = {f"y_{part}": np.array([label for _, label in labelled]) for part, labelled in parts.items()}
+    return {f"x_{part}": array for part, array in zip(parts, images, strict=False)} | labels

@@ -1,9 +1,11 @@
 """Arrays of images, as people have them, into uint8 NHWC."""
 
 import warnings
-from typing import Any
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from fljax.errors import InputError
@@ -12,11 +14,26 @@ MAX_SIDE = 1024
 """The largest `image_size`."""
 MAX_BYTES = 32 * 2**30
 """The most that resized or decoded images may occupy."""
+SLACK = 1e-3
+"""How far rounding may carry floats beyond [0, 1]."""
 
 _CHANNELS = (1, 3, 4)
 
 
-def clean_images(parts: dict[str, Any]) -> list[np.ndarray]:
+class Levels(NamedTuple):
+    """The least and the greatest of some pixels, and whether all are whole numbers."""
+
+    low: float
+    high: float
+    whole: bool
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Levels":
+        whole = array.dtype.kind != "f" or all(np.array_equal(part, np.rint(part)) for part in array)
+        return cls(float(array.min()), float(array.max()), whole)
+
+
+def clean_images(parts: Mapping[str, ArrayLike]) -> list[np.ndarray]:
     """The named arrays as uint8 NHWC of one shape, with 1 or 3 channels, sharing no memory with what was given."""
     arrays = {name: _channels_last(name, _numbers(name, part)) for name, part in parts.items()}
     sixteen_bit = any(array.dtype.str[1:] == "u2" and array.max() > 255 for array in arrays.values())
@@ -27,7 +44,7 @@ def clean_images(parts: dict[str, Any]) -> list[np.ndarray]:
     return cleaned
 
 
-def _numbers(name: str, images: Any) -> np.ndarray:
+def _numbers(name: str, images: ArrayLike) -> np.ndarray:
     try:
         array = np.asarray(images)
         if array.dtype == object and array.ndim:
@@ -70,17 +87,22 @@ def _channels_last(name: str, array: np.ndarray) -> np.ndarray:
 def _bytes(name: str, array: np.ndarray, sixteen_bit: bool) -> np.ndarray:
     if array.dtype == np.uint8:
         return array.copy()
-    low, high = float(array.min()), float(array.max())
+    if sixteen_bit and array.dtype.str[1:] == "u2":
+        warnings.warn(f"{name}: 16-bit values (up to {array.max()}) are scaled from 0..65535 to 0..255.", stacklevel=2)
+        return to_bytes(array, 65535)
+    return to_bytes(array, white_level(name, Levels.of(array), floats=array.dtype.kind not in "iu"))
+
+
+def white_level(name: str, levels: Levels, *, floats: bool) -> int:
+    """The value of white in pixels that are not 16-bit: 1 or 255."""
+    low, high, whole = levels
     if not np.isfinite([low, high]).all():
         raise InputError(f"{name} holds NaN or infinite pixels. Remove or replace them.")
-    if sixteen_bit and array.dtype.str[1:] == "u2":
-        warnings.warn(f"{name}: 16-bit values (up to {high:.0f}) are scaled from 0..65535 to 0..255.", stacklevel=2)
-        return to_bytes(array, 65535)
-    if array.dtype.kind not in "iu" and low >= -1e-3 and high <= 1 + 1e-3:
-        return to_bytes(array, 1)
+    if floats and low >= -SLACK and high <= 1 + SLACK:
+        return 1
     # Fractions that reach only a little above 1 are more likely standardised than very dark.
-    if low >= 0 and high <= 255 and (high >= 32 or np.array_equal(array, np.rint(array))):
-        return to_bytes(array, 255)
+    if low >= 0 and high <= 255 and (high >= 32 or whole):
+        return 255
     raise InputError(
         f"{name} has values from {low:.4g} to {high:.4g}, so its black and white are unknown. Give pixels in [0, 1] or "
         "0..255, or as uint16, and undo any normalisation: fljax normalises them itself."

@@ -7,13 +7,19 @@ import sys
 import warnings
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from fljax.data.base import Dataset
 from fljax.data.downloads import offline
 from fljax.data.images.files import read_images
 from fljax.data.labels import listing
 from fljax.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from tensorflow_datasets.core import DatasetBuilder, DatasetInfo
 
 
 def read_tfds(name: str, root: Path | None, image_size: int | None) -> Dataset:
@@ -27,7 +33,7 @@ def read_tfds(name: str, root: Path | None, image_size: int | None) -> Dataset:
         with contextlib.redirect_stdout(sys.stderr):
             _check_config(name, tfds.builder_cls(bare).builder_configs)
             return _read(tfds, tfds.builder(name, data_dir=root), f"tfds:{name}", image_size)
-    except Exception as error:  # a builder runs code of its own, and may fail in any way
+    except Exception as error:  # guards the code of the builder that the user named, which may fail in any way
         raise InputError(f"tfds:{name}: {error}") from error
 
 
@@ -37,7 +43,7 @@ def _check_config(name: str, configs: Collection[str]) -> None:
         raise InputError(f"it has no configuration '{config[1]}'. {suggest(config[1], configs)}")
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     try:
         import tensorflow
@@ -50,7 +56,7 @@ def _library() -> Any:
     return tensorflow_datasets
 
 
-def _read(tfds: Any, builder: Any, name: str, image_size: int | None) -> Dataset:
+def _read(tfds: ModuleType, builder: "DatasetBuilder", name: str, image_size: int | None) -> Dataset:
     image, label = _keys(tfds, builder.info)
     if not builder.is_prepared():
         if offline():
@@ -67,12 +73,12 @@ def _read(tfds: Any, builder: Any, name: str, image_size: int | None) -> Dataset
                 warnings.warn(f"{name} has no labelled test split, so '{split}' serves as one.", stacklevel=2)
             break
     files = {part: [(file, f"{part} example {n}") for n, (file, _) in enumerate(rows)] for part, rows in parts.items()}
-    arrays: dict[str, Any] = read_images(files, image_size)
-    arrays |= {f"y_{part}": [number for _, number in rows] for part, rows in parts.items()}
-    return Dataset(**arrays, name=name, class_names=builder.info.features[label].names)
+    arrays = read_images(files, image_size)
+    arrays |= {f"y_{part}": np.array([number for _, number in rows]) for part, rows in parts.items()}
+    return Dataset(**arrays, name=name, class_names=builder.info.features[label].names)  # type: ignore[arg-type]
 
 
-def _keys(tfds: Any, info: Any) -> tuple[str, str]:
+def _keys(tfds: ModuleType, info: "DatasetInfo") -> tuple[str, str]:
     """The features that hold the image and its class."""
     kinds = (tfds.features.Image, tfds.features.ClassLabel)
     for keys in (info.supervised_keys, ("image", "label")):
@@ -83,7 +89,9 @@ def _keys(tfds: Any, info: Any) -> tuple[str, str]:
     raise InputError(f"it is no image classification set; its features are {listing(info.features.keys())}.")
 
 
-def _examples(tfds: Any, builder: Any, split: str, image: str, label: str) -> list[tuple[bytes, int]]:
+def _examples(
+    tfds: ModuleType, builder: "DatasetBuilder", split: str, image: str, label: str
+) -> list[tuple[bytes, int]]:
     """Each example's image, still encoded, and class, in the order in which they are stored."""
     decoders = {image: tfds.decode.SkipDecoding()}
     if builder.info.file_format == tfds.core.FileFormat.ARRAY_RECORD:
