@@ -1,12 +1,11 @@
 """The model component: a factory that returns a Flax module."""
 
-import hashlib
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from flax import linen, nnx
 
 from fljax.errors import InputError
@@ -20,14 +19,17 @@ class Model(Component):
     """A function or class that returns a Flax NNX or Linen module.
 
     It asks by name for any of `input_shape`, `num_classes` and `rngs`; its other parameters are options.
+
+    Args:
+        fn: The function or class.
+        version: Lets the cells of a live one be reused; by default its attribute `version`.
+        **settings: Those of `Component`.
     """
 
     kind = "model"
     supplied = frozenset({"input_shape", "num_classes", "rngs"})
-    digest: str | None = None
-    """A hash of the weights that a live NNX module brings; None where the seed decides them."""
 
-    def __init__(self, fn: Callable[..., Any], *, version: str | int | None = None, **settings: Any) -> None:
+    def __init__(self, fn: Callable[..., object], *, version: str | int | None = None, **settings: Any) -> None:
         version = _version(fn) if version is None else version
         super().__init__(_class_factory(fn) if isinstance(fn, type) else fn, version=version, **settings)
 
@@ -35,13 +37,22 @@ class Model(Component):
 MODELS: Registry[Model] = Registry("model")
 
 
-def model(fn: Callable[..., Any] | None = None, **settings: Any) -> Any:
-    """Register a function or class that returns a Flax module. Takes `name`, `aliases`, `revision` and `version`."""
+def model(fn: Callable[..., object] | None = None, **settings: Any) -> Any:
+    """Register a function or class that returns a Flax module.
+
+    Args:
+        fn: Asks by name for any of `input_shape`, `num_classes` and `rngs`; its other parameters are options.
+        **settings: `name` and `aliases` in study files, and the `revision` and `version` that count in a cell's name.
+    """
     return MODELS.decorator(Model, fn, **settings)
 
 
-def as_model(source: Any) -> Model:
-    """A model from a `Model`, a factory, a module class or a live module. Nothing is registered."""
+def as_model(source: object) -> Model:
+    """A model from a `Model`, a factory, a module class or a live module. Nothing is registered.
+
+    Args:
+        source: What a study's `model` may be, other than a name.
+    """
     if isinstance(source, Model):
         return source
     if isinstance(source, nnx.Module | linen.Module):
@@ -50,7 +61,7 @@ def as_model(source: Any) -> Model:
         raise InputError(
             f"a model must be a Flax NNX or Linen module, or a function that returns one, not {type(source).__name__}."
         )
-    return Model(source)
+    return Model(source, name=getattr(source.func, "__name__", None) if isinstance(source, functools.partial) else None)
 
 
 def _version(source: object) -> str | int | None:
@@ -58,10 +69,10 @@ def _version(source: object) -> str | int | None:
     return version if isinstance(version, str | int) else None
 
 
-def _class_factory(cls: type) -> Callable[..., Any]:
+def _class_factory(cls: type) -> Callable[..., object]:
     """A function with the constructor's parameters, less those that a study file cannot set."""
 
-    def factory(**given: Any) -> Any:
+    def factory(**given: object) -> object:
         return cls(**given)
 
     def settable(parameter: inspect.Parameter) -> bool:
@@ -79,25 +90,14 @@ def _class_factory(cls: type) -> Callable[..., Any]:
 
 
 def _from_instance(module: nnx.Module | linen.Module) -> Model:
-    # A copy, so that the digest stays true when the caller goes on to train the original.
-    kept: Any = nnx.clone(module) if isinstance(module, nnx.Module) else module
+    weights = jax.tree.leaves(nnx.state(module)) if isinstance(module, nnx.Module) else ()
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in weights):
+        raise InputError(f"the {type(module).__name__} module is abstract and has no weights. Pass its class.")
+    # A copy, so that a cell's name stays true when the caller goes on to train the original.
+    kept = nnx.clone(module) if isinstance(module, nnx.Module) else module
 
-    def factory() -> Any:
+    def factory() -> nnx.Module | linen.Module:
         return nnx.clone(kept) if isinstance(kept, nnx.Module) else kept
 
     factory.__module__ = ""  # a live object is never a built-in component, whatever its class
-    live = Model(factory, name=type(module).__name__, version=_version(module))
-    if isinstance(kept, nnx.Module):
-        live.digest = _digest(kept)
-    return live
-
-
-def _digest(module: nnx.Module) -> str:
-    digest = hashlib.sha256()
-    for path, leaf in jax.tree.leaves_with_path(nnx.state(module, nnx.Not(nnx.RngState))):
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            raise InputError(f"the {type(module).__name__} module is abstract and has no weights. Pass its class.")
-        array = np.asarray(leaf)
-        digest.update(f"{jax.tree_util.keystr(path)} {array.dtype} {array.shape}".encode())
-        digest.update(array.tobytes())
-    return digest.hexdigest()
+    return Model(factory, name=type(module).__name__, version=_version(module))

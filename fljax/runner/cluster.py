@@ -1,11 +1,14 @@
 """Running a study's cells on a Ray cluster whose machines all see the result folder."""
 
 import logging
-import tempfile
+import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
+
+import jax
 
 from fljax.data import Dataset
 from fljax.errors import InputError
@@ -14,11 +17,12 @@ from fljax.runner import runner
 from fljax.runner.listing import config_of
 from fljax.runner.plan import by_task
 from fljax.runner.progress import Progress, say
-from fljax.study.cells import Cell, make_cell
+from fljax.study.cells import JAX_DEFAULTS, Cell, make_cell
 from fljax.study.datasets import StudyDatasets
 from fljax.study.entries import Resolver
 from fljax.study.execution import MAX_SHARED_CELLS, Execution, start_jax
-from fljax.study.plugins import load_plugin
+from fljax.study.flat import Plain
+from fljax.study.plugins import Imports, run_plugin
 from fljax.study.study import Study
 
 RETRIES = 5
@@ -30,9 +34,19 @@ class Order:
     """All that a worker needs for one group of cells, but for the data."""
 
     root: Path
-    plugins: list[bytes]
+    plugins: dict[Path, Imports]
     execution: Execution
-    configs: list[dict[str, Any]]
+    configs: list[Plain]
+    accelerator: str | None
+    """`GPU` or `TPU`, if the worker is given one."""
+
+
+def keep_driver_on_cpu() -> None:
+    """Call this before JAX computes anything: a TPU belongs to one process, and the workers need it.
+
+    Unlike `JAX_PLATFORMS`, this setting does not pass to the workers of a cluster that the driver starts.
+    """
+    jax.config.update("jax_platforms", "cpu")
 
 
 def _work(order: Order, dataset: Dataset) -> None:
@@ -40,31 +54,36 @@ def _work(order: Order, dataset: Dataset) -> None:
     if not (order.root / STUDY).exists():
         raise InputError(f"a worker cannot see {order.root}. Put --out on a file system that every machine shares.")
     start_jax()
-    with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, f"plugin_{number}.py") for number in range(len(order.plugins))]
-        for path, source in zip(paths, order.plugins, strict=True):
-            path.write_bytes(source)
-        resolver = Resolver(order.root, [load_plugin(path) for path in paths])
-    sources, configs = StudyDatasets(resolver), {}
+    for name, value in (JAX_DEFAULTS | order.configs[0]["hashed"].get("jax", {})).items():
+        if getattr(jax.config, name, value) != value:
+            jax.config.update(name, value)
+    if order.accelerator and jax.default_backend() == "cpu":
+        extra = "cuda" if order.accelerator == "GPU" else "tpu"
+        raise InputError(
+            f"a worker on {platform.node()} was given a {order.accelerator}, but its JAX has only the CPU. Install "
+            f"fljax's `{extra}` extra there, and check that JAX_PLATFORMS does not hide the {order.accelerator}."
+        )
+    resolver = Resolver(order.root, [run_plugin(path, imports) for path, imports in order.plugins.items()])
+    datasets, configs = StudyDatasets(resolver), {}
     for config in order.configs:
         settings = {key: value for key, value in config["settings"].items() if key != "plugins"}
         settings["dataset"] = {"name": dataset, "augment": config["hashed"]["dataset"]["augment"] or False}
-        cell = make_cell(settings, resolver, sources)
+        cell = make_cell(settings, resolver, datasets)
         if cell.id != config["cell"]:
-            raise InputError("a worker has another version of fljax or of an encoder file. Install the same on all.")
+            raise InputError("a worker has another version of fljax, or of an option's file. Install the same on all.")
         cell.labels, cell.axes = config["labels"], config["axes"]
         configs[cell] = config
     runner.run_cells(order.execution, Store(order.root), configs)
 
 
-def _resources(ray: Any) -> tuple[dict[str, Any], int]:
-    """What one group asks for, and how many cells it holds by default."""
+def _resources(ray: ModuleType) -> tuple[str | None, Plain]:
+    """A group's kind of accelerator, and what it asks for. Without `max_calls`, idle workers keep their chips."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     if any("GPU" in node for node in nodes):
-        return {"num_gpus": 1}, MAX_SHARED_CELLS
+        return "GPU", {"num_gpus": 1, "max_calls": 1}
     if chips := [node["TPU"] for node in nodes if "TPU" in node]:
-        return {"resources": {"TPU": min(chips)}}, MAX_SHARED_CELLS
-    return {"num_cpus": 1, "runtime_env": {"env_vars": {"JAX_NUM_CPU_DEVICES": "1", "PJRT_NPROC": "1"}}}, 1
+        return "TPU", {"resources": {"TPU": min(chips)}, "max_calls": 1}
+    return None, {"num_cpus": 1, "runtime_env": {"env_vars": {"JAX_NUM_CPU_DEVICES": "1", "PJRT_NPROC": "1"}}}
 
 
 def execute_on_ray(address: str, study: Study, store: Store, cells: Sequence[Cell]) -> list[Cell]:
@@ -79,14 +98,15 @@ def execute_on_ray(address: str, study: Study, store: Store, cells: Sequence[Cel
     except (ConnectionError, ValueError) as error:
         raise InputError(f"--ray: no cluster answers at {address}: {str(error).splitlines()[0]}") from None
     try:
-        resources, size = _resources(ray)
-        work, size = ray.remote(max_retries=RETRIES, **resources)(_work), study.execution.cells or size
-        plugins, pending = [plugin.source for plugin in study.plugins], {}
+        accelerator, resources = _resources(ray)
+        work = ray.remote(max_retries=RETRIES, **resources)(_work)
+        size = study.execution.cells or (MAX_SHARED_CELLS if accelerator else 1)
+        plugins, pending = {plugin.path: plugin.imports for plugin in study.plugins}, {}
         data = {source: ray.put(source.dataset) for source in {cell.source for cell in todo}}
         for own in by_task(todo):
             for group in (own[start : start + size] for start in range(0, len(own), size)):
                 configs = [config_of(study, cell) for cell in group]
-                order = Order(store.root.resolve(), plugins, study.execution, configs)
+                order = Order(store.root.resolve(), plugins, study.execution, configs, accelerator)
                 pending[work.remote(order, data[group[0].source])] = group
         say(f"{study.name}: {len(todo)} of {len(cells)} cells to run on the Ray cluster at {address}, in {store.root}")
         _gather(ray, pending, store)
@@ -95,7 +115,7 @@ def execute_on_ray(address: str, study: Study, store: Store, cells: Sequence[Cel
     return runner.unsettled(store, todo)
 
 
-def _gather(ray: Any, pending: dict[Any, list[Cell]], store: Store) -> None:
+def _gather(ray: ModuleType, pending: dict[Any, list[Cell]], store: Store) -> None:
     with Progress(sum(map(len, pending.values()))) as progress:
         while pending:
             [ready], _ = ray.wait(list(pending))

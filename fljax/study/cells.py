@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 
@@ -14,13 +13,14 @@ from fljax.files import fingerprint
 from fljax.models import Network, build_network
 from fljax.study.datasets import LazyDataset, StudyDatasets
 from fljax.study.entries import DEFAULT_NAMES, ORACLE, Entry, Resolver, under
+from fljax.study.flat import Plain
 from fljax.study.matrix import STUDY_KEYS, lookup, with_value
 from fljax.study.validation import validate
 
 MAIN = ("dataset", "model", "aggregator", "attack")
 """The components that have columns of their own."""
 _INNER = [key for key in DEFAULT_NAMES if key not in MAIN]
-_WITHOUT_INNER: Any = {"partition": True, "clients": {"algorithm", "schedule"}, "server": {"optimizer"}}
+_WITHOUT_INNER: Plain = {"partition": True, "clients": {"algorithm", "schedule"}, "server": {"optimizer"}}
 
 JAX_DEFAULTS = {
     "jax_default_matmul_precision": None,
@@ -44,12 +44,12 @@ class Cell:
     settings: Settings
     source: LazyDataset
     entries: dict[str, Entry]
-    described: dict[str, Any]
+    described: Plain
     """Every setting, as a study of this one cell."""
-    identity: dict[str, Any]
+    identity: Plain
     """All that changes the result, but for the data's content. Settings left at their default are absent."""
-    labels: dict[str, Any] = field(default_factory=dict)
-    axes: dict[str, Any] = field(default_factory=dict)
+    labels: Plain = field(default_factory=dict)
+    axes: Plain = field(default_factory=dict)
 
     @functools.cached_property
     def key(self) -> str:
@@ -57,7 +57,7 @@ class Cell:
         return fingerprint({**self.identity, "dataset": self.entries["dataset"].identity})
 
     @property
-    def hashed(self) -> dict[str, Any]:
+    def hashed(self) -> Plain:
         return {**self.identity, "dataset": {"content": self.source.dataset.digest, "augment": self.augmentation}}
 
     @functools.cached_property
@@ -87,7 +87,7 @@ class Cell:
         return ", ".join([*names, f"seed {self.settings.seed}", *others])
 
 
-def make_cell(raw: dict[str, Any], resolver: Resolver, datasets: StudyDatasets) -> Cell:
+def make_cell(raw: Plain, resolver: Resolver, datasets: StudyDatasets) -> Cell:
     """Validate and resolve one cell's plain settings."""
     entries = {}
     with under("dataset"):

@@ -1,10 +1,10 @@
 """A study's datasets: what an entry says, and the data behind it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, TypeVar
 
 import numpy as np
 from pydantic import Field, InstanceOf
@@ -13,8 +13,10 @@ from fljax.data import DATASETS, Augmentation, Dataset, DatasetInfo, describe_da
 from fljax.data.base import NamedDataset, subset
 from fljax.engine.settings import Section
 from fljax.errors import InputError
-from fljax.study.entries import Entry, Resolver, as_mapping, text_or_none
+from fljax.study.entries import Entry, Live, Resolver, as_mapping, text_or_none
 from fljax.study.validation import validate
+
+T = TypeVar("T")
 
 
 class DatasetKeys(Section):
@@ -40,10 +42,10 @@ class LazyDataset:
         self.image_size = keys.image_size
         self._limits = {"train": keys.train_size, "test": keys.test_size}
         self.root = None if keys.root is None else resolver.path(keys.root)
-        self._plugins = [*resolver.provided, *([keys.name] if isinstance(keys.name, NamedDataset) else [])]
+        self._plugins = [*([keys.name] if isinstance(keys.name, NamedDataset) else []), *resolver.provided]
         self._named: NamedDataset | None = None
-        if self._live:
-            self.name, self.origin = self._live.name, f"<arrays {self._live.digest[:16]}>"
+        if isinstance(keys.name, Dataset):
+            self.name, self.origin = keys.name.name, f"<arrays {keys.name.digest[:16]}>"
             return
         text = keys.name.name if isinstance(keys.name, NamedDataset) else keys.name
         self.name = self.origin = str(text)
@@ -55,7 +57,7 @@ class LazyDataset:
                 self.name, self.origin = path.name if path.is_dir() else path.stem, str(path)
         self._base = resolver.base
 
-    def _call(self, reader: Any) -> Any:
+    def _call(self, reader: Callable[..., T]) -> T:
         return reader(self.origin, root=self.root, image_size=self.image_size, base=self._base, plugins=self._plugins)
 
     @functools.cached_property
@@ -95,10 +97,10 @@ class StudyDatasets:
 
     def __init__(self, resolver: Resolver) -> None:
         self._resolver = resolver
-        self._sources: dict[tuple[Any, ...], LazyDataset] = {}
+        self._sources: dict[tuple[object, ...], LazyDataset] = {}
 
-    def resolve(self, value: Any) -> tuple[Entry, LazyDataset]:
-        given: Mapping[str, Any] = as_mapping("dataset", value)
+    def resolve(self, value: object) -> tuple[Entry, LazyDataset]:
+        given = as_mapping("dataset", value)
         keys = validate(DatasetKeys, {key: item for key, item in given.items() if key != "label"})
         keys = keys.model_copy(update={key: given[key] for key in ("name", "root") if key in given})
         place = keys.name, keys.root, keys.image_size, keys.train_size, keys.test_size
@@ -107,6 +109,6 @@ class StudyDatasets:
         source = self._sources[place]
         settings = keys.model_dump(exclude={"name", "root"}) | {"root": source.root and str(source.root)}
         described = {"name": source.origin, **settings}
-        return Entry(
-            source.name, None, settings, described, described, text_or_none("label", given.get("label"))
-        ), source
+        number = self._resolver.number(source.name, id(keys.name)) if isinstance(keys.name, NamedDataset) else ""
+        identity, label = described | {"name": source.origin + number}, text_or_none("label", given.get("label"))
+        return Entry(source.name, None, settings, described, identity, label, live=Live(number)), source

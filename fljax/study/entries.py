@@ -1,12 +1,17 @@
 """From what a study says of a component (a name, a mapping or a live object) to the component and its options."""
 
 import contextlib
+import copy
+import functools
 import os
 import uuid
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
+
+import jax
 
 from fljax import aggregators
 from fljax.aggregators.base import AGGREGATORS, PRE_AGGREGATORS, Aggregator, PreAggregator, Rule
@@ -16,11 +21,14 @@ from fljax.engine.algorithms import ALGORITHMS
 from fljax.engine.optimizers import OPTIMIZERS
 from fljax.engine.schedules import SCHEDULES
 from fljax.errors import InputError, plain_name, suggest
-from fljax.files import sha256
+from fljax.files import fingerprint, sha256
 from fljax.models import MODELS, Model, as_model
 from fljax.options import Index, Option, to_json
 from fljax.registry import Component, Configured, Registry
+from fljax.study.flat import Plain
+from fljax.study.identity import Fingerprint, describe, is_own
 from fljax.study.plugins import Plugin
+from fljax.study.validation import unquoted
 
 DEFAULT_NAMES = {
     "dataset": "fashion_mnist_small",
@@ -62,7 +70,7 @@ def under(key: object) -> Iterator[None]:
         raise InputError(f"{key}: {error}") from None
 
 
-def as_mapping(key: str, value: Any) -> dict[str, Any]:
+def as_mapping(key: str, value: object) -> Plain:
     """An entry in its long form, `{name: ..., options}`."""
     if isinstance(value, list | tuple):
         raise InputError(f"takes one value, not a list. To compare several, list them under `matrix: {key}:`.")
@@ -75,10 +83,36 @@ def as_mapping(key: str, value: Any) -> dict[str, Any]:
     return entry
 
 
-def text_or_none(key: str, value: Any) -> str | None:
+def text_or_none(key: str, value: object) -> str | None:
     if value is not None and (isinstance(value, bool) or not isinstance(value, str | int | float) or value == ""):
         raise InputError(f"{key} must be text, not {value!r}.")
     return None if value is None else str(value)
+
+
+@dataclass(frozen=True)
+class Live:
+    """What tells a live object from others of its name, in labels."""
+
+    number: str = ""
+    """Such as ` #2`, from the second object of a name on."""
+    traits: dict[str, str] = field(default_factory=dict)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled_apart(component: Component, state: str) -> Component:
+    """A copy for each state of what a component refers to, since JAX would reuse the program traced from another."""
+    return copy.copy(component)
+
+
+def _parsed(component: Component, given: Plain) -> Plain:
+    """Every option's value. One that is refused as text is read as the number that it quotes."""
+    values = dict(given)
+    for key, value in given.items():
+        try:
+            component.parse_options({key: value})
+        except InputError:
+            values[key] = unquoted(value)
+    return component.parse_options(values)
 
 
 @dataclass(frozen=True)
@@ -87,11 +121,11 @@ class Entry:
 
     name: str
     component: Component | None
-    options: dict[str, Any] = field(default_factory=dict)
+    options: Plain = field(default_factory=dict)
     """The parsed options that differ from their defaults."""
-    described: dict[str, Any] = field(default_factory=dict)
+    described: Plain = field(default_factory=dict)
     """The name and every option, as plain data that a study file could hold."""
-    identity: dict[str, Any] = field(default_factory=dict)
+    identity: Plain = field(default_factory=dict)
     """What a cell's hash takes from it."""
     label: str | None = None
     pre: tuple["Entry", ...] = ()
@@ -100,6 +134,7 @@ class Entry:
     """The data attack that an update attack brings with it."""
     fitted_on: tuple["Entry", ...] = ()
     """The attacks that a learned rule is fitted against."""
+    live: Live = field(default_factory=Live)
 
     @property
     def configured(self) -> Configured[Any]:
@@ -107,7 +142,7 @@ class Entry:
         return Configured(self.component, self.options)
 
     @property
-    def stages(self) -> dict[str, Any]:
+    def stages(self) -> Plain:
         """An attack as the engine's `data_attack` and `update_attack`."""
         data, update = (self.after, self) if isinstance(self.component, Attack) else (self, self.then)
         return {
@@ -121,26 +156,32 @@ class Resolver:
 
     def __init__(self, base: Path, plugins: Sequence[Plugin] = (), version: str | None = None) -> None:
         self.base = base
-        self.plugins = plugins
         self.version = version
-        self.provided = [component for plugin in plugins for component in plugin.components]
-        self._digests = {id(c): plugin.digest for plugin in plugins for c in plugin.components}
+        self._digests: dict[Component, str] = {}
+        first: dict[tuple[str, ...], Plugin] = {}
+        for plugin in {plugin.digest: plugin for plugin in plugins}.values():
+            for component, file in plugin.origins.items():  # two plugins may import one file
+                if first.setdefault((file, component.kind, component.name), plugin) is plugin:
+                    self._digests[component] = plugin.digest
+        self.provided = list(self._digests)
+        self._fingerprints: dict[int, tuple[object, Fingerprint]] = {}
+        self._namesakes: dict[str, dict[str, int]] = {}
         self._run = uuid.uuid4().hex
-        self._live: dict[tuple[str, int], tuple[Any, Component]] = {}
+        self._live: dict[tuple[str, int], tuple[object, Component]] = {}
         self._entries: dict[tuple[str, str], Entry] = {}
         for kind in {component.kind for component in self.provided}:
-            names = [component.name for component in dict.fromkeys(self.provided) if component.kind == kind]
+            names = [component.name for component in self.provided if component.kind == kind]
             if twice := [name for name in names if names.count(name) > 1]:
                 raise InputError(f"plugins: the {kind} '{twice[0]}' is defined twice. Rename one.")
 
-    def base_of(self, text: Any) -> Path:
+    def base_of(self, text: str | Path) -> Path:
         """The folder that a relative path starts from."""
         return Path.cwd() if isinstance(text, Typed) and os.path.exists(text) else self.base
 
-    def path(self, text: Any) -> Path:
+    def path(self, text: str | Path) -> Path:
         return Path(os.path.abspath(self.base_of(text) / os.path.expanduser(text)))
 
-    def find(self, key: str, source: Any) -> tuple[str, Component | None]:
+    def find(self, key: str, source: object) -> tuple[str, Component | None]:
         """The canonical name and the component. `none` has no component, and `oracle` has FedAvg."""
         registry, classes = KINDS[key]
         if isinstance(source, str):
@@ -155,25 +196,26 @@ class Resolver:
             component = source
         elif classes and callable(source):
             if (key, id(source)) not in self._live:
-                self._live[key, id(source)] = source, as_model(source) if key == "model" else classes[0](source)
+                made = as_model(source) if key == "model" else classes[0](source, name=describe(source))
+                self._live[key, id(source)] = source, made
             component = self._live[key, id(source)][1]
         else:
             raise InputError(f"expected the name of a {registry.kind}, not {source!r}.")
         return component.name, component
 
-    def keys(self, key: str, source: Any) -> set[str]:
+    def keys(self, key: str, source: object) -> set[str]:
         """The keys that an entry of this component may have."""
         component = self.find(key, source)[1]
         known = {"name", "label", *(component.options if component else ())}
         if isinstance(component, Rule) and ("f" in component.needs or component.requires):
             known.add("f")
-        if component and not component.builtin:
+        if component and not _is_builtin(key, component):
             known.add("version")
         if isinstance(component, DataAttack):
             known.add("then")
         return known | {"pre"} if key == "aggregator" else known
 
-    def resolve(self, key: str, value: Any) -> Entry:
+    def resolve(self, key: str, value: object) -> Entry:
         text = to_json(value)
         if text is None:
             return self._resolve(key, value)
@@ -181,7 +223,7 @@ class Resolver:
             self._entries[key, text] = self._resolve(key, value)
         return self._entries[key, text]
 
-    def _resolve(self, key: str, value: Any) -> Entry:
+    def _resolve(self, key: str, value: object) -> Entry:
         given = as_mapping(key, value)
         source = given.pop("name")
         name, component = self.find(key, source)
@@ -192,14 +234,20 @@ class Resolver:
         shown = name
         if isinstance(source, str) and component:  # an alias keeps its spelling in tables
             shown = next((alias for alias in component.aliases if plain_name(alias) == plain_name(source)), name)
-        options, described, identity = self._options(component, given) if component else ({}, {}, {})
+        version = text_or_none("version", extras.get("version"))
+        versions = [str(given) for given in (version, component and component.version) if given is not None]
+        options, described, identity = self._options(component, given, versions) if component else ({}, {}, {})
         if extras.get("f") is not None:
-            options["f"] = described["f"] = identity["f"] = _F.parse(extras["f"])
+            options["f"] = described["f"] = identity["f"] = _F.parse(unquoted(extras["f"]))
         described, identity = {"name": shown, **described}, {"name": name, "options": identity}
+        live = Live()
         if component:
-            version = text_or_none("version", extras.get("version"))
-            identity |= self._code(component, version)
+            code, live = self._code(key, component, versions)
+            identity |= code
             described |= {"version": version} if version else {}
+            if not _is_builtin(key, component):
+                hidden = [mark for option, mark in identity["options"].items() if mark != described[option]]
+                component = self._as_it_stands(component, hidden)
         with under("pre"):
             steps = extras.get("pre") or []
             pre = tuple(self.resolve("pre", step) for step in (steps if isinstance(steps, list | tuple) else [steps]))
@@ -220,35 +268,87 @@ class Resolver:
                 fitted_on = [self.resolve("attack", attack) for attack in described["fit"]["attacks"]]
             identity["fitted_on"] = [attack.identity for attack in fitted_on]
         label = text_or_none("label", extras.get("label"))
-        return Entry(shown, component, options, described, identity, label, pre, then, after, tuple(fitted_on))
+        return Entry(
+            shown, component, options, described, identity, label, pre, then, after, tuple(fitted_on), live=live
+        )
 
-    def _options(self, component: Component, given: dict[str, Any]) -> tuple[dict[str, Any], ...]:
+    def _options(self, component: Component, given: Plain, versions: list[str]) -> tuple[Plain, Plain, Plain]:
         """The options that differ from their defaults, all of them as plain data, and what is hashed of them."""
-        changed, described, identity = {}, {}, {}
-        for key, value in component.parse_options(given).items():
+        changed, identity = {}, {}
+        described: Plain = {}
+        for key, value in _parsed(component, given).items():
             option = component.options[key]
-            live = key in given and to_json(given[key]) is None
-            if isinstance(value, Path) and key in given:
-                value = self.path(given[key])
-                if not value.is_file():
-                    raise InputError(f"{component}, option {key}: the file {value} does not exist.")
-            described[key] = repr(value) if live else option.dump(value)
-            if live or (key in given and described[key] != option.dump(option.default)):
-                changed[key] = value
-                identity[key] = sha256(value) if isinstance(value, Path) else described[key]
-            if live:
-                identity[key] = getattr(value, "digest", None) or f"{self._run}-{id(value)}"
+            if key in given and to_json(given[key]) is None:
+                changed[key], identity[key] = value, self._identify(value, versions, f"{component}, option {key},")
+                described[key] = describe(value) + self.number(describe(value), identity[key])
+                continue
+            has_files = any(isinstance(x, Path) if key in given else _is_file(x) for x in jax.tree.leaves(value))
+            if has_files and key in given:
+                with under(f"{component}, option {key}"):
+                    value = jax.tree.map(self._file, given[key] if isinstance(value, Path) else value, value)
+            described[key] = option.dump(value)
+            if key in given and described[key] != option.dump(option.default):
+                changed[key], identity[key] = value, described[key]
+            if has_files:
+                identity[key] = option.dump(jax.tree.map(lambda x: sha256(x) if _is_file(x) else x, value))
         return changed, described, identity
 
-    def _code(self, component: Component, version: str | None) -> dict[str, Any]:
-        """What identifies a component's code."""
-        code: dict[str, Any] = {"revision": component.revision}
-        if weights := getattr(component, "digest", None):
-            code["weights"] = weights
-        if component.builtin:
-            return code
-        versions = [str(given) for given in (version, component.version) if given is not None]
-        if id(component) in self._digests:
-            return code | {"source": self._digests[id(component)], "version": versions}
-        versions += [self.version] if self.version else []
-        return code | ({"version": versions} if versions else {"unversioned": f"{self._run}-{id(component)}"})
+    def _file(self, written: str | Path, parsed: object) -> object:
+        if not isinstance(parsed, Path):
+            return parsed
+        if not self.path(written).is_file():
+            raise InputError(f"the file {self.path(written)} does not exist.")
+        return self.path(written)
+
+    def _code(self, key: str, component: Component, versions: list[str]) -> tuple[Plain, Live]:
+        """What identifies a component's code, in a cell's name and in labels."""
+        code: Plain = {"revision": component.revision}
+        if _is_builtin(key, component):
+            return code, Live()
+        if component in self._digests:
+            code |= {"source": self._digests[component], "version": versions}
+            return code, Live(self.number(component.name, code))
+        code |= self._identify(component, versions, str(component))
+        return code, Live(self.number(component.name, code), self._fingerprint(component).traits)
+
+    def _as_it_stands(self, component: Component, hidden: list[object]) -> Component:
+        """The component to run. `hidden` identifies its options' files and live values, which tracing reads once."""
+        if component not in self._digests:
+            found = self._fingerprint(component)
+            hidden = [*hidden, self._run if found.opaque else found.digest]
+        return _compiled_apart(component, fingerprint(hidden)) if hidden else component
+
+    def _fingerprint(self, value: object) -> Fingerprint:
+        if id(value) not in self._fingerprints:
+            self._fingerprints[id(value)] = value, Fingerprint(value)
+        return self._fingerprints[id(value)][1]
+
+    def _identify(self, value: object, versions: list[str], owner: str) -> Plain:
+        """A live object's fingerprint, or a name that no later run has if it has no version or cannot be read."""
+        versions = [*versions, self.version] if self.version else versions
+        found = self._fingerprint(value)
+        if not versions:
+            return {"unversioned": f"{self._run}-{id(value)}"}
+        if found.opaque:
+            warnings.warn(
+                f"The {owner} holds {found.opaque}, which fljax cannot compare between runs, so its cells are trained "
+                "again in each run.",
+                stacklevel=2,
+            )
+            return {"opaque": f"{self._run}-{id(value)}"}
+        return {"version": versions, "fingerprint": found.digest}
+
+    def number(self, name: str, identity: object) -> str:
+        """What to put after a name, so that different things of that name read differently."""
+        known = self._namesakes.setdefault(name, {})
+        number = known.setdefault(fingerprint(identity), len(known) + 1)
+        return f" #{number}" if number > 1 else ""
+
+
+def _is_file(value: object) -> TypeGuard[Path]:
+    return isinstance(value, Path) and value.is_file()
+
+
+def _is_builtin(key: str, component: Component) -> bool:
+    """`Component.builtin` goes by the module's name, which `functools.wraps` hands on to a user's function."""
+    return component in KINDS[key][0] and not is_own(component.fn)

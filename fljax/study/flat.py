@@ -3,19 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
+Plain = dict[str, Any]
+"""Nested settings as a study file holds them, before they are validated."""
+
 ROUNDS_AXIS = "rounds_planned"
 """The column of an axis `rounds`, since that name is already the column of rounds done."""
 
 
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(settings: Mapping[str, object], prefix: str = "") -> Plain:
     """Nested settings under dotted keys."""
-    flat: dict[str, Any] = {}
+    flat: Plain = {}
     for key, value in settings.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat
 
 
-def compact(value: Any) -> str:
+def compact(value: object) -> str:
     """A setting's value as short text."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key}: {compact(item)}" for key, item in value.items()) + "}"
@@ -26,7 +29,7 @@ def compact(value: Any) -> str:
     return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
-def scalar(value: Any) -> int | float | str:
+def scalar(value: object) -> int | float | str:
     """A number as it is, and anything else as text."""
     return value if isinstance(value, int | float) and not isinstance(value, bool) else compact(value)
 

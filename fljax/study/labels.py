@@ -2,37 +2,56 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from fljax.errors import InputError
 from fljax.files import fingerprint
+from fljax.options import to_json
 from fljax.study.cells import MAIN, Cell
 from fljax.study.entries import DEFAULT_NAMES, Entry
-from fljax.study.flat import column, compact, flatten, scalar
+from fljax.study.flat import Plain, column, compact, flatten, scalar
 from fljax.study.matrix import lookup, owner
 
+NUMBER, TRAIT = "#", "@"
+"""Marks on the keys of what a live object is told apart by, where its options do not differ."""
 
-def _visible(entry: Entry, varied: Sequence[str]) -> dict[str, Any]:
+
+def _visible(entry: Entry, varied: Sequence[str]) -> Plain:
     """An entry's options as dotted keys, without those that are axes and so have columns of their own."""
     options = {key: value for key, value in entry.described.items() if key not in ("pre", "then")}
     flat = flatten(options) | {"pre": "+".join(map(_brief, entry.pre)) or None}
     if entry.then:
         flat |= {"then": entry.then.name} | flatten({"then": _visible(entry.then, [])})
-    if code := entry.identity.get("unversioned") or entry.identity.get("weights") or entry.identity.get("version"):
-        flat["code"] = code
+    flat |= {f"{TRAIT}{path}": text for path, text in entry.live.traits.items() if path not in flat}
+    flat[NUMBER] = entry.live.number
     return {key: value for key, value in flat.items() if not any(f"{key}.".startswith(f"{axis}.") for axis in varied)}
 
 
 def _brief(entry: Entry) -> str:
     options = ", ".join(f"{key}={compact(entry.described[key])}" for key in entry.options)
-    return entry.label or (f"{entry.name}({options})" if options else entry.name)
+    return entry.label or (f"{entry.name}({options})" if options else entry.name) + entry.live.number
+
+
+def _differing(group: Sequence[Plain]) -> list[str]:
+    """The options in which entries differ, and as few of their live objects' traits as tell the rest apart."""
+    keys = list(dict.fromkeys(key for options in group for key in options if not key.endswith(NUMBER)))
+    keys = [key for key in keys if len({repr(options[key]) for options in group if key in options}) > 1]
+    chosen = [key for key in keys if TRAIT not in key]
+    chosen += [key for key in ("f", "then") if key not in chosen and len({key in options for options in group}) > 1]
+
+    def distinct(keys: list[str]) -> int:
+        return len({repr([options.get(key) for key in keys]) for options in group})
+
+    for key in sorted((key for key in keys if TRAIT in key), key=lambda key: key.count(".")):
+        if distinct([*chosen, key]) > distinct(chosen):
+            chosen.append(key)
+    return chosen
 
 
 def _names(key: str, entries: Sequence[Entry], varied: Sequence[str]) -> list[str]:
     """A name for each entry. Entries of one name are told apart by the options in which they differ."""
     shown = {id(entry): _visible(entry, varied) for entry in {id(entry): entry for entry in entries}.values()}
     marks = {identity: fingerprint(options) for identity, options in shown.items()}
-    groups: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
+    groups: dict[str, dict[str, Plain]] = defaultdict(dict)
     for entry in entries:
         groups[entry.label or entry.name][marks[id(entry)]] = shown[id(entry)]
     for entry in entries:
@@ -40,18 +59,18 @@ def _names(key: str, entries: Sequence[Entry], varied: Sequence[str]) -> list[st
             raise InputError(f"{key}: two different entries are both called '{entry.label}'. Change one's label.")
     names = {}
     for name, group in groups.items():
-        keys = [k for k in dict.fromkeys(k for options in group.values() for k in options) if k != "code"]
-        differing = [k for k in keys if len({repr(options[k]) for options in group.values() if k in options}) > 1]
-        differing += [k for k in ("f", "then") if k not in differing and len({k in o for o in group.values()}) > 1]
+        differing = _differing(list(group.values()))
         taken: list[str] = []
         for mark, options in group.items():
-            own = ", ".join(f"{k}={compact(options[k])}" for k in differing if options.get(k) is not None)
+            own = ", ".join(
+                f"{k.replace(TRAIT, '')}={compact(options[k])}" for k in differing if options.get(k) is not None
+            )
             taken.append(f"{name}({own})" if own else name)
             names[name, mark] = taken[-1] + (f" #{taken.count(taken[-1])}" if taken.count(taken[-1]) > 1 else "")
     return [names[entry.label or entry.name, marks[id(entry)]] for entry in entries]
 
 
-def label(cells: Sequence[Cell], places: Sequence[Mapping[str, Any]], axes: Sequence[str]) -> list[str]:
+def label(cells: Sequence[Cell], places: Sequence[Mapping[str, object]], axes: Sequence[str]) -> list[str]:
     """Give each cell its labels and its values on the other axes, and return those axes."""
     others = [axis for axis in axes if axis not in (*MAIN, "seed") and not axis.endswith((".name", ".label"))]
     names = {}
@@ -66,12 +85,13 @@ def label(cells: Sequence[Cell], places: Sequence[Mapping[str, Any]], axes: Sequ
     return list(cells[0].axes)
 
 
-def _value(cell: Cell, axis: str, place: Mapping[str, Any]) -> Any:
+def _value(cell: Cell, axis: str, place: Mapping[str, object]) -> int | float | str | None:
     if axis not in place:
         return None
     if axis == "aggregator.pre":
         return "+".join(map(_brief, cell.entries["aggregator"].pre)) or "none"
     if axis == "attack.then":
         return _brief(then) if (then := cell.entries["attack"].then) else "none"
-    given = place[axis]
-    return scalar(given if isinstance(given, Mapping | str) else lookup(cell.described, axis))
+    given, parsed = place[axis], lookup(cell.described, axis)
+    as_written = isinstance(given, Mapping | str) and to_json(given) and not isinstance(parsed, int | float)
+    return scalar(given if as_written else parsed)

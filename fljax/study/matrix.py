@@ -4,13 +4,16 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
+
+from pydantic import BaseModel
 
 from fljax.engine.settings import Protocol
 from fljax.errors import InputError, plain_name, suggest
 from fljax.study.datasets import DatasetKeys
 from fljax.study.entries import DEFAULT_NAMES, Resolver, as_mapping, under
-from fljax.study.validation import dotted_keys, unknown_key
+from fljax.study.flat import Plain
+from fljax.study.validation import dotted_keys, unknown_key, unquoted
 
 MAX_CELLS = 100_000
 SECTIONS = ("clients", "attackers", "server", "eval", "execution")
@@ -24,7 +27,7 @@ def owner(path: str) -> str | None:
     return next((key for key in DEFAULT_NAMES if path.startswith(f"{key}.")), None)
 
 
-def lookup(settings: Any, path: str, default: Any = None) -> Any:
+def lookup(settings: object, path: str, default: object = None) -> Any:
     for part in path.split("."):
         if not isinstance(settings, Mapping) or part not in settings:
             return default
@@ -32,7 +35,7 @@ def lookup(settings: Any, path: str, default: Any = None) -> Any:
     return settings
 
 
-def with_value(settings: Any, path: str, value: Any, above: str = "") -> dict[str, Any]:
+def with_value(settings: object, path: str, value: object, above: str = "") -> Plain:
     """A copy of nested settings with one value set."""
     if not isinstance(settings, Mapping | None):
         raise InputError(f"{above.rstrip('.')}: must hold settings as `key: value`, not {settings!r}.")
@@ -41,9 +44,9 @@ def with_value(settings: Any, path: str, value: Any, above: str = "") -> dict[st
     return {**(settings or {}), first: inner}
 
 
-def dotted(values: Mapping[str, Any]) -> dict[str, Any]:
+def dotted(values: Mapping[str, object]) -> Plain:
     """Settings with their sections, and their components that lack a name, spread into dotted keys."""
-    flat: dict[str, Any] = {}
+    flat: Plain = {}
     for key, value in values.items():
         if isinstance(value, Mapping) and (key in SECTIONS or (key in DEFAULT_NAMES and "name" not in value)):
             flat |= dotted({f"{key}.{inner}": item for inner, item in value.items()})
@@ -61,14 +64,14 @@ def _check_path(path: str) -> None:
 class Matrix:
     """Settings, the axes that vary them, and overrides that hold in every cell."""
 
-    settings: dict[str, Any]
-    axes: dict[str, list[Any]]
-    exclude: list[dict[str, Any]]
-    pinned: dict[str, Any]
+    settings: Plain
+    axes: dict[str, list[object]]
+    exclude: list[Plain]
+    pinned: Plain
     overridden: frozenset[str] = frozenset()
 
     @classmethod
-    def read(cls, study: Mapping[str, Any]) -> "Matrix":
+    def read(cls, study: Mapping[str, object]) -> "Matrix":
         axes, exclude = study.get("matrix") or {}, study.get("exclude") or []
         if not isinstance(axes, Mapping):
             raise InputError("matrix: must map settings to lists of values, as in `seed: [1, 2, 3]`.")
@@ -82,7 +85,7 @@ class Matrix:
         settings = {key: value for key, value in study.items() if key not in STUDY_KEYS}
         return cls(settings, {path: _values(value) for path, value in axes.items()}, exclude, {})
 
-    def override(self, overrides: Mapping[str, Any]) -> "Matrix":
+    def override(self, overrides: Mapping[str, object]) -> "Matrix":
         """A key that is an axis gets the given value or list, and any other key that is given a list becomes one."""
         axes, pinned = dict(self.axes), dict(self.pinned)
         for path, value in overrides.items():
@@ -93,7 +96,7 @@ class Matrix:
                 pinned[path] = value
         return replace(self, axes=axes, pinned=pinned, overridden=self.overridden | set(overrides))
 
-    def expand(self, resolver: Resolver) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    def expand(self, resolver: Resolver) -> Iterator[tuple[Plain, Plain]]:
         """Each cell's settings, and its value on every axis that applies to it."""
         for path, values in self.axes.items():
             if not values:
@@ -123,7 +126,7 @@ class Matrix:
             raise InputError(f"exclude: {self.exclude[min(unused_exclusions)]} matches no cell. Correct or remove it.")
 
 
-def _values(value: Any) -> list[Any]:
+def _values(value: object) -> list[object]:
     return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
@@ -135,7 +138,7 @@ class _Setter:
         self.applied: set[str] = set()
         self.offered: dict[str, set[str]] = {}
 
-    def set(self, settings: dict[str, Any], path: str, value: Any) -> dict[str, Any] | None:
+    def set(self, settings: Plain, path: str, value: object) -> Plain | None:
         """The changed settings, or None if the path is an option that this cell's entry lacks."""
         key = owner(path)
         if path in SECTIONS and isinstance(value, Mapping):
@@ -148,7 +151,7 @@ class _Setter:
             entry = self._option(key, lookup(settings, key, DEFAULT_NAMES[key]), path[len(key) + 1 :], value, path)
         return None if entry is None else with_value(settings, key, entry)
 
-    def _option(self, key: str, current: Any, option: str, value: Any, path: str) -> dict[str, Any] | None:
+    def _option(self, key: str, current: object, option: str, value: object, path: str) -> Plain | None:
         entry = as_mapping(key, current)
         first, _, rest = option.partition(".")
         known = {"label", *DatasetKeys.model_fields} if key == "dataset" else self.resolver.keys(key, entry["name"])
@@ -163,30 +166,28 @@ class _Setter:
         return with_value(entry, option, value)
 
 
-def _default(path: str) -> Any:
-    schema: Any = Protocol
-    for part in path.split("."):
-        declared = schema.model_fields[part]
-        schema = declared.annotation
-    return declared.default
+def _default(path: str, schema: type[BaseModel] = Protocol) -> object:
+    first, _, rest = path.partition(".")
+    declared = schema.model_fields[first]
+    return _default(rest, cast(type[BaseModel], declared.annotation)) if rest else declared.default
 
 
-def _matches(resolver: Resolver, settings: dict[str, Any], partial: dict[str, Any]) -> bool:
+def _matches(resolver: Resolver, settings: Plain, partial: Plain) -> bool:
     """Whether a cell has all of an exclusion's values. A list means any of its values."""
     return all(any(_has(resolver, settings, path, v) for v in _values(value)) for path, value in partial.items())
 
 
-def _has(resolver: Resolver, settings: dict[str, Any], path: str, wanted: Any) -> bool:
+def _has(resolver: Resolver, settings: Plain, path: str, wanted: object) -> bool:
     key = path if path in DEFAULT_NAMES else owner(path)
     if key is None:
-        return bool(lookup(settings, path, _default(path)) == wanted)
+        return unquoted(lookup(settings, path, _default(path))) == unquoted(wanted)
     with under(key):
         entry = as_mapping(key, lookup(settings, key, DEFAULT_NAMES[key]))
         defaults = {"augment": False} if key == "dataset" else resolver.resolve(key, entry).described
     if key != path:
-        return bool(lookup({**defaults, **entry}, path[len(key) + 1 :]) == wanted)
+        return unquoted(lookup({**defaults, **entry}, path[len(key) + 1 :])) == unquoted(wanted)
     options = as_mapping(key, wanted)
     name = options.pop("name")
     names = {plain_name(str(known)) for known in (entry["name"], defaults.get("name"), entry.get("label")) if known}
     same = name is entry["name"] or plain_name(str(name)) in names
-    return same and all({**defaults, **entry}.get(option) == value for option, value in options.items())
+    return same and unquoted({option: (defaults | entry).get(option) for option in options}) == unquoted(options)

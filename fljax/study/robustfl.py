@@ -1,15 +1,17 @@
 """RobustFL-Bench's configuration files, as studies with that program's meanings."""
 
+import difflib
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from fljax.errors import InputError, suggest
-from fljax.study.flat import flatten
+from fljax.study.flat import Plain, flatten
+from fljax.study.validation import unquoted
 
 _NO_EFFECT = ("device", "output.", "benchmark_meta.", "data_loader.", "evaluation.batch_size", "experiment_name")
-_ATTACK_OPTIONS: dict[str, dict[str, Any]] = {
+_ATTACK_OPTIONS: dict[str, Plain] = {
     "none": {},
     "sign_flip": {"scale": 3.0},
     "gaussian": {"std": 0.5},
@@ -32,23 +34,23 @@ _CONDITIONAL = [
 _REQUIRED = object()
 
 
-def recognises(settings: Mapping[str, Any]) -> bool:
+def recognises(settings: Mapping[str, object]) -> bool:
     return "federated" in settings and ("method" in settings or "experiment_name" in settings)
 
 
 class _Keys:
     """The file's dotted keys, and which of them have been used."""
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Mapping[str, object]) -> None:
         self.values = flatten(settings)
         self.asked: set[str] = set()
 
-    def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
+    def get(self, key: str, kind: type, default: object = _REQUIRED) -> Any:
         self.asked.add(key)
-        value = self.values.get(key)
+        value = unquoted(self.values.get(key)) if kind in (int, float) else self.values.get(key)
         if value is None and default is _REQUIRED:
-            near = suggest(key, self.values.keys() - self.asked)
-            found = f" Is {near.removeprefix('Did you mean ').rstrip('?')} misspelt?" if near.endswith("?") else ""
+            near = difflib.get_close_matches(key, self.values.keys() - self.asked, n=1)
+            found = f" Is '{near[0]}' misspelt?" if near else ""
             raise InputError(f"{key} is missing from this RobustFL-Bench configuration.{found}")
         if value is not None and (type(value) is not kind and (kind, type(value)) != (float, int)):
             raise InputError(f"{key}: should be of type {kind.__name__}, not {value!r}.")
@@ -61,7 +63,7 @@ class _Keys:
         return name
 
 
-def _dataset(keys: _Keys) -> dict[str, Any]:
+def _dataset(keys: _Keys) -> Plain:
     if not keys.get("dataset.normalize", bool, True):
         raise InputError("dataset.normalize: fljax always normalises by the training set's statistics. Set it to true.")
     name, augment = keys.get("dataset.name", str), keys.get("dataset.augment", bool, False)
@@ -77,7 +79,7 @@ def _dataset(keys: _Keys) -> dict[str, Any]:
     }
 
 
-def _aggregator(keys: _Keys, bins: int) -> dict[str, Any]:
+def _aggregator(keys: _Keys, bins: int) -> Plain:
     name = keys.choose("method.name", ["fedavg", "coord_median", "trimmed_mean", "krum", "fltrust", "fedpareto"])
     if name == "coord_median":
         return {"name": "median", "lower": True}
@@ -92,7 +94,7 @@ def _aggregator(keys: _Keys, bins: int) -> dict[str, Any]:
     return {"name": name}
 
 
-def _attack(keys: _Keys, attackers: int) -> dict[str, Any]:
+def _attack(keys: _Keys, attackers: int) -> Plain:
     name = keys.choose("attack.name", list(_ATTACK_OPTIONS))
     options = {key: keys.get(f"attack.{key}", type(default), default) for key, default in _ATTACK_OPTIONS[name].items()}
     if name != "none" and not attackers:
@@ -100,7 +102,7 @@ def _attack(keys: _Keys, attackers: int) -> dict[str, Any]:
     return {"name": name, **options, **({"space": "normalized"} if name == "badnets" else {})}
 
 
-def convert(settings: Mapping[str, Any]) -> dict[str, Any]:
+def convert(settings: Mapping[str, object]) -> Plain:
     """The study that a configuration describes. A warning lists the keys that have no effect."""
     keys = _Keys(settings)
     total, n = keys.get("partition.num_clients", int), keys.get("federated.clients_per_round", int)

@@ -15,12 +15,13 @@ from fljax.study.cells import Cell, make_cell
 from fljax.study.datasets import StudyDatasets
 from fljax.study.entries import Resolver, Typed, text_or_none, under
 from fljax.study.execution import Execution, start_jax
+from fljax.study.flat import Plain
 from fljax.study.labels import label
 from fljax.study.matrix import STUDY_KEYS, Matrix, dotted, with_value
 from fljax.study.plugins import Plugin, load_plugin
 from fljax.study.validation import validate
 
-StudySource = str | os.PathLike[str] | Mapping[str, Any]
+StudySource = str | os.PathLike[str] | Mapping[str, object]
 
 
 @dataclass
@@ -58,7 +59,7 @@ def _locate(source: str | os.PathLike[str]) -> Path:
     raise InputError(f"the study file {path} does not exist. {suggest(source, [*nearby, *bundled])}")
 
 
-def _plain(value: Any, text: type[str] = str) -> Any:
+def _plain(value: object, text: type[str] = str) -> Any:
     """NumPy's values as Python's, and paths and strings as `text`."""
     if isinstance(value, Mapping):
         return {key: _plain(item, text) for key, item in value.items()}
@@ -69,7 +70,7 @@ def _plain(value: Any, text: type[str] = str) -> Any:
     return text(value) if isinstance(value, str | os.PathLike) else value
 
 
-def load_study(source: StudySource, overrides: Mapping[str, Any] | None = None) -> Study:
+def load_study(source: StudySource, overrides: Mapping[str, object] | None = None) -> Study:
     """Read, expand and validate a study. Data is not loaded."""
     start_jax()  # before any plugin runs, since its first array would make JAX's devices
     if isinstance(source, Mapping):
@@ -83,7 +84,7 @@ def load_study(source: StudySource, overrides: Mapping[str, Any] | None = None) 
         return _load(settings, overrides or {}, path.stem, str(path), base)
 
 
-def _load(settings: dict[str, Any], given: Mapping[str, Any], name: str, origin: str, base: Path) -> Study:
+def _load(settings: Plain, given: Mapping[str, object], name: str, origin: str, base: Path) -> Study:
     overrides = {}
     for path, value in dotted(_plain(given, Typed)).items():
         if path.startswith("matrix."):
@@ -104,7 +105,7 @@ def _load(settings: dict[str, Any], given: Mapping[str, Any], name: str, origin:
     name = text_or_none("name", settings.get("name")) or name
 
     def expand(matrix: Matrix) -> Study:
-        found: dict[str, tuple[Cell, dict[str, Any]]] = {}
+        found: dict[str, tuple[Cell, Plain]] = {}
         for raw, place in matrix.expand(resolver):
             cell = make_cell(raw, resolver, datasets)
             found.setdefault(cell.key, (cell, place))

@@ -1,12 +1,34 @@
 """Turning pydantic's errors into one sentence about one key."""
 
-from typing import Any, TypeVar
+import re
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from fljax.errors import InputError, suggest
 
 M = TypeVar("M", bound=BaseModel)
+
+
+def unquoted(value: object) -> object:
+    """The value with each text that spells a number, such as `"20"` or `"5e-4"`, as that number."""
+    if isinstance(value, Mapping):
+        return {key: unquoted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(unquoted, value))
+    if isinstance(value, str) and re.fullmatch(r"[-+]?[0-9]{1,99}", value.strip()):
+        return int(value)
+    if isinstance(value, str) and re.fullmatch(r"[-+]?(\.[0-9]+|[0-9]+\.?[0-9]*)([eE][-+]?[0-9]+)?", value.strip()):
+        return float(value)
+    return value
+
+
+def _with_number(values: object, path: Sequence[int | str]) -> object:
+    """The values with the one at this path unquoted. The path may go on to name a member of a union."""
+    if isinstance(values, Mapping) and path:
+        return {**values, path[0]: _with_number(values[path[0]], path[1:])}
+    return unquoted(values)
 
 
 def dotted_keys(schema: type[BaseModel], prefix: str = "") -> list[str]:
@@ -28,12 +50,17 @@ def unknown_key(key: str, known: list[str]) -> InputError:
     return InputError(f"unknown key '{key}'. {hint if siblings or elsewhere else suggest(key, known)}")
 
 
-def validate(schema: type[M], values: Any, other_keys: tuple[str, ...] = ()) -> M:
+def validate(schema: type[M], values: object, other_keys: tuple[str, ...] = ()) -> M:
     """`values` as the schema's model. `other_keys` are handled elsewhere, but may be what a misspelt key meant."""
     try:
         return schema.model_validate(values)
     except ValidationError as error:
-        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        problems = error.errors()
+    for problem in problems:
+        text = problem["input"]
+        if problem["type"] in ("int_type", "float_type") and isinstance(text, str) and unquoted(text) != text:
+            return validate(schema, _with_number(values, problem["loc"]), other_keys)
+    problem = min(problems, key=lambda problem: problem["type"] != "extra_forbidden")
     known, path = [*dotted_keys(schema), *other_keys], [str(part) for part in problem["loc"]]
     if problem["type"] in ("extra_forbidden", "invalid_key"):
         raise unknown_key(".".join(path), known)

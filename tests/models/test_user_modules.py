@@ -127,7 +127,7 @@ def test_the_decorator_registers_and_as_model_does_not(monkeypatch):
     monkeypatch.setattr(MODELS, "_user", {})
     registered = model(name="my_net")(NnxNet)
     assert MODELS.find("my-net") is as_model(registered) is registered
-    assert (registered.version, registered.digest, registered.summary) == ("v2", None, "A small network.")
+    assert (registered.version, registered.summary) == ("v2", "A small network.")
     as_model(LinenNet)
     with pytest.raises(InputError, match="unknown model"):
         MODELS.find("LinenNet")
@@ -139,18 +139,15 @@ def test_a_live_nnx_module_keeps_its_weights_and_is_never_changed():
     built = build(live)
     jax.jit(functools.partial(built.apply, train=True))(*built.init(0), IMAGES, key=jax.random.key(0))
     assert (live.name, live.version) == ("NnxNet", "v2")
-    assert as_model(module).digest == live.digest == as_model(NnxNet(3, nnx.Rngs(5))).digest
     assert module.dropout.rngs.count[...] == 0
 
     module.out.kernel[...] += 1
-    assert as_model(module).digest != live.digest
     for seed in (0, 1):
         np.testing.assert_array_equal(built.init(seed)[0]["out"]["kernel"], kernel)
 
 
 def test_a_live_linen_module_starts_from_the_seed():
     live = as_model(LinenNet(3))
-    assert live.digest is None
     chex.assert_trees_all_equal(build(live).init(4), build(LinenNet).init(4))
 
 

@@ -91,6 +91,7 @@ def test_model_replacement_brings_its_backdoor():
     [
         {"aggregator": {"name": "FedAvg", "label": "mean"}},
         {"execution": {"lanes": 3}},
+        {"execution": {"lanes": "3"}, "rounds": "3", "clients": {"lr": "5e-2"}, "server": {"f": " 1"}},
         {"server": {"f": 1, "lr": 1, "optimizer": "sgd"}},
         {"partition": {"name": "dirichlet", "alpha": 1}},
         {"attackers": {"fraction": 0.25}, "precision": "float32"},
@@ -122,6 +123,27 @@ def test_what_changes_a_result_changes_its_name():
         {"dataset": {"name": tiny.dataset(), "train_size": 400}},
     ]
     assert len({cell_id(**change) for change in changes}) == len(changes)
+
+
+def test_a_quoted_number_is_the_number():
+    def study(text):
+        rule = {"name": "fedpareto", "objective_weights": {"accuracy": text(0.5)}, "pre": {"name": "arc", "f": text(1)}}
+        matrix = {"clients.epochs": [text(1), text(2)], "attack.scale": [text(1), text(3)]}
+        dataset, exclude = (
+            {"name": tiny.dataset(), "train_size": text(400)},
+            [{"clients.epochs": 2, "attack.scale": "3"}],
+        )
+        return tiny.study(aggregator=rule, attack="sign_flip", dataset=dataset, matrix=matrix, exclude=exclude)
+
+    quoted, plain = ([(c.id, c.labels, c.axes) for c in load_study(study(text)).cells] for text in (str, lambda x: x))
+    assert quoted == plain
+    assert len(plain) == 3
+
+
+@pytest.mark.parametrize("rounds", ["2.5", "true", "1,000", "", "1e400"])
+def test_quoted_text_that_is_no_whole_number_is_refused(rounds):
+    with pytest.raises(fljax.InputError, match="rounds: should be a valid integer"):
+        load_study({"rounds": rounds})
 
 
 def test_a_revision_changes_the_name(monkeypatch):
