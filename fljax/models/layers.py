@@ -17,7 +17,7 @@ from jax import Array, lax
 from fljax.errors import InputError
 from fljax.models.base import Shape
 from fljax.models.initialisers import Initialiser, WeightSampler, fan_in_uniform
-from fljax.models.tuned import cpu, winograd
+from fljax.models.tuned import cpu, strategies, winograd
 from fljax.models.tuned.cpu import stock_conv
 
 GROUPS = 2
@@ -45,16 +45,27 @@ def stock_max_pool(x: Array, size: int) -> Array:
     return lax.reduce_window(x, -np.inf, lax.max, (1, size, size, 1), (1, 2, 2, 1), [(0, 0), pad, pad, (0, 0)])
 
 
-@functools.partial(jax.jit, static_argnames=("stride", "padded"))
 def conv(x: Array, kernel: Array, stride: int, padded: bool = True) -> Array:
     """A full or depthwise convolution, padded on both sides by half the kernel or not at all."""
+    return _conv(x, kernel, stride, padded, strategies.current.get())
+
+
+@functools.partial(jax.jit, static_argnames=("stride", "padded", "strategy"))
+def _conv(x: Array, kernel: Array, stride: int, padded: bool, strategy: strategies.Strategy) -> Array:
     kernel = kernel.astype(x.dtype)
+    if strategy == "patches":
+        return strategies.patches_conv(x, kernel, (stride, stride), [(len(kernel) // 2 * padded,) * 2] * 2)
+    plain = functools.partial(_fastest_conv, stride=stride, padded=padded)
+    return (strategies.lane_by_lane(plain) if strategy == "per_lane" else plain)(x, kernel)
+
+
+def _fastest_conv(x: Array, kernel: Array, stride: int, padded: bool) -> Array:
     if not padded:
         return stock_conv(x, kernel, stride, padded=False)
     if kernel.shape[2] != x.shape[-1]:
         return _on_cpu(cpu.depthwise_conv, stock_conv, x, kernel, stride=stride)
     if len(kernel) == 1:
-        return cpu.pointwise_conv(x, kernel, stride)
+        return _on_cpu(cpu.pointwise_conv, stock_conv, x, kernel, stride=stride)
     if max(x.shape[1:3]) <= 2:
         return _on_cpu(cpu.tiny_map_conv, stock_conv, x, kernel, stride=stride)
     if x.shape[-1] > THIN and winograd.pays(x, kernel, stride):
@@ -66,11 +77,15 @@ def stock_conv_pool(x: Array, kernel: Array, padded: bool) -> Array:
     return stock_max_pool(stock_conv(x, kernel, 1, padded), 2)
 
 
-@functools.partial(jax.jit, static_argnames="padded")
 def conv_pool(x: Array, kernel: Array, padded: bool) -> Array:
     """A 3×3 convolution, and then a 2×2 max-pool."""
-    if x.shape[-1] > THIN:
+    if x.shape[-1] > THIN or strategies.current.get() != "grouped":
         return max_pool(conv(x, kernel, 1, padded), 2)
+    return _thin_conv_pool(x, kernel, padded)
+
+
+@functools.partial(jax.jit, static_argnames="padded")
+def _thin_conv_pool(x: Array, kernel: Array, padded: bool) -> Array:
     return _on_cpu(cpu.thin_conv_pool, stock_conv_pool, x, kernel.astype(x.dtype), padded=padded)
 
 

@@ -288,7 +288,7 @@ def batch_norm(x: Array, scale: Array, bias: Array, mask: Array | None, eps: flo
 
 
 def _batch_norm_forward(x: Array, scale: Array, bias: Array, mask: Array | None, eps: float) -> tuple[tuple, tuple]:
-    y, mean, variance = batch_norm(x, scale, bias, mask, eps)
+    y, mean, variance = batch_norm.fun(x, scale, bias, mask, eps)  # a second derivative must see the statistics vary
     return (y, mean, variance), (x, scale, mask, mean, lax.rsqrt(variance + eps))
 
 

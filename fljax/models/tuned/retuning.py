@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from fljax.models import layers
+from fljax.models.tuned import strategies
 
 _NHWC = lax.conv_dimension_numbers((1,) * 4, (1,) * 4, ("NHWC", "HWIO", "NHWC"))
 _ONE_TYPE = ({"float32"}, {"bfloat16"})
@@ -45,12 +47,30 @@ def _tuned_conv(params: dict[str, Any], x: Any, kernel: Any) -> Callable[..., ja
     return functools.partial(layers.conv, stride=stride) if usual and wanted.items() <= params.items() else None
 
 
+def _by_strategy(params: dict[str, Any]) -> Callable[..., jax.Array] | None:
+    """Any other convolution, under the strategy in use."""
+    stock, strategy = functools.partial(lax.conv_general_dilated_p.bind, **params), strategies.current.get()
+    if strategy == "grouped" or params["batch_group_count"] > 1:
+        return None
+    if strategy == "per_lane":
+        return jax.jit(strategies.lane_by_lane(lambda x, kernel: stock(x, kernel)))
+    (batch, channel, *sides), (outputs, inputs, *window), result = params["dimension_numbers"]
+    settings = [params[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation", "precision")]
+
+    def conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        x, kernel = x.transpose(batch, *sides, channel), kernel.transpose(*window, inputs, outputs)
+        y = strategies.patches_conv(x, kernel, *settings)
+        return y.transpose(*np.argsort([result[0], *result[2:], result[1]]))
+
+    return jax.jit(conv)
+
+
 def _retuned(equation: Any) -> Any:
     inputs, tuned = [variable.aval for variable in equation.invars], None
     if equation.primitive is lax.reduce_window_max_p:
         tuned = _tuned_pool(equation.params)
     elif equation.primitive is lax.conv_general_dilated_p:
-        tuned = _tuned_conv(equation.params, *inputs)
+        tuned = _tuned_conv(equation.params, *inputs) or _by_strategy(equation.params)
     if tuned is None or {value.dtype.name for value in (*inputs, equation.outvars[0].aval)} not in _ONE_TYPE:
         return equation
     [call] = jax.make_jaxpr(lambda *arrays: tuned(*arrays))(*inputs).eqns  # a tuned layer is one jitted call
