@@ -13,9 +13,13 @@ from flax import nnx
 
 import fljax
 from benchmarks import work
-from fljax.engine.simulation import Simulation
+from fljax.backend import describe_devices, start_jax
+from fljax.engine.federation import federate
 from fljax.models.layers import adaptive_average
-from fljax.study.execution import allocate, describe_devices, start_jax
+from fljax.runner.allocation import Allocation
+from fljax.runner.calibration import calibrated
+from fljax.runner.lockstep import Lockstep, Trajectory
+from fljax.study.cells import Cell
 from fljax.study.study import load_study
 
 
@@ -37,6 +41,17 @@ def _peak() -> int | None:
     return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
 
+def _locksteps(allocation: Allocation, cells: list[Cell]) -> list[Lockstep]:
+    """A group of the cells in each of the allocation's places."""
+    groups = []
+    for place in range(len(allocation.places)):
+        task, lanes = allocation.place(cells[0], place)
+        own = cells[place * allocation.cells : (place + 1) * allocation.cells]
+        federations = [federate(cell.settings, cell.source.dataset, task, lanes) for cell in own]
+        groups.append(Lockstep(lanes, [Trajectory(one, one.structure.rounds) for one in federations]))
+    return groups
+
+
 def training(
     model: str, clients: int, steps: int, repeats: int, cells: int = 1, precision: str = "float32"
 ) -> dict[str, Any]:
@@ -55,18 +70,15 @@ def training(
             "matrix": {"seed": list(range(cells))},
         }
     )
-    allocation = allocate(study.execution, study.cells)
-    trainer = allocation.trainer(study.cells[0])
-    simulations = [Simulation(cell.settings, trainer.task) for cell in study.cells[: allocation.cells]]
+    allocation = calibrated(study.execution, study.cells)
+    locksteps = _locksteps(allocation, study.cells)
 
     def round() -> None:
-        jobs = [simulation.jobs() for simulation in simulations]
-        trained = trainer.train([job for own in jobs for job in own])
-        for number, (simulation, own) in enumerate(zip(simulations, jobs, strict=True)):
-            simulation.finish_round(own, trained[number * clients : (number + 1) * clients])
-        jax.block_until_ready([simulation.state.model for simulation in simulations])
+        for action in (Lockstep.advance, Lockstep.read):
+            for lockstep in locksteps:
+                action(lockstep)
 
-    examples = len(simulations) * clients * steps * work.BATCH
+    examples = len(locksteps) * allocation.cells * clients * steps * work.BATCH
     return {**work.timed(round, repeats), "examples": examples, "peak": _peak()}
 
 

@@ -11,10 +11,12 @@ _NAMES = {
     "fljax.aggregators": ("Aggregate", "Evidence", "Mixed", "aggregator", "pre_aggregator"),
     "fljax.attacks": ("Attacked", "attack", "data_attack"),
     "fljax.data": ("Dataset", "dataset"),
+    "fljax.engine.federation": ("Federation",),
     "fljax.errors": ("InputError",),
     "fljax.models": ("model",),
     "fljax.results.results": ("Results", "load"),
     "fljax.runner.runner": ("run",),
+    "fljax.runner.single": ("federation",),
     "fljax.tree": ("Update", "Updates"),
 }
 
@@ -40,11 +42,13 @@ if TYPE_CHECKING:
     from fljax.attacks import data_attack as data_attack
     from fljax.data import Dataset as Dataset
     from fljax.data import dataset as dataset
+    from fljax.engine.federation import Federation as Federation
     from fljax.errors import InputError as InputError
     from fljax.models import model as model
     from fljax.results.results import Results as Results
     from fljax.results.results import load as load
     from fljax.runner.runner import run as run
+    from fljax.runner.single import federation as federation
     from fljax.tree import Update as Update
     from fljax.tree import Updates as Updates
 

@@ -1,13 +1,14 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` answers at once."""
 
 import collections
+import functools
 import os
 import re
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 import typer
 from rich import box
@@ -106,33 +107,31 @@ def run(
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the cells over this Ray cluster.")] = None,
 ) -> None:
     """Run what is missing, resume what was cut off, and print the table."""
-    from fljax.results.results import Results
-    from fljax.runner import runner
+    from fljax.runner.cluster import execute_on_ray
+    from fljax.runner.runner import run_study
     from fljax.study.study import load_study
 
-    part = _shard(shard)
-    loaded = load_study(study, _overrides(overrides))
-    store = runner.prepare(loaded, out)
-    cells = runner.shard(loaded.cells, *part)
-    if ray:
-        from fljax.runner.cluster import execute_on_ray
-
-        failed = execute_on_ray(ray, loaded, store, cells)
-    else:
-        failed = runner.execute(loaded, store, cells)
-    _show_headline(Results(store.root))
+    part, execute = _shard(shard), functools.partial(execute_on_ray, ray) if ray else None
+    results, cells, failed = run_study(load_study(study, _overrides(overrides)), out, part, execute)
+    _show_headline(results)
     if failed:
         print(f"{len(failed)} of {len(cells)} cells failed. The same command tries them again.", file=sys.stderr)
         raise typer.Exit(FAILED)
 
 
 @app.command()
-def plan(study: StudyFile, overrides: Overrides = None) -> None:
+def plan(
+    study: StudyFile,
+    overrides: Overrides = None,
+    time: Annotated[
+        bool, typer.Option("--time", help="Train two rounds of each task, and estimate the hours.")
+    ] = False,
+) -> None:
     """Validate every cell without training, and show the cells, compilations and memory."""
     from fljax.runner.plan import describe_plan
     from fljax.study.study import load_study
 
-    lines, tasks = describe_plan(load_study(study, _overrides(overrides)))
+    lines, tasks = describe_plan(load_study(study, _overrides(overrides)), timed=time)
     print(*lines, "", sep="\n")
     _show(list(tasks[0]), [list(task.values()) for task in tasks], numbers=2)
 
@@ -200,7 +199,7 @@ def verify(
     from fljax.runner.verification import verify as verify_store
 
     verdict = verify_store(Store.existing(folder), replay)
-    replayed = f", {verdict.replayed} replayed to the bit" if replay else ""
+    replayed = "".join(f", {count} replayed {how}" for how, count in verdict.replayed.items())
     counts = (
         f"{verdict.intact} cells intact{replayed}, {verdict.unfinished} unfinished, {len(verdict.problems)} problems."
     )
@@ -238,9 +237,10 @@ def fit(
     overrides: Overrides = None,
 ) -> None:
     """Train the encoder of the attention rule for a study's task."""
-    from fljax.runner.learned import fit_study
+    from fljax.aggregators.learned.encoder import Encoder
+    from fljax.runner.preparing import prepare_study
 
-    validation = fit_study(study, _overrides(overrides), out).fitted_for["validation"]
+    validation = cast(Encoder, prepare_study("attention", study, _overrides(overrides), out)).fitted_for["validation"]
     print("On the validation runs, where a client counts as detected when its weight is 0:\n")
     rows = [[name, *("" if x is None else f"{x:.3f}" for x in scores.values())] for name, scores in validation.items()]
     _show(["attack", "precision", "recall", "honest kept", "attackers' weight"], rows, numbers=1)

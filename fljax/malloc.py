@@ -1,4 +1,4 @@
-"""Settings of glibc's `malloc`, for the whole process. Any `MALLOC_` variable in the environment turns them off.
+"""Settings of glibc's `malloc`, for a whole process that has no accelerator. Any `MALLOC_` variable turns them off.
 
 On a CPU, XLA allocates a program's scratch space at every call. By default glibc gives it back to the system each time,
 and faulting it in again takes a third of a deep network's step.
@@ -12,6 +12,7 @@ TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX, ARENA_MAX = -1, -3, -4, -8
 """`mallopt`'s names for its settings."""
 FEW_CORES = 8
 """Up to this many cores share one heap. More would wait for its lock."""
+_tuned: list[ctypes.CDLL] = []
 
 
 def _glibc() -> ctypes.CDLL | None:
@@ -22,6 +23,7 @@ def _glibc() -> ctypes.CDLL | None:
 def keep_freed_memory(cores: int) -> None:
     """This works best before JAX starts its threads, since a thread stays with the heap that it first uses."""
     if libc := _glibc():
+        _tuned[:] = [libc]
         libc.mallopt(TRIM_THRESHOLD, -1)
         libc.mallopt(MMAP_THRESHOLD, 2**25)
         if cores <= FEW_CORES:  # only the first heap can hold a block of more than 64 MB
@@ -30,5 +32,5 @@ def keep_freed_memory(cores: int) -> None:
 
 
 def return_freed_memory() -> None:
-    if libc := _glibc():
+    for libc in _tuned:
         libc.malloc_trim(0)

@@ -46,6 +46,14 @@ class Option:
     annotation: Any
     default: Any
 
+    @property
+    def static(self) -> bool:
+        return STATIC in getattr(self.annotation, "__metadata__", ())
+
+    @property
+    def plain_float(self) -> bool:
+        return getattr(self.annotation, "__origin__", self.annotation) is float
+
     @functools.cached_property
     def _adapter(self) -> TypeAdapter[Any]:
         try:

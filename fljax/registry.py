@@ -4,12 +4,15 @@ import functools
 import inspect
 import typing
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
+import jax
+
 from fljax.errors import InputError, plain_name, suggest
 from fljax.options import Option
+from fljax.tree import Supplied
 
 PLUGIN_PREFIX = "fljax_plugin_"
 """Start of a plugin file's module name. Its components belong to the study that names the file, not to the process."""
@@ -137,12 +140,57 @@ def call_by_name(fn: Callable[..., Any], available: Mapping[str, Any], *data: An
 C = TypeVar("C", bound=Component)
 
 
-@dataclass(frozen=True)
+def _same(a: object, b: object) -> bool:
+    """Arrays are the same only if they are one object."""
+    return a is b or (not hasattr(a, "shape") and not hasattr(b, "shape") and a == b)
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True, eq=False)
 class Configured(Generic[C]):
-    """A component with values for some of its options. Equal ones share compiled programs."""
+    """A component with values for some of its options. Equal ones share compiled programs.
+
+    As a pytree, its leaves are the options named in `traced`, so one program serves all their values.
+    """
 
     component: C
-    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    traced: tuple[str, ...] = ()
+
+    def __hash__(self) -> int:
+        return hash(self.component)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Configured) or self.component is not other.component:
+            return False
+        return self.options.keys() == other.options.keys() and all(
+            _same(value, other.options[name]) for name, value in self.options.items()
+        )
+
+    def without(self, names: Collection[str]) -> "Configured[C]":
+        return Configured(self.component, {name: value for name, value in self.options.items() if name not in names})
+
+    def with_traced(self, values: Supplied) -> "Configured[C]":
+        return Configured(self.component, {**self.options, **values}, tuple(values))
+
+    def tree_flatten(self) -> tuple[list[jax.Array], tuple["Configured[C]", tuple[str, ...]]]:
+        return [self.options[name] for name in self.traced], (self.without(self.traced), self.traced)
+
+    @classmethod
+    def tree_unflatten(
+        cls, fixed: tuple["Configured[C]", tuple[str, ...]], leaves: Iterable[object]
+    ) -> "Configured[C]":
+        return fixed[0].with_traced(dict(zip(fixed[1], leaves, strict=True)))
+
+    def float_options(self) -> Supplied:
+        """The options that can be traced. A user's function may tell types apart, so it must declare a plain float."""
+        return {
+            name: value
+            for name, option in self.component.options.items()
+            if isinstance(value := self.value(name), float | jax.core.Tracer)
+            and not option.static
+            and (self.component.builtin or option.plain_float)
+        }
 
     def keywords(self, supplied: Mapping[str, Any]) -> dict[str, Any]:
         """A call's keywords. A supplied value never reaches an option that happens to have its name."""

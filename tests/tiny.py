@@ -1,5 +1,6 @@
 """A dataset, models and a study that are small enough to train in a moment."""
 
+import dataclasses
 import functools
 import hashlib
 
@@ -9,9 +10,11 @@ import yaml
 from flax import nnx
 
 import fljax
-from fljax.engine.lanes import Trainer
-from fljax.engine.simulation import Simulation
+from fljax.engine.federation import federate
+from fljax.engine.loops import Lanes
+from fljax.engine.planning.plan import Planner
 from fljax.engine.task import Task
+from fljax.runner.lockstep import Lockstep, Trajectory
 from fljax.study.study import load_study
 
 SETTINGS = {
@@ -63,20 +66,46 @@ def study_file(folder, **changes):
     return path
 
 
-def simulation(lanes=1, devices=1, observe=None, **changes):
-    """A cell's simulation, and a trainer for it."""
-    [cell] = load_study(study(**changes)).cells
-    task = Task(cell.source.dataset, cell.network, cell.augmentation, jax.devices()[:devices])
-    return Simulation(cell.settings, task, observe), Trainer(task, lanes, cell.settings.clients.batch_size)
+def federations(*cells, lanes=1, devices=1, loop="device", conv="grouped"):
+    """Federations of one task, each from its changes to the tiny study, and their lanes."""
+    loaded = [load_study(study(**changes)).cells[0] for changes in cells]
+    shared = Lanes(tuple(jax.devices()[:devices]), lanes, loop)
+    task = Task.on(shared.devices[0], loaded[0].source.dataset, loaded[0].network, loaded[0].augmentation)
+    task = dataclasses.replace(task, conv=conv)
+    return [federate(cell.settings, cell.source.dataset, task, shared) for cell in loaded], shared
+
+
+class Run:
+    """One cell in the runner's loop, with what the tests look at."""
+
+    def __init__(self, lanes=1, devices=1, loop="device", **changes):
+        [self.federation], self.lanes = federations(changes, lanes=lanes, devices=devices, loop=loop)
+        settings, self.net = self.federation.settings, self.federation.task.net
+        self.planner = Planner([settings], dataset(), devices, lanes)
+        [self.population] = self.planner.populations
+        self.trajectory = Trajectory(self.federation, settings.rounds)
+        self.lockstep = Lockstep(self.lanes, [self.trajectory])
+        self.history, self.sent = self.trajectory.history, []
+
+    @property
+    def state(self):
+        return self.lockstep.state_of(self.trajectory)
+
+    @property
+    def divergence(self):
+        return self.trajectory.divergence
+
+    def round(self):
+        self.lockstep.advance(lambda received: self.sent.append(np.asarray(received.updates[0])))
+        self.lockstep.read()
 
 
 def simulate(**arguments):
-    """A cell's simulation after its last round."""
-    running, trainer = simulation(**arguments)
-    while not running.finished:
-        running.run_round(trainer)
-        running.read()
-    return running
+    """A cell after its last round."""
+    run = Run(**arguments)
+    while run.lockstep.running:
+        run.round()
+    return run
 
 
 def result_bits(folder):

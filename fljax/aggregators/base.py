@@ -10,6 +10,7 @@ import numpy as np
 
 from fljax import tree
 from fljax.aggregators import requires as requirements
+from fljax.aggregators.preparation import Preparation
 from fljax.errors import InputError
 from fljax.registry import Component, Registry, call_by_name
 from fljax.tree import PyTree, Supplied, Update, Updates
@@ -133,9 +134,11 @@ class Aggregator(Rule):
         | {"root_update", "evidence", "reported_evidence", "state"}
     )
 
-    def __init__(self, fn: Function, *, init: Function | None = None, **settings: Any) -> None:
+    def __init__(
+        self, fn: Function, *, init: Function | None = None, prepare: Preparation | None = None, **settings: Any
+    ) -> None:
         super().__init__(fn, **settings)
-        self.init = init
+        self.init, self.prepare = init, prepare
         if (init is None) == ("state" in self.needs):
             raise InputError(f"{self}: a stateful rule takes `state` and declares `init=`; this one has only one.")
         asked_by_init = set(inspect.signature(init).parameters) if init else set()
@@ -229,6 +232,7 @@ def aggregator(fn: Function | None = None, /, **settings: Any) -> object:
             - `init`: `init(updates, *, ...) -> state`, for a rule that takes `state`. It may leave `updates` out, and
               ask by name for supplied values and for the rule's options. It sets the shapes that the state must keep,
               and should read only the shapes of `updates`.
+            - `prepare`: a `fljax.aggregators.preparation.Preparation`, whose work a study does once for each task.
 
     Example:
         >>> def first_state(updates, *, num_clients):

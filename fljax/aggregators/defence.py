@@ -15,6 +15,7 @@ PER_CLIENT = frozenset({"client_ids", "evidence", "reported_evidence"})
 """Supplied values that lose their meaning once rows are mixed."""
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Defence:
     """All that the server does to a round's updates. An `f` among a step's options overrides the supplied one."""
@@ -30,6 +31,10 @@ class Defence:
     def flat(self) -> bool:
         """Whether every step works on an `(n, d)` matrix, so that a caller need not build the pytree."""
         return self.rule.component.flat and all(step.component.flat for step in self.pre)
+
+    @property
+    def builtin(self) -> bool:
+        return self.rule.component.builtin and all(step.component.builtin for step in self.pre)
 
     def _mix(self, updates: Updates, supplied: Supplied) -> tuple[Updates, Supplied, list[jax.Array]]:
         """The aggregator's rows, the supplied values for those rows, and the mixing matrices that led there."""

@@ -120,10 +120,11 @@ class DataAttack(Component):
         *,
         trigger: Callable[..., jax.Array] | None = None,
         gradient_mask: Callable[..., Update] | None = None,
+        flips: Callable[..., tuple[int, int] | None] | None = None,
         **settings: Any,
     ) -> None:
         super().__init__(fn, **settings)
-        self.trigger = trigger
+        self.trigger, self.flips = trigger, flips
         self.gradient_mask = gradient_mask
         if trigger is not None and "target_label" not in self.options:
             raise InputError(f"{self} has a trigger, so it needs an option `target_label` to be measured against.")
@@ -235,5 +236,7 @@ def data_attack(fn: Function | None = None, /, **settings: Any) -> object:
               by name for options and supplied values, and the attack then needs an option `target_label`.
             - `gradient_mask`: `gradient_mask(previous_update, *, ...) -> update`, computed once a round to multiply
               each local step. It may ask by name for options, `global_params`, `round` and `key`.
+            - `flips`: `flips(*, ...) -> (source, target)` or None, from the options that it asks for. Without a
+              trigger, ASR is then the share of the source class that is read as the target.
     """
     return ATTACKS.decorator(DataAttack, fn, **settings)

@@ -212,7 +212,11 @@ def neurotoxin(
     )
 
 
-@data_attack
+def _directed(*, mode: str, source_label: int, target_label: int) -> tuple[int, int] | None:
+    return (source_label, target_label) if mode == "directed" else None
+
+
+@data_attack(flips=_directed)
 def label_flip(
     images: jax.Array,
     labels: jax.Array,

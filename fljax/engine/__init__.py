@@ -1,4 +1,4 @@
-"""The simulation of a cell: who takes part, local training on lanes, the server's round, and evaluation."""
+"""A cell as pure functions. The host plans a round, and the device runs it: see `federation`."""
 
 REVISION = 1
 """Raised when a fix to the engine changes results, so that stored cells are not reused."""

@@ -1,144 +1,151 @@
-"""The attackers' side of a round: what they know, and the programs that turn it into their updates."""
+"""The attackers' side of a round: what they know, and the updates that they make of it."""
 
-import functools
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 from fljax import tree
 from fljax.aggregators import Aggregate, Evidence
 from fljax.attacks import Attacked
 from fljax.attacks.base import Attack, DataAttack
-from fljax.engine import server
+from fljax.engine import evaluation
+from fljax.engine.evaluation import Splits
 from fljax.engine.optimizers import Optimizer
-from fljax.engine.streams import as_key
-from fljax.engine.task import FlatNetwork, Layout, Pixels, to_unit
+from fljax.engine.planning.plan import Cast
+from fljax.engine.planning.streams import Stream, as_key
+from fljax.engine.server import Received, Server, ServerState, first_or_kept, optimise, strongly_typed
+from fljax.engine.task import Layout, Task, cross_entropy, to_unit
 from fljax.registry import Configured
-
-LOSS_EXAMPLES = 256
-"""Examples of the attackers' own on which `attacker_loss` is measured."""
+from fljax.tree import PyTree, Supplied, Update, Updates
 
 
-class Examples(NamedTuple):
-    """uint8 images and their labels. A label of -1 marks filler."""
+class Probe(NamedTuple):
+    """The real defence, as an attack that asks for `defence` may try it."""
 
-    images: np.ndarray
-    labels: np.ndarray
+    server: Server
+    state: ServerState
+    received: Received
+    splits: Splits
+
+    def defence(self, task: Task) -> Callable[[jax.Array], Aggregate]:
+        """The aggregate for any rows, under a key that is not the server's."""
+        server, model, honest = self.server, self.state.model, self.received
+        if "evidence" in server.defence.needs:
+            models = honest.models(model)
+            honest = honest._replace(evidence=evaluation.evidence(task, self.splits, models, honest.cast.clients))
+        rule_state = server.rule_state(self.state, honest, Stream.PROBE)
+
+        def aggregate(rows: jax.Array) -> Aggregate:
+            received = honest._replace(updates=rows)
+            if honest.evidence is not None:
+                received = received._replace(evidence=self._rescore(task, received, honest.evidence))
+            return server.aggregate(model, rule_state, received, Stream.PROBE)
+
+        return aggregate
+
+    def _rescore(self, task: Task, received: Received, honest: Evidence) -> Evidence:
+        """The evidence that the server would gather about these rows. Only the attackers' can have changed."""
+
+        def one(row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+            malicious, model, client, *before = row
+            return jax.lax.cond(
+                malicious, lambda: evaluation.score(task, self.splits, model, client), lambda: tuple(before)
+            )
+
+        models, cast = jax.lax.stop_gradient(received.models(self.state.model)), received.cast
+        rows = cast.malicious, models, cast.clients, honest.anchor_probs, honest.local_accuracy
+        probs, accuracy = jax.lax.map(one, rows)
+        return honest._replace(anchor_probs=probs, local_accuracy=accuracy)
 
 
 class Knowledge(NamedTuple):
-    """What an attack may be given in a round. Whatever it does not ask for is None."""
+    """What an attack may be given. Whatever it does not ask for is None, so that it compiles once for all rules."""
 
-    malicious: Any
-    client_ids: Any
-    round: Any
-    key_bits: Any
+    cast: Cast
+    updates: jax.Array
     model: jax.Array
-    pixels: Pixels
     previous_update: jax.Array | None
-    state: Any = None
-    inputs: server.Inputs | None = None
-    """The defence's inputs, with evidence about the honest updates and with a key that is not the server's."""
-    anchor: Examples | None = None
-    held_out: Examples | None = None
-    """Every row's evaluation split, padded to one length."""
-    own: Examples | None = None
-    optimizer_state: Any = None
+    state: PyTree
+    probe: Probe | None
+    optimizer: tuple[Configured[Optimizer], optax.OptState] | None
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Adversary:
     """A cell's update attack, over the engine's `(n, d)` matrices."""
 
     attack: Configured[Attack]
-    net: FlatNetwork
-    layout: Layout
-    f: int
-    server_lr: float
-    guard: server.Guard | None
-    """Only for an attack that probes the defence, so that other attacks compile once for all rules."""
-    optimizer: Configured[Optimizer] | None
+    server_lr: ArrayLike
+    fixed_server_lr: float | None = field(metadata={"static": True})
+    """The same, for an attack that needs it as a Python number."""
+    layout: Layout = field(metadata={"static": True})
+    f: int = field(metadata={"static": True})
 
-    def _logits(self, known: Knowledge, model: jax.Array, examples: Examples) -> jax.Array:
-        return self.net.logits(model, known.pixels.normalise(to_unit(jnp.asarray(examples.images))))
+    def arguments(self, task: Task, known: Knowledge) -> tuple[Updates, Supplied]:
+        cast, flat = known.cast, self.attack.component.flat
+        view, probe = self.layout.view(flat), known.probe and known.probe.defence(task)
 
-    def _rescore(self, known: Knowledge, inputs: server.Inputs, rows: jax.Array) -> Evidence:
-        """The evidence that the server would gather about these rows. Only the attackers' can have changed."""
-        assert inputs.evidence is not None and known.anchor is not None
-        anchor = known.anchor
-
-        def score(row: jax.Array, statistics: jax.Array, own: Examples) -> tuple[jax.Array, jax.Array]:
-            model = jnp.concatenate([statistics, known.model[len(statistics) :] + row])
-            hits = self._logits(known, model, own).argmax(axis=-1) == own.labels
-            return jax.nn.softmax(self._logits(known, model, anchor)), hits.sum() / jnp.sum(own.labels >= 0)
-
-        def one(args: Any) -> Any:
-            malicious, before, *rest = args
-            return jax.lax.cond(malicious, lambda: score(*rest), lambda: before)
-
-        before = inputs.evidence.anchor_probs, inputs.evidence.local_accuracy
-        columns = known.malicious, before, jax.lax.stop_gradient(rows), inputs.statistics, known.held_out
-        probs, accuracy = jax.lax.map(one, columns)
-        return inputs.evidence._replace(anchor_probs=probs, local_accuracy=accuracy)
-
-    def _arguments(self, updates: jax.Array, known: Knowledge) -> tuple[Any, dict[str, Any]]:
-        flat = self.attack.component.flat
-        view = (lambda vector: vector) if flat else self.layout.unflatten
-
-        def defence(rows: Any) -> Aggregate:
-            assert self.guard is not None and known.inputs is not None
-            rows, inputs = tree.flatten(rows), known.inputs
-            if inputs.evidence is not None:
-                inputs = inputs._replace(evidence=self._rescore(known, inputs, rows))
-            result = self.guard(rows, inputs)
+        def defence(rows: Updates) -> Aggregate:
+            assert probe is not None
+            result = probe(tree.flatten(rows))
             return result._replace(update=view(result.update))
 
-        def attacker_loss(update: Any) -> jax.Array:
-            assert self.optimizer is not None and known.own is not None
-            step = server.optimise(self.optimizer, self.server_lr, tree.ravel(update), known.optimizer_state)[0]
-            logits = self._logits(known, known.model + jnp.pad(step, (len(known.model) - len(step), 0)), known.own)
-            return optax.softmax_cross_entropy_with_integer_labels(logits, known.own.labels).mean()
+        def attacker_loss(update: Update) -> jax.Array:
+            assert known.optimizer is not None
+            step = optimise(known.optimizer[0], self.server_lr, tree.ravel(update), known.optimizer[1])[0]
+            infer = task.inference(known.model + jnp.pad(step, (len(known.model) - len(step), 0)))
+            own = cast.attacker_examples
+            return cross_entropy(infer(to_unit(task.x_train[own])), task.y_train[own]).mean()
 
         supplied = {
-            "key": as_key(known.key_bits),
-            "round": known.round,
-            "state": known.state,
+            "key": as_key(cast.key_bits(Stream.ATTACK)),
+            "round": cast.round,
             "global_params": view(known.model[-self.layout.size :]),
             "previous_update": None if known.previous_update is None else view(known.previous_update),
             "f": self.f,
             "defence": defence,
-            "client_ids": known.client_ids,
+            "client_ids": cast.clients,
             "trainable": self.layout.trainable_mask() if flat else self.layout.trainable,
-            "server_lr": self.server_lr,
+            "server_lr": self.fixed_server_lr or self.server_lr,
             "attacker_loss": attacker_loss,
         }
-        wanted = self.attack.needs
-        wanted = wanted | {"key", "global_params", "f"} if self.attack.component.init else wanted
+        wanted = self.attack.needs | ({"key", "global_params", "f"} if self.attack.component.init else set())
         asked = {name: value for name, value in supplied.items() if name in wanted}
-        return view(updates), {**asked, "malicious": known.malicious, **self.attack.options}
+        return view(known.updates), {**asked, "malicious": cast.malicious, **self.attack.options}
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def initial_state(self, updates: jax.Array, known: Knowledge) -> Any:
-        rows, given = self._arguments(updates, known)
-        return server.firm(self.attack.component.initial_state(rows, **given))
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def strike(self, updates: jax.Array, known: Knowledge) -> Attacked:
-        rows, given = self._arguments(updates, known)
-        sent, state = self.attack.component(rows, **given)
-        return Attacked(tree.flatten(sent), server.firm(state))
+    def first_state(self, rows: Updates, given: Supplied) -> PyTree:
+        return strongly_typed(self.attack.component.initial_state(rows, **given))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jax.jit
+def attack_updates(task: Task, adversary: Adversary, known: Knowledge) -> Attacked:
+    """The updates that are sent. An attack without state is not run in a round without attackers."""
+    attack = adversary.attack.component
+
+    def attacked() -> Attacked:
+        rows, given = adversary.arguments(task, known)
+        if attack.init:
+            given["state"] = first_or_kept(known.cast, lambda: adversary.first_state(rows, given), known.state)
+        sent, state = attack(rows, **given)
+        return Attacked(tree.flatten(sent), strongly_typed(state) if attack.init else None)
+
+    if attack.init:
+        return attacked()
+    return jax.lax.cond(known.cast.malicious.any(), attacked, lambda: Attacked(known.updates))
+
+
 def gradient_mask(
-    attack: Configured[DataAttack], layout: Layout, model: jax.Array, previous: jax.Array, round: Any, bits: Any
+    task: Task, attack: Configured[DataAttack], cast: Cast, model: jax.Array, previous: jax.Array
 ) -> jax.Array:
     """A data attack's factor on each parameter's local steps in this round."""
-    context = {"global_params": layout.unflatten(model[-layout.size :]), "round": round, "key": as_key(bits)}
+    layout, key = task.net.params, as_key(cast.key_bits(Stream.GRADIENT_MASK))
+    context = {"global_params": layout.unflatten(model[-layout.size :]), "round": cast.round, "key": key}
     mask = attack.component.mask(layout.unflatten(previous[-layout.size :]), context=context, **attack.options)
     full = jax.tree.map(lambda factor, leaf: jnp.broadcast_to(factor, leaf.shape), mask, layout.shapes)
     return tree.ravel(full).astype(jnp.float32)

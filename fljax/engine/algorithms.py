@@ -2,51 +2,53 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from fljax.options import Decay, NonNegative
 from fljax.registry import Component, Registry
+from fljax.tree import PyTree
 
 
 class Work(NamedTuple):
     """What each row's client did in a round. The server's root run has the identity `clients.total` and no samples."""
 
-    ids: Any
-    num_samples: Any
-    effective_steps: Any
-    lr: Any
+    ids: jax.Array
+    num_samples: jax.Array
+    effective_steps: jax.Array
+    lr: jax.Array
 
 
-def effective_steps(steps: np.ndarray, momentum: float) -> np.ndarray:
+def effective_steps(steps: ArrayLike, momentum: ArrayLike) -> jax.Array:
     """How far K heavy-ball steps carry a constant gradient, in units of the rate. It is K without momentum."""
-    return (steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum)
+    reached = -jnp.expm1(steps * jnp.log(jnp.maximum(momentum, 1e-30)))  # 1 − momentum^K, without cancellation
+    return (steps - momentum * reached / (1 - momentum)) / (1 - momentum)
 
 
 @dataclass(frozen=True)
 class LocalSgd:
     """Plain local SGD, and the hooks that the other algorithms fill. Updates here are `(n, d)` matrices."""
 
-    proximal: float = 0.0
+    proximal: float | None = None
     one_batch: bool = False
-    corrected: bool = False
 
-    def init(self, num_clients: int, size: int) -> Any:
+    def init(self, num_clients: int, size: int) -> PyTree:
         return ()
 
-    def correction(self, state: Any, client: int) -> jax.Array:
-        """A vector added to each of the client's gradients, if the algorithm is `corrected`."""
-        raise NotImplementedError
+    def corrections(self, state: PyTree, clients: jax.Array) -> jax.Array | None:
+        """A vector for each client to add to its gradients."""
+        return None
 
-    def submit(self, state: Any, updates: jax.Array, work: Work) -> tuple[jax.Array, Any]:
-        """What honest clients send, from local minus global."""
-        return updates, state
+    def submit(self, state: PyTree, updates: jax.Array, work: Work) -> tuple[jax.Array, jax.Array | None]:
+        """What honest clients send, from local minus global, and anything that `settle` needs of it."""
+        return updates, None
 
-    def settle(self, state: Any, submitted: jax.Array, valid: jax.Array, work: Work) -> Any:
-        """The state after the round, from what was really sent."""
+    def settle(self, state: PyTree, kept: jax.Array, submitted: jax.Array, valid: jax.Array, work: Work) -> PyTree:
+        """The state after the round. `submitted` are the clients' rows as they were really sent."""
         return state
 
 
@@ -54,38 +56,40 @@ class LocalSgd:
 class ClientMomentum(LocalSgd):
     beta: float = 0.9
 
-    def init(self, num_clients: int, size: int) -> jax.Array:
-        return jnp.zeros((num_clients + 1, size))
+    def init(self, num_clients: int, size: int) -> PyTree:
+        return np.zeros((num_clients + 1, size), np.float32)
 
     def submit(self, state: jax.Array, updates: jax.Array, work: Work) -> tuple[jax.Array, jax.Array]:
         momenta = self.beta * state[work.ids] - (1 - self.beta) * updates / work.lr
-        return -work.lr * momenta, state.at[work.ids].set(momenta)
+        return -work.lr * momenta, momenta
+
+    def settle(self, state: jax.Array, kept: jax.Array, submitted: jax.Array, valid: jax.Array, work: Work) -> PyTree:
+        return state.at[work.ids].set(kept)
 
 
 @dataclass(frozen=True)
 class Scaffold(LocalSgd):
-    def init(self, num_clients: int, size: int) -> dict[str, jax.Array]:
-        return {"clients": jnp.zeros((num_clients, size)), "server": jnp.zeros(size)}
+    def init(self, num_clients: int, size: int) -> PyTree:
+        return {"clients": np.zeros((num_clients, size), np.float32), "server": np.zeros(size, np.float32)}
 
-    def correction(self, state: Any, client: int) -> jax.Array:
-        if client == len(state["clients"]):
-            return jnp.zeros_like(state["server"])
-        return state["server"] - jax.lax.dynamic_index_in_dim(state["clients"], np.int32(client), keepdims=False)
+    def corrections(self, state: PyTree, clients: jax.Array) -> jax.Array:
+        return state["server"] - state["clients"][clients]
 
-    def settle(self, state: Any, submitted: jax.Array, valid: jax.Array, work: Work) -> Any:
-        gradients = -submitted / (work.effective_steps[:, None] * work.lr)
+    def settle(self, state: PyTree, kept: jax.Array, submitted: jax.Array, valid: jax.Array, work: Work) -> PyTree:
+        n = len(submitted)
+        gradients = -submitted / (work.effective_steps[:n, None] * work.lr)
         change = jnp.where(valid[:, None], gradients - state["server"], 0)
         return {
-            "clients": state["clients"].at[work.ids].add(change),
+            "clients": state["clients"].at[work.ids[:n]].add(change),
             "server": state["server"] + change.sum(axis=0) / len(state["clients"]),
         }
 
 
 @dataclass(frozen=True)
 class FedNova(LocalSgd):
-    def submit(self, state: Any, updates: jax.Array, work: Work) -> tuple[jax.Array, Any]:
+    def submit(self, state: PyTree, updates: jax.Array, work: Work) -> tuple[jax.Array, None]:
         typical = jnp.average(work.effective_steps, weights=work.num_samples)
-        return updates * (typical / work.effective_steps)[:, None], state
+        return updates * (typical / work.effective_steps)[:, None], None
 
 
 class Algorithm(Component):
@@ -124,7 +128,7 @@ def scaffold() -> LocalSgd:
     aᵢ is the number of local steps, or with momentum FedNova's effective number, without which the variates would
     overshoot by 1/(1 − momentum). xᵢ is the submitted update, so attacks reach the variates, which no rule guards.
     """
-    return Scaffold(corrected=True)
+    return Scaffold()
 
 
 @algorithm()

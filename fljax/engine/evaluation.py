@@ -1,145 +1,148 @@
-"""Inference in chunks of one size, so that it compiles once for a task: test metrics, and evidence for rules."""
+"""Measuring models: the global one on the test set, and the clients' as evidence for a rule."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from jax.sharding import Mesh
 
 from fljax import metrics
 from fljax.aggregators import Evidence
 from fljax.attacks.base import DataAttack
-from fljax.engine.population import Population
-from fljax.engine.streams import as_key
-from fljax.engine.task import SPLIT, WHOLE, FlatNetwork, Pixels, Task, to_unit
+from fljax.engine.planning.population import EVALUATION_SHARE, Population
+from fljax.engine.planning.streams import as_key
+from fljax.engine.settings import Protocol
+from fljax.engine.task import Task, cross_entropy, to_unit
 from fljax.registry import Configured
 
-Trigger = Configured[DataAttack]
+
+class Measured(NamedTuple):
+    metrics: dict[str, jax.Array]
+    """By the names of their columns."""
+    recall: jax.Array
+    """By class; NaN for one that the test set lacks."""
+    client_accuracy: jax.Array
+    outputs_finite: jax.Array
 
 
-def chunk_size(platform: str) -> int:
-    """Examples that one device infers at once. A CPU does best with activations that fit its cache."""
-    return 128 if platform == "cpu" else 1024
+class Splits(NamedTuple):
+    """The training examples that models are measured on, by position. The shapes do not depend on the seed."""
+
+    anchor: np.ndarray
+    held_out: np.ndarray
+    """Every client's evaluation split, one after another, and then filler."""
+    starts: np.ndarray
+    """Where each client's split starts, and where the last one ends."""
+
+    @classmethod
+    def blank(cls, protocol: Protocol, num_train: int) -> "Splits":
+        server, total = protocol.server, protocol.clients.total
+        most = int(EVALUATION_SHARE * max(num_train - server.anchor_size - server.root_size, 0)) + total
+        return cls(*(np.zeros(size, np.int32) for size in (server.anchor_size, most, total + 1)))
+
+    @classmethod
+    def of(cls, protocol: Protocol, num_train: int, population: Population) -> "Splits":
+        splits = cls.blank(protocol, num_train)
+        splits.anchor[:] = population.anchor
+        splits.starts[1:] = np.cumsum([len(own) for own in population.held_out])
+        splits.held_out[: splits.starts[-1]] = np.concatenate(population.held_out)
+        return splits
 
 
-def stamp(trigger: Trigger, num_classes: int, pixels: Pixels, images: jax.Array, bits: Any) -> jax.Array:
-    supplied = dict(pixel_mean=pixels.mean, pixel_std=pixels.std, num_classes=num_classes, key=as_key(bits))
-    return trigger.component.stamp(images, **trigger.keywords(supplied))
+def _chunked(positions: jax.Array | np.ndarray, size: int) -> jax.Array:
+    return jnp.pad(positions, (0, -len(positions) % size)).reshape(-1, size)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _inputs(
-    mesh: Mesh, trigger: Trigger | None, num_classes: int, pixels: Pixels, source: jax.Array, positions: jax.Array
-) -> jax.Array:
-    def on_device(pixels: Pixels, source: jax.Array, positions: jax.Array) -> jax.Array:
-        images = to_unit(source.at[positions].get(mode="promise_in_bounds"))
-        if trigger:  # each image has a key of its own, so that a random trigger does not depend on the chunks
-            bits = jnp.stack([jnp.zeros_like(positions), positions], axis=1).astype(jnp.uint32)
-            images = jax.vmap(functools.partial(stamp, trigger, num_classes, pixels))(images[:, None], bits)[:, 0]
-        return pixels.normalise(images)
-
-    program = jax.shard_map(on_device, mesh=mesh, in_specs=(WHOLE, WHOLE, SPLIT), out_specs=SPLIT, check_vma=False)
-    return program(pixels, source, positions)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _logits(mesh: Mesh, net: FlatNetwork, model: jax.Array, images: jax.Array) -> jax.Array:
-    return jax.shard_map(net.logits, mesh=mesh, in_specs=(WHOLE, SPLIT), out_specs=SPLIT, check_vma=False)(
-        model, images
-    )
-
-
-@functools.partial(jax.jit, static_argnames="bins")
-def _test_metrics(chunks: list[jax.Array], labels: jax.Array, bins: int) -> dict[str, jax.Array]:
-    logits = jnp.concatenate(chunks)[: len(labels)]
-    loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
-    return {
-        "accuracy": metrics.accuracy(logits.argmax(axis=-1), labels),
-        "loss": loss,
-        "ece": metrics.ece(jax.nn.softmax(logits), labels, bins=bins),
-        "outputs_finite": jnp.isfinite(logits).all() & jnp.isfinite(loss),
-    }
-
-
-@functools.partial(jax.jit, static_argnames="target")
-def _backdoor_metrics(chunks: list[jax.Array], labels: jax.Array, target: int) -> dict[str, jax.Array]:
-    predictions = jnp.concatenate(chunks)[: len(labels)].argmax(axis=-1)
-    return {
-        "asr": metrics.asr(predictions, labels, target_label=target),
-        "ttlr": metrics.ttlr(predictions, target_label=target),
-    }
-
-
-@functools.partial(jax.jit, static_argnames="total")
-def _worst_client(chunks: list[jax.Array], labels: jax.Array, owners: jax.Array, total: int) -> jax.Array:
-    return metrics.worst_client_accuracy(jnp.concatenate(chunks).argmax(axis=-1), labels, owners, num_clients=total)
+def _images(source: jax.Array, positions: jax.Array) -> jax.Array:
+    return to_unit(source.at[positions].get(mode="promise_in_bounds"))
 
 
 @jax.jit
-def _add_hits(hits: jax.Array, logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return hits + jnp.sum(logits.argmax(axis=-1) == labels)
+def triggered(task: Task, trigger: Configured[DataAttack], positions: jax.Array) -> jax.Array:
+    """These test images, stamped. Each has a key of its own, so that a random trigger does not depend on the chunks."""
+
+    def stamp(image: jax.Array, position: jax.Array) -> jax.Array:
+        key = as_key(jnp.array([0, position], jnp.uint32))
+        supplied = dict(pixel_mean=task.pixels.mean, pixel_std=task.pixels.std, num_classes=task.num_classes, key=key)
+        return jnp.asarray(trigger.component.stamp(image[None], **trigger.keywords(supplied))[0], image.dtype)
+
+    return jax.vmap(stamp)(_images(task.x_test, positions), positions)
 
 
-@jax.jit
-def _evidence(chunks: list[list[jax.Array]], labels: jax.Array, hits: list[jax.Array], sizes: jax.Array) -> Evidence:
-    logits = jnp.stack([jnp.concatenate(own)[: len(labels)] for own in chunks])
-    return Evidence(jax.nn.softmax(logits), labels, jnp.stack(hits) / sizes)
-
-
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class Evaluator:
-    """Measures models of one task on one population. Results stay on the device until somebody reads them."""
+    splits: Splits
+    trigger: Configured[DataAttack] | None
+    flip: tuple[int, int] | None = field(metadata={"static": True})
+    """The class that the attackers relabel, and the class that they want it read as."""
+    ece_bins: int = field(metadata={"static": True})
 
-    def __init__(self, task: Task, population: Population) -> None:
-        self.task = task
-        self.population = population
-        self.chunk = chunk_size(task.home.platform) * task.mesh.size
-        self._zero = task.at_home(np.int32(0))
 
-    def _chunked(self, values: np.ndarray, filler: int) -> np.ndarray:
-        padded = np.full(len(values) + -len(values) % self.chunk, filler, np.int32)
-        padded[: len(values)] = values
-        return padded.reshape(-1, self.chunk)
+@jax.jit
+def evaluate(task: Task, evaluator: Evaluator, model: jax.Array) -> Measured:
+    """The global model's metrics. One loop takes every set of images, so that the network compiles once."""
+    splits, trigger, labels = evaluator.splits, evaluator.trigger, task.y_test
+    test = np.arange(len(labels), dtype=np.int32)
+    sets = [
+        (functools.partial(_images, task.x_test), test),
+        (functools.partial(_images, task.x_train), splits.held_out),
+    ]
+    sets += [(functools.partial(triggered, task, trigger), test)] if trigger else []
+    readers, chunks = [reader for reader, _ in sets], [_chunked(positions, task.chunk) for _, positions in sets]
+    counts, infer = [len(own) for own in chunks], task.inference(model)
+    which = np.repeat(np.arange(len(sets), dtype=np.int32), counts)
+    outputs = jax.lax.map(lambda x: infer(jax.lax.switch(x[0], readers, x[1])), (which, jnp.concatenate(chunks)))
+    logits, held_out, *stamped = (
+        part.reshape(-1, task.num_classes)[: len(positions)]
+        for part, (_, positions) in zip(jnp.split(outputs, np.cumsum(counts)[:-1]), sets, strict=True)
+    )
+    predictions, loss = logits.argmax(axis=-1), cross_entropy(logits, labels).mean()
+    owners = jnp.searchsorted(splits.starts[1:], jnp.arange(len(held_out)), side="right")
+    by_client = _accuracy_by(owners, len(splits.starts) - 1, held_out.argmax(axis=-1), task.y_train[splits.held_out])
+    measured = {
+        "accuracy": metrics.accuracy(predictions, labels),
+        "loss": loss,
+        "ece": metrics.ece(jax.nn.softmax(logits), labels, bins=evaluator.ece_bins),
+        "worst_client_accuracy": jnp.nanmin(by_client),
+    }
+    if trigger:
+        target, fooled = trigger.value("target_label"), stamped[0].argmax(axis=-1)
+        measured["asr"] = metrics.asr(fooled, labels, target_label=target)
+        measured["ttlr"] = metrics.ttlr(fooled, target_label=target)
+    elif evaluator.flip:
+        source, target = evaluator.flip
+        measured["asr"] = jnp.mean(predictions == target, where=labels == source)
+    recall = _accuracy_by(labels, task.num_classes, predictions, labels)
+    return Measured(measured, recall, by_client, jnp.isfinite(logits).all() & jnp.isfinite(loss))
 
-    def _infer(
-        self, model: jax.Array, source: jax.Array, positions: np.ndarray, trigger: Trigger | None = None
-    ) -> list[jax.Array]:
-        task = self.task
-        make = functools.partial(_inputs, task.mesh, trigger, task.dataset.num_classes, task.pixels, source)
-        return task.at_home([_logits(task.mesh, task.net, model, make(part)) for part in self._chunked(positions, 0)])
 
-    def test(self, model: jax.Array, trigger: Trigger | None, bins: int) -> dict[str, jax.Array]:
-        """The metrics of the global model. ASR and TTLR are among them if there is a trigger."""
-        task, data, held_out = self.task, self.task.dataset, self.population.held_out
-        model, everything = task.everywhere(model), np.arange(len(data.y_test))
-        measured = _test_metrics(self._infer(model, task.x_test, everything), data.y_test, bins=bins)
-        positions = np.concatenate(held_out)
-        owners = np.repeat(np.arange(len(held_out)), [len(own) for own in held_out])
-        measured["worst_client_accuracy"] = _worst_client(
-            self._infer(model, task.x_train, positions),
-            self._chunked(data.y_train[positions], -1).ravel(),
-            self._chunked(owners, len(held_out)).ravel(),
-            total=len(held_out),
-        )
-        if trigger:
-            triggered = self._infer(model, task.x_test, everything, trigger)
-            measured |= _backdoor_metrics(triggered, data.y_test, target=trigger.value("target_label"))
-        return measured
+def _accuracy_by(groups: jax.Array, count: int, predictions: jax.Array, labels: jax.Array) -> jax.Array:
+    """NaN for a group without examples."""
+    correct = (predictions == labels).astype(jnp.int32)
+    return jax.ops.segment_sum(correct, groups, count) / jax.ops.segment_sum(jnp.ones_like(correct), groups, count)
 
-    def evidence(self, models: Sequence[jax.Array], clients: np.ndarray) -> Evidence:
-        """Each model's outputs on the anchor set, and its accuracy on its client's evaluation split."""
-        task, anchor, labels = self.task, self.population.anchor, self.task.dataset.y_train
-        splits = [self.population.held_out[client] for client in clients]
-        chunks, hits = [], []
-        for model, own in zip(models, splits, strict=True):
-            outputs = self._infer(task.everywhere(model), task.x_train, np.concatenate([anchor, own]))
-            answers = self._chunked(np.concatenate([np.full(len(anchor), -1), labels[own]]), -1)
-            correct = self._zero
-            for position in range(len(anchor) // self.chunk, len(outputs)):
-                correct = _add_hits(correct, outputs[position], answers[position])
-            chunks.append(outputs[: -(-len(anchor) // self.chunk)])
-            hits.append(correct)
-        return _evidence(chunks, labels[anchor], hits, np.array([len(own) for own in splits], np.float32))
+
+def score(task: Task, splits: Splits, model: jax.Array, client: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A model's probabilities on the anchor set, and its accuracy on its client's evaluation split."""
+    infer, fixed = task.inference(model), task.inference(jax.lax.stop_gradient(model))
+    chunks = _chunked(splits.anchor, min(task.chunk, len(splits.anchor)))
+    logits = jax.lax.map(lambda chunk: infer(_images(task.x_train, chunk)), chunks).reshape(-1, task.num_classes)
+    start, end = splits.starts[client], splits.starts[client + 1]
+
+    def add_hits(chunk: jax.Array, hits: jax.Array) -> jax.Array:
+        places = start + chunk * task.chunk + jnp.arange(task.chunk)
+        positions = splits.held_out[jnp.minimum(places, end - 1)]
+        right = fixed(_images(task.x_train, positions)).argmax(axis=-1) == task.y_train[positions]
+        return hits + jnp.sum(right & (places < end), dtype=jnp.int32)
+
+    hits = jax.lax.fori_loop(0, -(-(end - start) // task.chunk), add_hits, jnp.int32(0))
+    return jax.nn.softmax(logits[: len(splits.anchor)]), hits / (end - start)
+
+
+def evidence(task: Task, splits: Splits, models: jax.Array, clients: jax.Array) -> Evidence:
+    """How each client's model behaves. They are taken in turn, since a chunk of images is work enough."""
+    probs, accuracy = jax.lax.map(lambda pair: score(task, splits, *pair), (models, clients))
+    return Evidence(probs, task.y_train[splits.anchor], accuracy)

@@ -1,7 +1,6 @@
 """Server optimisers: optax transformations whose gradient is minus the aggregate (Reddi et al., ICLR 2021)."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +22,8 @@ class Optimizer(Component):
 
 OPTIMIZERS: Registry[Optimizer] = Registry("server optimizer")
 
+Moments = tuple[jax.Array, jax.Array]
+
 ADAPTIVE_LR = 0.01
 """An adaptive optimiser moves every weight by about its rate, so a rate of 1 would wreck any model."""
 
@@ -31,10 +32,12 @@ def optimizer(default_lr: float = 1.0) -> Callable[[Callable[..., optax.Gradient
     return lambda fn: OPTIMIZERS.add(Optimizer(fn, default_lr))
 
 
-def _adaptive(beta1: float, tau: float, grow: Callable[[jax.Array, jax.Array], jax.Array]) -> Any:
+def _adaptive(
+    beta1: float, tau: float, grow: Callable[[jax.Array, jax.Array], jax.Array]
+) -> optax.GradientTransformation:
     """m/(√v + τ) from zero moments. Unlike `optax.adam` and `optax.yogi`, it has no bias correction."""
 
-    def update(gradient: jax.Array, state: Any, params: Any = None) -> Any:
+    def update(gradient: jax.Array, state: Moments, params: None = None) -> tuple[jax.Array, Moments]:
         m, v = beta1 * state[0] + (1 - beta1) * gradient, grow(state[1], jnp.square(gradient))
         return m / (jnp.sqrt(v) + tau), (m, v)
 

@@ -1,131 +1,125 @@
-"""The server's side of a round, as jitted programs: collect the updates, aggregate them, and step the model.
+"""The server's side of a round: aggregate the updates, and step the model."""
 
-Each program is compiled for what it alone depends on, so a study compiles each rule once and not once per attack.
-"""
-
-import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
 
 from fljax import metrics, tree
 from fljax.aggregators import Aggregate, Evidence
 from fljax.aggregators.defence import Defence
-from fljax.engine.algorithms import LocalSgd, Work
 from fljax.engine.optimizers import Optimizer
-from fljax.engine.streams import as_key
-from fljax.engine.task import FlatNetwork, Layout
+from fljax.engine.planning.plan import Cast
+from fljax.engine.planning.streams import Stream, as_key
+from fljax.engine.task import Layout, Task
 from fljax.registry import Configured
+from fljax.tree import PyTree, Supplied, Updates
 
 ROUNDING = 1e-6
 """A running variance no further below zero than this is rounding in a sum of updates, and harms no output."""
 
+Diagnostics = dict[str, jax.Array]
 
-class Collected(NamedTuple):
+
+class Received(NamedTuple):
+    """What the server has in hand when it aggregates. Whatever the defence does not ask for is None."""
+
+    cast: Cast
     updates: jax.Array
     statistics: jax.Array
     """Each client's own batch-norm statistics, where they are kept apart; otherwise (n, 0)."""
-    root_update: jax.Array | None
-    algorithm_state: Any
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def collect(
-    net: FlatNetwork,
-    layout: Layout,
-    algorithm: LocalSgd,
-    n: int,
-    model: jax.Array,
-    trained: Sequence[jax.Array],
-    state: Any,
-    work: Work,
-) -> Collected:
-    """Honest updates from n local models and, after them, the root run's if there is one."""
-    apart, b = len(model) - layout.size, net.buffers.size
-    local = jnp.stack(trained)
-    updates, state = algorithm.submit(state, local[:, b:] - model[b:], work)
-    updates = jnp.concatenate([local[:, apart:b] - model[apart:b], updates], axis=1)
-    return Collected(updates[:n], local[:n, :apart], updates[n] if len(trained) > n else None, state)
-
-
-@jax.jit
-def submitted_models(model: jax.Array, updates: jax.Array, statistics: jax.Array) -> list[jax.Array]:
-    """The models that the submitted updates describe."""
-    return list(jnp.concatenate([statistics, model[statistics.shape[1] :] + updates], axis=1))
-
-
-class Inputs(NamedTuple):
-    """What a defence may be given in a round. Whatever it does not ask for is None."""
-
-    model: jax.Array
-    client_ids: Any
-    num_samples: Any
-    hidden: Any
-    """Rows that the defence must treat as invalid: the attackers' for the oracle, and otherwise none."""
-    statistics: jax.Array
-    key_bits: Any
     root_update: jax.Array | None = None
     evidence: Evidence | None = None
     reported_evidence: Evidence | None = None
-    state: Any = None
+
+    def models(self, model: jax.Array) -> jax.Array:
+        """The models that the updates describe."""
+        return jnp.concatenate([self.statistics, model[self.statistics.shape[1] :] + self.updates], axis=1)
 
 
-def firm(state: Any) -> Any:
-    """A state without weak types, which would make its second round compile again."""
+class ServerState(NamedTuple):
+    model: jax.Array
+    optimizer: optax.OptState
+    rule: PyTree
+
+
+def strongly_typed(state: PyTree) -> PyTree:
+    """A state without weak types, which would change from one round to the next."""
     arrays = jax.tree.map(jnp.asarray, state)
     return jax.tree.map(lambda x: x.astype(x.dtype) if getattr(x, "weak_type", False) else x, arrays)
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Guard:
-    """A cell's defence, over the engine's `(n, d)` matrices."""
+class Server:
+    """A cell's defence and optimiser, over the engine's `(n, d)` matrices."""
 
     defence: Defence
-    layout: Layout
-    f: int
-    num_clients: int
+    optimizer: Configured[Optimizer]
+    lr: ArrayLike
+    layout: Layout = field(metadata={"static": True})
+    f: int = field(metadata={"static": True})
+    num_clients: int = field(metadata={"static": True})
+    honest_only: bool = field(metadata={"static": True})
 
-    def _arguments(self, updates: jax.Array, inputs: Inputs) -> tuple[Any, dict[str, Any]]:
-        view = (lambda flat: flat) if self.defence.flat else self.layout.unflatten
+    def hidden(self, cast: Cast) -> jax.Array:
+        """Rows that the defence must treat as invalid: the attackers' for the oracle, and otherwise none."""
+        return jnp.logical_and(cast.malicious, self.honest_only)
+
+    def _arguments(self, model: jax.Array, received: Received, stream: Stream) -> tuple[Updates, Supplied]:
+        view, cast = self.layout.view(self.defence.flat), received.cast
         supplied = {
             "f": self.f,
             "num_clients": self.num_clients,
-            "valid": jnp.isfinite(inputs.statistics).all(axis=1) & ~inputs.hidden,
-            "num_samples": inputs.num_samples,
-            "client_ids": inputs.client_ids,
-            "key": as_key(inputs.key_bits),
-            "global_params": view(inputs.model[-self.layout.size :]),
+            "valid": jnp.isfinite(received.statistics).all(axis=1) & ~self.hidden(cast),
+            "num_samples": cast.num_samples,
+            "client_ids": cast.clients,
+            "key": as_key(cast.key_bits(stream)),
+            "global_params": view(model[-self.layout.size :]),
             "trainable": self.layout.trainable_mask() if self.defence.flat else self.layout.trainable,
-            "root_update": None if inputs.root_update is None else view(inputs.root_update),
-            "evidence": inputs.evidence,
-            "reported_evidence": inputs.reported_evidence,
-            "state": inputs.state,
+            "root_update": None if received.root_update is None else view(received.root_update),
+            "evidence": received.evidence,
+            "reported_evidence": received.reported_evidence,
         }
-        return view(updates), {name: value for name, value in supplied.items() if value is not None}
+        return view(received.updates), {name: value for name, value in supplied.items() if value is not None}
 
-    def __call__(self, updates: jax.Array, inputs: Inputs) -> Aggregate:
-        rows, supplied = self._arguments(updates, inputs)
-        update, weights, state = self.defence(rows, **supplied)
-        return Aggregate(tree.ravel(update), None if weights is None else weights.astype(jnp.float32), firm(state))
+    def first_state(self, model: jax.Array, received: Received, stream: Stream = Stream.RULE) -> PyTree:
+        """What the rule's `init` makes of the first round's updates."""
+        rows, supplied = self._arguments(model, received, stream)
+        return strongly_typed(self.defence.initial_state(rows, **supplied))
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def initial_state(self, updates: jax.Array, inputs: Inputs) -> Any:
-        rows, supplied = self._arguments(updates, inputs)
-        return firm(self.defence.initial_state(rows, **supplied))
+    def rule_state(self, state: ServerState, received: Received, stream: Stream) -> PyTree:
+        """The state that the rule is given in this round."""
+        if not self.defence.rule.component.init:
+            return None
+        return first_or_kept(received.cast, lambda: self.first_state(state.model, received, stream), state.rule)
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def aggregate(self, updates: jax.Array, inputs: Inputs) -> tuple[Aggregate, jax.Array]:
-        """The defence's result, and which rows were valid."""
-        return self(updates, inputs), tree.valid_rows(updates) & jnp.isfinite(inputs.statistics).all(axis=1)
+    def aggregate(self, model: jax.Array, rule_state: PyTree, received: Received, stream: Stream) -> Aggregate:
+        rows, supplied = self._arguments(model, received, stream)
+        update, weights, new_state = self.defence(rows, **supplied, state=rule_state)
+        weights = None if weights is None else weights.astype(jnp.float32)
+        return Aggregate(tree.ravel(update), weights, None if rule_state is None else strongly_typed(new_state))
 
 
-def optimise(optimizer: Configured[Optimizer], lr: Any, update: jax.Array, state: Any) -> tuple[jax.Array, Any]:
+def first_or_kept(cast: Cast, first: Callable[[], PyTree], kept: PyTree) -> PyTree:
+    """A state's `init` needs a round's updates, so until the first round the state only has the right shapes."""
+
+    def begin() -> PyTree:  # a count that starts as 0 may have become a float
+        return jax.tree.map(lambda new, old: new if new.dtype == old.dtype else new.astype(old.dtype), first(), kept)
+
+    return jax.lax.cond(cast.round == 1, begin, lambda: kept)
+
+
+def optimise(
+    optimizer: Configured[Optimizer], lr: ArrayLike, update: jax.Array, state: optax.OptState
+) -> tuple[jax.Array, optax.OptState]:
     """The server's step for an aggregate."""
     direction, state = optimizer().update(-update, state)
-    return -lr * direction, state
+    return -(lr * direction), state
 
 
 def merge_statistics(old: jax.Array, statistics: jax.Array, valid: jax.Array, result: Aggregate) -> jax.Array:
@@ -138,31 +132,28 @@ def merge_statistics(old: jax.Array, statistics: jax.Array, valid: jax.Array, re
     return jnp.where((weights.sum() > 0) & result.update.any(), merged, old)
 
 
-class Stepped(NamedTuple):
-    model: jax.Array
+class Served(NamedTuple):
+    state: ServerState
     step: jax.Array
-    optimizer_state: Any
-    diagnostics: dict[str, jax.Array]
+    heeded: jax.Array
+    """The rows that were valid and not hidden."""
+    diagnostics: Diagnostics
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def apply(
-    net: FlatNetwork,
-    optimizer: Configured[Optimizer],
-    lr: jax.Array,
-    model: jax.Array,
-    state: Any,
-    result: Aggregate,
-    statistics: jax.Array,
-    valid: jax.Array,
-    malicious: jax.Array,
-) -> Stepped:
+@jax.jit
+def serve(task: Task, server: Server, state: ServerState, received: Received) -> Served:
     """The next global model, and what the round records."""
-    kept, shared = jnp.split(model, [statistics.shape[1]])
-    step, state = optimise(optimizer, lr, result.update, state)
+    cast, statistics, malicious = received.cast, received.statistics, received.cast.malicious
+    result = server.aggregate(state.model, server.rule_state(state, received, Stream.RULE), received, Stream.RULE)
+    valid = tree.valid_rows(received.updates) & jnp.isfinite(statistics).all(axis=1)
+    kept, shared = jnp.split(state.model, [statistics.shape[1]])
+    step, optimizer_state = optimise(server.optimizer, server.lr, result.update, state.optimizer)
     model = jnp.concatenate([merge_statistics(kept, statistics, valid, result) if len(kept) else kept, shared + step])
-    variances = net.buffers.ravel_on_host(net.network.variances, bool)
+    variances = task.net.buffers.ravel_on_host(task.net.network.variances, bool)
     diagnostics = {
+        "clients": cast.clients,
+        "malicious": malicious,
+        "attackers": jnp.sum(malicious),
         "invalid_rows": jnp.sum(~valid),
         "model_finite": jnp.isfinite(model).all(),
         "variances_positive": ~jnp.any(variances & (model[: len(variances)] < -ROUNDING)),
@@ -172,11 +163,4 @@ def apply(
         diagnostics["weights"] = result.weights
         diagnostics["attacker_weight"] = jnp.sum(jnp.where(malicious, result.weights, 0))
         diagnostics["weight_entropy"] = metrics.weight_entropy(result.weights)
-    return Stepped(model, step, state, diagnostics)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def settle(net: FlatNetwork, algorithm: LocalSgd, state: Any, updates: jax.Array, valid: jax.Array, work: Work) -> Any:
-    """The client algorithm's state after the round."""
-    own = jax.tree.map(lambda column: column[: len(updates)] if column.ndim else column, work)
-    return algorithm.settle(state, updates[:, -net.params.size :], valid, own)
+    return Served(ServerState(model, optimizer_state, result.state), step, valid & ~server.hidden(cast), diagnostics)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf, model_validator
 
 from fljax.aggregators.defence import Defence
-from fljax.registry import Configured
+from fljax.registry import Configured, call_by_name
 
 Choice = InstanceOf[Configured[Any]]
 """A component: in a study file, a name or `{name: ..., options}`."""
@@ -135,6 +135,11 @@ class Protocol(Section):
         return self.malicious_per_round if self.server.f is None else self.server.f
 
     @property
+    def root_training(self) -> tuple[int, int]:
+        """The batch size and the epochs of the root update."""
+        return self.server.root_batch_size or self.clients.batch_size, self.server.root_epochs or self.clients.epochs
+
+    @property
     def server_lr(self) -> float:
         return self.server.lr or self.server.optimizer.component.default_lr
 
@@ -147,18 +152,28 @@ class Settings(Protocol):
     """Hide the attackers' rows from the defence: a reference that no real server could reach."""
     data_attack: Choice | None = None
     update_attack: Choice | None = None
+    named_data_attack: bool = False
+    """Whether the key `attack` names the data attack, and any update attack stands under its `then`."""
 
     @property
     def clean(self) -> bool:
         return self.data_attack is None and self.update_attack is None
 
     @property
+    def attack_needs(self) -> set[str]:
+        return self.update_attack.needs if self.update_attack else set()
+
+    @property
     def backdoor(self) -> bool:
         return self.data_attack is not None and self.data_attack.component.trigger is not None
 
     @property
-    def masked(self) -> bool:
-        return self.data_attack is not None and self.data_attack.component.gradient_mask is not None
+    def flip(self) -> tuple[int, int] | None:
+        """The class that the attackers relabel and the class that they want it read as, if they have such an aim."""
+        attack = self.data_attack
+        if attack is None or attack.component.flips is None:
+            return None
+        return call_by_name(attack.component.flips, {name: attack.value(name) for name in attack.component.options})
 
     @property
     def assumed_f(self) -> int:

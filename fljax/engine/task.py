@@ -1,52 +1,56 @@
-"""A task on the devices: its data as uint8, and its network as a function of one flat vector."""
+"""A task: its data as uint8, and its network as a function of one flat vector."""
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+import optax
+from jax.typing import ArrayLike
 
 from fljax import tree
-from fljax.data import Augmentation, Dataset
+from fljax.data import Augmentation, Dataset, DatasetInfo
 from fljax.models import Network
-
-LANES = "lanes"
-"""The mesh's one axis."""
-SPLIT, WHOLE = PartitionSpec(LANES), PartitionSpec()
+from fljax.models.tuned.strategies import Strategy, convolving
+from fljax.tree import PyTree
 
 
 class Layout:
     """How a pytree of arrays lies in one vector. The engine keeps vectors, whose programs compile quickly."""
 
-    def __init__(self, shapes: Any, trainable: Any = None) -> None:
+    def __init__(self, shapes: PyTree, trainable: PyTree = None) -> None:
         self.shapes = shapes
         self.size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(shapes))
         self.trainable = jax.tree.map(lambda _: True, shapes) if trainable is None else trainable
         self.unflatten = tree.unflattener(self.stacked(1)) if self.size else lambda _: shapes
 
-    def stacked(self, n: int) -> Any:
+    def stacked(self, n: int) -> PyTree:
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((n, *leaf.shape), leaf.dtype), self.shapes)
+
+    def view(self, flat: bool) -> Callable[[jax.Array], PyTree]:
+        """What turns the engine's vectors into the form that a component takes."""
+        return (lambda vector: vector) if flat else self.unflatten
 
     def trainable_mask(self) -> jax.Array:
         """`trainable` as a vector. Statistics come first."""
         sizes = jax.tree.map(lambda free, leaf: 0 if free else math.prod(leaf.shape), self.trainable, self.shapes)
         return jnp.arange(self.size) >= sum(jax.tree.leaves(sizes))
 
-    def ravel(self, arrays: Any) -> jax.Array:
-        return tree.ravel(arrays) if self.size else jnp.zeros(0)
+    def ravel(self, arrays: PyTree) -> jax.Array:
+        return tree.ravel(arrays) if self.size else jnp.zeros(0, jnp.float32)
 
-    def ravel_on_host(self, arrays: Any, dtype: type = np.float32) -> np.ndarray:
+    def ravel_on_host(self, arrays: PyTree, dtype: type = np.float32) -> np.ndarray:
         """Leaves may be scalars, which then fill their part of the vector."""
         parts = jax.tree.map(
             lambda x, leaf: np.broadcast_to(np.asarray(x, dtype), leaf.shape).ravel(), arrays, self.shapes
         )
         return np.concatenate([np.zeros(0, dtype), *jax.tree.leaves(parts)])
 
-    def unflatten_on_host(self, vector: np.ndarray) -> Any:
+    def unflatten_on_host(self, vector: np.ndarray) -> PyTree:
         leaves, structure = jax.tree.flatten(self.shapes)
         parts = np.split(vector, np.cumsum([math.prod(leaf.shape) for leaf in leaves]))[:-1]
         return jax.tree.unflatten(
@@ -72,11 +76,6 @@ class FlatNetwork:
         params, buffers = self.network.init(seed)
         return self.whole.ravel_on_host({"buffers": buffers, "params": params})
 
-    def logits(self, model: jax.Array, images: jax.Array) -> jax.Array:
-        """Outputs for normalised images, in inference mode."""
-        state = self.whole.unflatten(model)
-        return self.network.apply(state["params"], state["buffers"], images, train=False)[0]
-
 
 @functools.lru_cache(maxsize=32)
 def flat_network(network: Network) -> FlatNetwork:
@@ -87,8 +86,8 @@ def flat_network(network: Network) -> FlatNetwork:
 class Pixels(NamedTuple):
     """The training set's channel statistics."""
 
-    mean: Any
-    std: Any
+    mean: ArrayLike
+    std: ArrayLike
 
     def normalise(self, images: jax.Array) -> jax.Array:
         return (images - self.mean) * (1 / self.std)
@@ -98,22 +97,59 @@ def to_unit(images: jax.Array) -> jax.Array:
     return images.astype(jnp.float32) / 255
 
 
+def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """Each example's loss: what clients lower, attackers raise and evaluation reports."""
+    return optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype))
+
+
+def chunk_size(platform: str) -> int:
+    """Examples that are inferred at once. A CPU does best with activations that fit its cache."""
+    return 128 if platform == "cpu" else 1024
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class Task:
-    """A dataset and a network, placed on the devices. The server's own work runs on the first of them."""
+    """A dataset and a network. The data are leaves, so no compiled program holds them."""
 
-    def __init__(
-        self, dataset: Dataset, network: Network, augmentation: Augmentation | None, devices: Sequence[Any]
-    ) -> None:
-        self.dataset = dataset
-        self.net = flat_network(network)
-        self.augmentation = augmentation
-        self.mesh = Mesh(np.array(devices), (LANES,))
-        self.home = devices[0]
-        self.x_train, self.y_train, self.x_test = self.everywhere((dataset.x_train, dataset.y_train, dataset.x_test))
-        self.pixels: Pixels = self.everywhere(Pixels(dataset.mean, dataset.std))
+    x_train: jax.Array
+    y_train: jax.Array
+    x_test: jax.Array
+    y_test: jax.Array
+    pixels: Pixels
+    net: FlatNetwork = field(metadata={"static": True})
+    num_classes: int = field(metadata={"static": True})
+    augmentation: Augmentation | None = field(default=None, metadata={"static": True})
+    chunk: int = field(default=chunk_size("cpu"), metadata={"static": True})
+    conv: Strategy = field(default="grouped", metadata={"static": True})
 
-    def everywhere(self, arrays: Any) -> Any:
-        return jax.device_put(arrays, NamedSharding(self.mesh, WHOLE))
+    @classmethod
+    def on(cls, device: jax.Device, data: Dataset, network: Network, augmentation: Augmentation | None) -> "Task":
+        arrays = data.x_train, data.y_train, data.x_test, data.y_test, Pixels(data.mean, data.std)
+        x_train, y_train, x_test, y_test, pixels = jax.device_put(arrays, device)
+        net, chunk = flat_network(network), chunk_size(device.platform)
+        return cls(x_train, y_train, x_test, y_test, pixels, net, data.num_classes, augmentation, chunk)
 
-    def at_home(self, arrays: Any) -> Any:
-        return jax.device_put(arrays, self.home)
+    @classmethod
+    def abstract(cls, info: DatasetInfo, network: Network, augmentation: Augmentation | None) -> "Task":
+        """Shapes in place of the data, for tracing."""
+        shaped: Callable[..., PyTree] = jax.ShapeDtypeStruct
+        x_train, x_test = (shaped((size, *info.image_shape), np.uint8) for size in (info.num_train, info.num_test))
+        y_train, y_test = (shaped((size,), np.int32) for size in (info.num_train, info.num_test))
+        pixels = Pixels(*[shaped(info.image_shape[2:], np.float32)] * 2)
+        return cls(x_train, y_train, x_test, y_test, pixels, flat_network(network), info.num_classes, augmentation)
+
+    def inference(self, model: jax.Array) -> Callable[[jax.Array], jax.Array]:
+        """A model's logits, as a function of images in [0, 1]."""
+        state = self.net.whole.unflatten(model)
+        apply = functools.partial(self.net.network.apply, state["params"], state["buffers"], train=False)
+        return lambda images: apply(self.pixels.normalise(images))[0]
+
+    def train_logits(
+        self, params: PyTree, buffers: jax.Array, images: jax.Array, real: jax.Array, key: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Logits of normalised images in training, and the new batch-norm statistics."""
+        statistics = self.net.buffers.unflatten(buffers)
+        with convolving(self.conv):
+            logits, statistics = self.net.network.apply(params, statistics, images, train=True, mask=real, key=key)
+        return logits, self.net.buffers.ravel(statistics)

@@ -7,20 +7,26 @@ import time
 import traceback
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from fljax.arrays import read_arrays, write_arrays
-from fljax.engine import state as states
-from fljax.engine.simulation import Record, Simulation
+from fljax.engine.federation import Federation
+from fljax.engine.parties import State
+from fljax.engine.planning.population import Population
 from fljax.errors import Damaged
 from fljax.files import PARTIAL, write_atomically
+from fljax.models.tuned.strategies import Strategy
 from fljax.results import history, provenance, store
 from fljax.results.columns import METRICS
 from fljax.results.store import CellFolder, Claim
+from fljax.runner.checkpoint import from_arrays, to_arrays
+from fljax.runner.lockstep import Record, Trajectory, plain
 from fljax.study.cells import Cell
+
+Summary = Record
+"""The content of a cell's summary.json."""
 
 
 class Attempt:
@@ -29,7 +35,7 @@ class Attempt:
     def __init__(self, cell: Cell, lease: Claim) -> None:
         self.cell, self.folder = cell, lease.folder
         self._lease = lease
-        self._attempts: list[dict[str, Any]] = []
+        self._attempts: list[Record] = []
         self._began = time.monotonic()
         self.stored: tuple[dict[str, np.ndarray], list[Record]] | None = None
 
@@ -52,7 +58,7 @@ class Attempt:
         self._lease.confirm()
         write_atomically(path, earlier + f"{provenance.now()} {text}\n".encode(errors="backslashreplace"))
 
-    def begin(self, config: dict[str, Any], environment: dict[str, Any]) -> None:
+    def begin(self, config: Record, environment: Record) -> None:
         """Set aside a failed or damaged attempt, read the checkpoint of an interrupted one, and record this one."""
         path = self.folder.path
         for leftover in path.glob(f".*{PARTIAL}"):
@@ -113,30 +119,31 @@ class Attempt:
         self._attempts[-1] |= {"outcome": outcome, "ended": provenance.now(), "seconds": seconds}
         self._write_provenance()
 
-    def restore(self, simulation: Simulation) -> None:
-        """Put the simulation where the checkpoint left it, and store who its clients are."""
+    def resume(self, federation: Federation) -> Trajectory:
+        """The cell's course from where its checkpoint left it. This also stores who its clients are."""
+        trajectory, dataset = Trajectory(federation, self.cell.settings.rounds), self.cell.source.dataset
         if self.stored:
-            arrays, simulation.history = self.stored
-            simulation.state = states.from_arrays(arrays, simulation.state, simulation.task.at_home)
-            self.stored = None
-        population, dataset = simulation.population, simulation.task.dataset
+            (arrays, trajectory.history), self.stored = self.stored, None
+            trajectory.start = from_arrays(arrays, federation.first_state())
+        population = Population.draw(self.cell.settings, dataset)
         malicious = np.isin(np.arange(len(population.train)), [] if self.cell.settings.clean else population.malicious)
         table = np.column_stack([np.arange(len(malicious)), malicious, population.class_mix(dataset)])
         header = ["client", "malicious", *(f"class_{label}" for label in range(dataset.num_classes))]
         write_atomically(self.folder.path / store.CLIENTS, history.number_table(header, table.tolist()))
+        return trajectory
 
     def _write_history(self, records: Sequence[Record]) -> None:
         self._lease.confirm()
         write_atomically(self.folder.path / store.ROUNDS, history.rounds_csv(records))
         write_atomically(self.folder.path / store.WEIGHTS, history.weights_csv(records))
 
-    def checkpoint(self, state: states.State, records: Sequence[Record]) -> None:
-        arrays = states.to_arrays(state)
+    def checkpoint(self, state: State, records: Sequence[Record]) -> None:
+        arrays = to_arrays(state)
         self._write_history(records)
         write_arrays(self.folder.path / store.CHECKPOINT, arrays, records)
         self._lease.checkpointed()
 
-    def _seal(self, status: str, records: Sequence[Record], error: str | None) -> dict[str, Any]:
+    def _seal(self, status: str, records: Sequence[Record], error: str | None) -> Summary:
         last = records[-1] if status == "done" else {}
         summary = {
             "status": status,
@@ -151,28 +158,42 @@ class Attempt:
         self.folder.seal(summary)
         return summary
 
-    def finish(self, simulation: Simulation) -> dict[str, Any]:
+    def finish(self, trajectory: Trajectory, state: State) -> Summary:
         """Store a cell that is done or has diverged, and return its summary."""
-        if simulation.divergence:
-            self.log(f"diverged: {simulation.divergence}")
-            return self._seal("diverged", simulation.history, simulation.divergence)
-        self.log(f"done after {len(simulation.history)} rounds")
-        dataset = simulation.task.dataset
+        if trajectory.final is None:
+            self.log(f"diverged: {trajectory.divergence}")
+            return self._seal("diverged", trajectory.history, trajectory.divergence)
+        self.log(f"done after {len(trajectory.history)} rounds")
+        for name, header, shares in (
+            (store.RECALL, ("label", "recall"), trajectory.final.recall),
+            (store.CLIENT_ACCURACY, ("client", "accuracy"), trajectory.final.client_accuracy),
+        ):
+            rows = enumerate(round(share, 6) for share in plain(np.asarray(shares)))
+            write_atomically(self.folder.path / name, history.number_table(header, rows))
+        dataset = self.cell.source.dataset
         notes = {
             "image_shape": dataset.image_shape,
             "class_names": list(dataset.class_names),
             "mean": dataset.mean.tolist(),
             "std": dataset.std.tolist(),
         }
-        write_arrays(self.folder.path / store.MODEL, model_arrays(simulation), notes)
-        return self._seal("done", simulation.history, None)
+        write_arrays(self.folder.path / store.MODEL, model_arrays(trajectory.federation, state), notes)
+        return self._seal("done", trajectory.history, None)
 
-    def fail(self, error: Exception, records: Sequence[Record]) -> dict[str, Any]:
+    def fail(self, error: Exception, records: Sequence[Record]) -> Summary:
         self.log("failed:\n" + "".join(traceback.format_exception(error)))
         return self._seal("failed", records, f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}")
 
 
-def model_arrays(simulation: Simulation) -> dict[str, np.ndarray]:
+def model_arrays(federation: Federation, state: State) -> dict[str, np.ndarray]:
     """The global model's tensors, under names such as `params/hidden/kernel`."""
-    model = simulation.task.net.whole.unflatten_on_host(np.asarray(simulation.state.model))
+    model = federation.task.net.whole.unflatten_on_host(np.asarray(state.model))
     return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in jax.tree.leaves_with_path(model)}
+
+
+def recorded_conv(folder: CellFolder) -> Strategy | None:
+    """The convolution strategy that a cut-off cell has trained under, which it keeps."""
+    with contextlib.suppress(Damaged):
+        if any(folder.path.glob("checkpoint*")) and (record := store.read_record(folder.path / store.PROVENANCE)):
+            return record["attempts"][-1]["execution"].get("conv", "grouped")
+    return None

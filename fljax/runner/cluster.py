@@ -10,17 +10,19 @@ from typing import Any
 
 import jax
 
+from fljax.backend import start_jax
 from fljax.data import Dataset
 from fljax.errors import InputError
 from fljax.results.store import STUDY, Store
 from fljax.runner import runner
+from fljax.runner.allocation import by_task
 from fljax.runner.listing import config_of
-from fljax.runner.plan import by_task
 from fljax.runner.progress import Progress, say
+from fljax.runner.session import outcome, run_cells
 from fljax.study.cells import JAX_DEFAULTS, Cell, make_cell
 from fljax.study.datasets import StudyDatasets
 from fljax.study.entries import Resolver
-from fljax.study.execution import MAX_SHARED_CELLS, Execution, start_jax
+from fljax.study.execution import MAX_SHARED_CELLS, Execution
 from fljax.study.flat import Plain
 from fljax.study.plugins import Imports, run_plugin
 from fljax.study.study import Study
@@ -73,7 +75,7 @@ def _work(order: Order, dataset: Dataset) -> None:
             raise InputError("a worker has another version of fljax, or of an option's file. Install the same on all.")
         cell.labels, cell.axes = config["labels"], config["axes"]
         configs[cell] = config
-    runner.run_cells(order.execution, Store(order.root), configs)
+    run_cells(order.execution, Store(order.root), configs)
 
 
 def _resources(ray: ModuleType) -> tuple[str | None, Plain]:
@@ -129,4 +131,4 @@ def _gather(ray: ModuleType, pending: dict[Any, list[Cell]], store: Store) -> No
             for cell in group:
                 progress.advance(1, "cells")
                 if summary := store.cell(cell.id).summary():
-                    progress.note(runner.outcome(cell, summary, store), always=summary["status"] == "failed")
+                    progress.note(outcome(cell, summary, store), always=summary["status"] == "failed")

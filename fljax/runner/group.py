@@ -1,136 +1,158 @@
-"""Training cells of one task together. Each keeps its own result, checkpoints and failure."""
+"""Training claimed cells together. Each keeps its own result, checkpoints and failure."""
 
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
-from fljax.engine.lanes import Job, Trainer
-from fljax.engine.simulation import Simulation
+import jax
+
+from fljax.engine.federation import Federation
+from fljax.engine.loops import Lanes
 from fljax.results.lease import LeaseLost
-from fljax.runner.attempt import Attempt
+from fljax.runner.allocation import out_of_memory
+from fljax.runner.attempt import Attempt, Summary
+from fljax.runner.lockstep import Lockstep, Trajectory
 from fljax.study.cells import Cell
-from fljax.study.execution import out_of_memory
 
 
 class OutOfMemory(Exception):
     """The group does not fit. Its cells are checkpointed, and can go on with fewer lanes."""
 
 
+class SharedFailure(Exception):
+    """Work that several cells share has failed. They are checkpointed, and go on alone to show whose fault it is."""
+
+
 @dataclass(eq=False)
-class Member:
+class _Member:
     attempt: Attempt
-    simulation: Simulation | None = None
+    trajectory: Trajectory | None = None
     writing: Future[None] | None = None
 
 
 @dataclass
 class Group:
-    """Cells that share a trainer's lanes, round by round.
+    """Cells that share lanes, round by round.
 
     Attributes:
-        make: Builds a cell's simulation.
+        federate: Makes a cell's federation, and raises if the cell's own functions do.
         can_shrink: Whether running out of memory is worth another try, and so is no cell's failure.
-        on_round: Told of each round done; it may raise `KeyboardInterrupt`.
+        on_round: Told of each cell's rounds done; it may raise `KeyboardInterrupt`.
         on_end: Told of each cell's summary, or None if another run took the cell.
     """
 
-    trainer: Trainer
-    make: Callable[[Cell], Simulation]
+    lanes: Lanes
+    federate: Callable[[Cell], Federation]
     checkpoint_seconds: float
     can_shrink: bool
     on_round: Callable[[Cell, int], None]
-    on_end: Callable[[Cell, dict[str, Any] | None], None]
+    on_end: Callable[[Cell, Summary | None], None]
 
-    def run(self, attempts: Sequence[Attempt]) -> None:
-        self._members = [Member(attempt) for attempt in attempts]
+    def rounds(self, attempts: Sequence[Attempt]) -> Iterator[Lockstep]:
+        """Train the cells, pausing while the device has each round. Closing it early checkpoints them."""
+        self._members = [_Member(attempt) for attempt in attempts]
+        self._lockstep: Lockstep | None = None
         with ThreadPoolExecutor(1) as self._writer:
             try:
-                self._train()
-            except (KeyboardInterrupt, OutOfMemory) as stop:
+                yield from self._train()
+            except (KeyboardInterrupt, GeneratorExit, OutOfMemory, SharedFailure) as stop:
                 for member in [member for member in self._members if not member.attempt.sealed]:
-                    with contextlib.suppress(Exception):  # the earlier checkpoint then stands
-                        self._checkpoint(member)
+                    with contextlib.suppress(OSError, MemoryError, RuntimeError, ValueError, LeaseLost):
+                        self._checkpoint(member)  # if the state or the disk is spoilt, the earlier one stands
                         self._wait(member)
                     with contextlib.suppress(LeaseLost):
                         member.attempt.end("out of memory" if isinstance(stop, OutOfMemory) else "interrupted")
                 raise
 
-    def _train(self) -> None:
+    def _train(self) -> Iterator[Lockstep]:
         for member in list(self._members):
             with self._isolated(member):
-                simulation = self.make(member.attempt.cell)
-                member.attempt.restore(simulation)
-                member.simulation = simulation
+                member.trajectory = member.attempt.resume(self.federate(member.attempt.cell))
+        if not self._members:
+            return
+        self._together = list(self._members)
+        with self._shared():
+            self._lockstep = lockstep = Lockstep(self.lanes, [trajectory for _, trajectory in self._running()])
         saved = time.monotonic()
         while self._members:
-            self._round()
             due = time.monotonic() - saved >= self.checkpoint_seconds
-            for member, simulation in self._running():
-                with self._isolated(member):
-                    simulation.read(spare=0 if due or simulation.finished else 1)
-                    if simulation.finished:
-                        self._wait(member)
-                        self._leave(member, member.attempt.finish(simulation))
-                    elif due:
-                        self._checkpoint(member)
+            with self._shared():
+                lockstep.advance()
+            yield lockstep
+            if self._members:
+                with self._shared():
+                    lockstep.read(spare=0 if due else 1)
+            for member, trajectory in self._running():
+                self.on_round(member.attempt.cell, len(trajectory.history))
+                if trajectory.ended or due:
+                    with self._isolated(member):
+                        self._finish(member, trajectory, lockstep) if trajectory.ended else self._checkpoint(member)
             saved = time.monotonic() if due else saved
 
-    def _running(self) -> list[tuple[Member, Simulation]]:
-        return [(member, member.simulation) for member in self._members if member.simulation]
+    def _running(self) -> list[tuple[_Member, Trajectory]]:
+        return [(member, member.trajectory) for member in self._members if member.trajectory]
 
-    def _round(self) -> None:
-        jobs: dict[Member, list[Job]] = {}
-        for member, simulation in self._running():
-            with self._isolated(member):
-                jobs[member] = simulation.jobs()
-        with self._isolated(*jobs):
-            trained = self.trainer.train([job for own in jobs.values() for job in own])
-        for member, simulation in self._running():
-            own, trained = trained[: len(jobs[member])], trained[len(jobs[member]) :]
-            with self._isolated(member):
-                simulation.finish_round(jobs[member], own)
-            self.on_round(member.attempt.cell, simulation.state.round)
-
-    def _checkpoint(self, member: Member) -> None:
-        """Hand the state to the writing thread. Its arrays never change, so training need not wait."""
+    def _finish(self, member: _Member, trajectory: Trajectory, lockstep: Lockstep) -> None:
         self._wait(member)
-        if simulation := member.simulation:
-            simulation.read()
-            if simulation.state.round and not simulation.finished:
-                arguments = simulation.state, list(simulation.history)
-                member.writing = self._writer.submit(member.attempt.checkpoint, *arguments)
+        self._leave(member, member.attempt.finish(trajectory, lockstep.state_of(trajectory)))
 
-    def _wait(self, member: Member) -> None:
+    def _checkpoint(self, member: _Member) -> None:
+        """Hand the state to the writing thread. Training need not wait, unless it would change the state in place."""
+        self._wait(member)
+        if self._lockstep and (trajectory := member.trajectory):
+            self._lockstep.read()
+            if trajectory.history and not trajectory.ended:
+                state = self._lockstep.state_of(trajectory)
+                if state.round == len(trajectory.history):
+                    member.writing = self._writer.submit(member.attempt.checkpoint, state, list(trajectory.history))
+                if jax.tree.leaves(state.algorithm):
+                    self._wait(member)
+
+    def _wait(self, member: _Member) -> None:
         writing, member.writing = member.writing, None
         if writing:
             writing.result()
 
-    def _leave(self, member: Member, summary: dict[str, Any] | None) -> None:
+    def _leave(self, member: _Member, summary: Summary | None) -> None:
         self._members.remove(member)
+        if member.trajectory:
+            member.trajectory.abandoned = True
         member.attempt.release()
         self.on_end(member.attempt.cell, summary)
 
+    def _fail(self, member: _Member, error: Exception) -> None:
+        with contextlib.suppress(OSError, LeaseLost):
+            self._wait(member)
+        try:
+            summary = member.attempt.fail(error, member.trajectory.history if member.trajectory else [])
+        except LeaseLost:
+            summary = None
+        self._leave(member, summary)
+
     @contextlib.contextmanager
-    def _isolated(self, *members: Member) -> Iterator[None]:
-        """An error in the block fails these cells and no others. Trouble with the result folder stops the run."""
+    def _isolated(self, member: _Member) -> Iterator[None]:
+        """An error in the block fails this cell and no other. Trouble with the result folder stops the run."""
         try:
             yield
         except LeaseLost:
-            for member in members:
-                self._leave(member, None)
-        except Exception as error:
-            if isinstance(error, OSError) and any(str(m.attempt.folder.path) in str(error.filename) for m in members):
+            self._leave(member, None)
+        except Exception as error:  # from the cell's rule, attack or model, which may be a user's
+            if isinstance(error, OSError) and str(member.attempt.folder.path) in str(error.filename):
                 raise
             if self.can_shrink and out_of_memory(error):
                 raise OutOfMemory from error
-            for member in members:
-                with contextlib.suppress(Exception):
-                    self._wait(member)
-                try:
-                    summary = member.attempt.fail(error, member.simulation.history if member.simulation else [])
-                except LeaseLost:
-                    summary = None
-                self._leave(member, summary)
+            self._fail(member, error)
+
+    @contextlib.contextmanager
+    def _shared(self) -> Iterator[None]:
+        """A program that fails spoils all that follows it on the device, so only a lone cell can be blamed."""
+        if len(self._together) == 1:
+            with self._isolated(*self._together):
+                yield
+            return
+        try:
+            yield
+        except Exception as error:  # from any cell's rule, attack or model, which may be a user's
+            raise (OutOfMemory if out_of_memory(error) else SharedFailure) from error

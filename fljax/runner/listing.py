@@ -1,16 +1,16 @@
 """What the result folder records of a study and of each of its cells, so that they can be read without running it."""
 
 import contextlib
-from typing import Any
 
 from fljax.errors import Damaged
 from fljax.results.store import Store
-from fljax.runner import learned
+from fljax.runner.lockstep import Record
+from fljax.runner.preparing import seen_in_fitting
 from fljax.study.cells import Cell
 from fljax.study.study import Study
 
 
-def _entry(cell: Cell) -> dict[str, Any]:
+def _entry(cell: Cell) -> Record:
     settings, loaded = cell.settings, cell.source.loaded
     facts = {
         "num_classes": cell.source.info.num_classes if loaded else None,
@@ -18,7 +18,7 @@ def _entry(cell: Cell) -> dict[str, Any]:
         "clean": settings.clean,
         "backdoor": settings.backdoor,
         "reference": settings.honest_only,
-        "seen_in_fitting": learned.seen_in_fitting(cell),
+        "seen_in_fitting": seen_in_fitting(cell),
     }
     return {
         "cell": cell.id if loaded else None,
@@ -29,17 +29,21 @@ def _entry(cell: Cell) -> dict[str, Any]:
     }
 
 
-def config_of(study: Study, cell: Cell) -> dict[str, Any]:
+def config_of(study: Study, cell: Cell) -> Record:
     """A cell's config.json. Its `settings` are a study of that one cell, and its name is the hash of `hashed`."""
     plugins = [str(plugin.path) for plugin in study.plugins]
     return {**_entry(cell), "settings": {**cell.described, "plugins": plugins}, "hashed": cell.hashed}
 
 
-def record_study(store: Store, study: Study) -> None:
-    """Make this the folder's study, unless it only selects cells of the study that is there."""
+def record_study(store: Store, study: Study) -> Record:
+    """Make this the folder's study, unless it only selects cells of the study that is there. Returns its listing."""
     with contextlib.suppress(Damaged):
-        stored = {entry["key"]: entry["cell"] for entry in (store.study() or {"cells": []})["cells"]}
+        listing = store.study() or {"cells": []}
+        stored = {entry["key"]: entry["cell"] for entry in listing["cells"]}
         if study.selects and all(stored.get(cell.key, "") in (cell.id, None) for cell in study.cells):
-            return
+            names = {cell.key: cell.id for cell in study.cells}
+            return listing | {"cells": [e | {"cell": names.get(e["key"], e["cell"])} for e in listing["cells"]]}
     whole = study.whole or study
-    store.write_study(whole.name, whole.axes, [_entry(cell) for cell in whole.cells])
+    entries = [_entry(cell) for cell in whole.cells]
+    store.write_study(whole.name, whole.axes, entries)
+    return {"name": whole.name, "axes": whole.axes, "cells": entries}

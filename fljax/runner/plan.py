@@ -1,43 +1,54 @@
-"""What a study will do, worked out without training."""
+"""What a study will do, and how long it will take."""
 
+import time
 from collections import defaultdict
-from collections.abc import Iterable
+from datetime import timedelta
 
-from fljax.engine.population import share_of_rounds_over
+import jax
+
+from fljax import aggregators
+from fljax.aggregators.defence import Defence
+from fljax.backend import describe_devices
+from fljax.engine.federation import federate
+from fljax.engine.parties import float_options, structure
+from fljax.engine.planning.population import share_of_rounds_over
+from fljax.engine.settings import Eval, Settings
 from fljax.engine.task import flat_network
+from fljax.registry import Configured
+from fljax.runner.allocation import Allocation, allocate, by_task
+from fljax.runner.calibration import calibrated
+from fljax.runner.lockstep import Lockstep, Trajectory
+from fljax.runner.session import round_cost
 from fljax.study.cells import Cell
 from fljax.study.checks import check_study
-from fljax.study.execution import allocate, describe_devices
 from fljax.study.study import Study
 
-
-def by_task(cells: Iterable[Cell]) -> list[list[Cell]]:
-    """Cells in the groups that share one compiled training step, and so can train together."""
-    groups = defaultdict(list)
-    for cell in cells:
-        groups[cell.source, cell.network, cell.augmentation, cell.settings.clients.batch_size].append(cell)
-    return list(groups.values())
+COSTLY = frozenset({"evidence", "reported_evidence", "defence"})
+"""What a rule or an attack can ask for that may cost as much as the training."""
 
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _compilations(tasks: list[list[Cell]]) -> str:
+def _compilations(tasks: list[tuple[list[Cell], Allocation]]) -> str:
     steps, rules, attacks = set(), set(), set()
-    for cell in (cell for cells in tasks for cell in cells):
-        settings, network = cell.settings, cell.network
-        clients, attack = settings.clients, settings.update_attack
-        algorithm = clients.algorithm()
-        extras = bool(algorithm.proximal), algorithm.corrected, settings.masked
-        steps.add((network, clients.batch_size, extras))
-        if "root_update" in settings.defence.needs:
-            steps.add((network, settings.server.root_batch_size or clients.batch_size, extras))
-        shape = network, settings.server.buffers, clients.per_round
-        rule = *shape, settings.defence, settings.f, clients.total
-        rules.add(rule)
-        if attack:
-            attacks.add((attack, rule if "defence" in attack.needs else shape))
+    for cells, allocation in tasks:
+        network = cells[0].network
+        bare = [structure(cell.settings, float_options(cell.settings)[0]) for cell in cells]
+        for group in (bare[start : start + allocation.cells] for start in range(0, len(bare), allocation.cells)):
+            poisons = {settings.data_attack for settings in group if settings.data_attack}
+            inside = {attack for attack in poisons if allocation.loop == "device" or attack.component.gradient_mask}
+            algorithms = {settings.clients.algorithm for settings in group}
+            sizes = {s.root_training[0] for s in group if "root_update" in s.defence.needs} | {
+                group[0].clients.batch_size
+            }
+            steps |= {(network, size, frozenset(inside), frozenset(algorithms)) for size in sizes}
+        for settings in bare:
+            shape = network, settings.server.buffers, settings.clients.per_round
+            rules.add(rule := (*shape, settings.defence, settings.f, settings.clients.total))
+            if attack := settings.update_attack:
+                attacks.add((attack, rule if "defence" in attack.needs else shape))
     counts = (
         _count(len(steps), "training step"),
         _count(len(rules), "aggregator"),
@@ -59,28 +70,86 @@ def _exposure(cells: list[Cell]) -> list[str]:
     ]
 
 
-def describe_plan(study: Study) -> tuple[list[str], list[dict[str, str]]]:
-    """Validate every cell. Returns lines of text, and a row for each task."""
-    check_study(study, load=False)
-    tasks, rows, lines = by_task(study.cells), [], []
-    for cells in tasks:
-        allocation = allocate(study.execution, cells)
-        rows.append(
-            {
-                "dataset": cells[0].labels["dataset"],
-                "model": cells[0].labels["model"],
-                "parameters": f"{flat_network(cells[0].network).params.size:,}",
-                "cells": str(len(cells)),
-                "at once": str(allocation.cells),
-                "lanes": str(allocation.lanes),
-                "memory": f"{allocation.bytes / 1e9:.2f} GB",
-            }
+def _for_timing(settings: Settings) -> Settings:
+    """A rule that must be prepared gives way to FedAvg, and evaluation is timed apart."""
+    defence = Defence(Configured(aggregators.fedavg)) if settings.defence.rule.component.prepare else settings.defence
+    attackers = settings.attackers.model_copy(update={"start": 1, "stop": None})
+    evaluation = Eval(every=3, ece_bins=settings.eval.ece_bins)
+    return settings.model_copy(update={"defence": defence, "attackers": attackers, "eval": evaluation})
+
+
+def _seconds(cells: list[Cell], allocation: Allocation) -> float:
+    """The time that these cells will take, from two rounds of one group of them."""
+    group, locksteps = cells[:: -(-len(cells) // allocation.cells)], []
+    for place in range(len(allocation.places)):
+        task, lanes = allocation.place(group[0], place)
+        federations = [federate(_for_timing(cell.settings), cell.source.dataset, task, lanes) for cell in group]
+        locksteps.append(Lockstep(lanes, [Trajectory(federation, rounds=3) for federation in federations]))
+    marks = [time.perf_counter()]
+    for _ in range(2):
+        for action in (Lockstep.advance, Lockstep.read):
+            for lockstep in locksteps:
+                action(lockstep)
+        marks.append(time.perf_counter())
+        jax.block_until_ready([lockstep.evaluate() for lockstep in locksteps])
+        marks.append(time.perf_counter())
+    training, evaluating = (marks[3] - marks[2]) / sum(map(round_cost, group)), (marks[4] - marks[3]) / len(group)
+    work = sum(
+        training * round_cost(cell) * cell.settings.rounds
+        + evaluating * -(-cell.settings.rounds // cell.settings.eval.every)
+        for cell in cells
+    )
+    compiling = max(2 * marks[2] - marks[0] - marks[4], 0)
+    return work / len(locksteps) + compiling
+
+
+def _hours(cells: list[Cell], allocation: Allocation) -> float:
+    """Where cells train one by one, each kind that asks for something costly is timed apart."""
+    kinds = defaultdict(list)
+    for cell in cells:
+        needs = cell.settings.defence.needs | cell.settings.attack_needs
+        kinds[COSTLY & needs if allocation.cells == 1 else None].append(cell)
+    return sum(_seconds(own, allocation) for own in kinds.values()) / 3600
+
+
+def _advice(allocation: Allocation) -> str:
+    if 2 * allocation.footprint.per_client * allocation.cells > allocation.bytes:
+        return (
+            "Its algorithm or rule keeps a model-sized vector for every client: lower clients.total or execution.cells."
         )
+    return "Lower clients.batch_size, clients.per_round or execution.lanes."
+
+
+def describe_plan(study: Study, timed: bool = False) -> tuple[list[str], list[dict[str, str]]]:
+    """Validate every cell and, if `timed`, train two rounds of each task. Returns text, and a row for each task."""
+    check_study(study, load=timed, rehearse_users=True)
+    choose = calibrated if timed else allocate
+    tasks, rows, lines, hours = [], [], [], []
+    for cells in by_task(study.cells):
+        allocation = choose(study.execution, cells)
+        tasks.append((cells, allocation))
+        row = {
+            "dataset": cells[0].labels["dataset"],
+            "model": cells[0].labels["model"],
+            "parameters": f"{flat_network(cells[0].network).params.size:,}",
+            "cells": str(len(cells)),
+            "at once": str(allocation.cells * len(allocation.places)),
+            "lanes": str(allocation.lanes * len(allocation.places)),
+            "loop": allocation.loop,
+            "memory": f"{allocation.peak / 1e9:.2f} GB",
+        }
         if allocation.bytes > allocation.available:
-            lines.append(
-                f"{rows[-1]['model']} on {rows[-1]['dataset']} may not fit in {allocation.available / 1e9:.2f} GB of "
-                "device memory. Lower clients.batch_size, clients.per_round or execution.lanes."
-            )
+            room = f"{allocation.available / 1e9:.2f} GB of device memory"
+            lines.append(f"{row['model']} on {row['dataset']} may not fit in {room}. {_advice(allocation)}")
+        if timed:
+            hours.append(_hours(cells, allocation))
+            row["hours"] = f"{hours[-1]:.3g}"
+        rows.append(row)
+    if timed:
+        lines.append(
+            f"Estimated time on this machine: {sum(hours):.3g} hours ({timedelta(seconds=round(3600 * sum(hours)))}), "
+            "projected from two rounds of each task. Fitting a learned rule is not included."
+        )
     rounds = sum(cell.settings.rounds for cell in study.cells)
     summary = f"{study.name}: {_count(len(study.cells), 'cell')}, {rounds:,} rounds in all, on {describe_devices()}"
     return [summary, _compilations(tasks), *_exposure(study.cells), *lines], rows

@@ -1,73 +1,98 @@
 """Training a stored cell again, to see whether its numbers come back."""
 
-import csv
 import io
+from dataclasses import replace
 
+import jax
 import numpy as np
+import pandas as pd
 
 from fljax.arrays import read_arrays
-from fljax.engine.simulation import Simulation
+from fljax.engine.federation import federate
 from fljax.errors import InputError
 from fljax.results import history, provenance, store
-from fljax.runner import learned
+from fljax.runner.allocation import allocate
 from fljax.runner.attempt import model_arrays
+from fljax.runner.lockstep import Lockstep, Record, Trajectory
+from fljax.runner.preparing import prepared
 from fljax.runner.progress import Progress
-from fljax.study.execution import allocate
+from fljax.study.cells import Cell, jax_settings
+from fljax.study.execution import Execution
 from fljax.study.study import load_study
 
+TOLERANCE = 0.02
+"""Off the CPU, how far a rate or a weight may move, or the loss as a share of itself."""
+HORIZON = 3
+"""Off the CPU, rounds are compared up to the first evaluation from this one on. Later, training amplifies rounding."""
+EXACTLY, CLOSELY = "to the bit", f"within {TOLERANCE} up to an early evaluation"
+WRITERS = {store.ROUNDS: history.rounds_csv, store.WEIGHTS: history.weights_csv}
 
-def _rows(text: str) -> dict[int, list[dict[str, str]]]:
-    by_round: dict[int, list[dict[str, str]]] = {}
-    for row in csv.DictReader(io.StringIO(text)):
-        by_round.setdefault(int(row["round"]), []).append(row)
-    return by_round
+
+class Differs(Exception):
+    """A replay did not give the stored result. The message says what differs first."""
 
 
-def _difference(stored: list[dict[str, str]], replayed: list[dict[str, str]]) -> str | None:
+def _table(text: str) -> pd.DataFrame:
+    return pd.read_csv(io.StringIO(text), dtype=str, keep_default_na=False)
+
+
+def _difference(stored: pd.DataFrame, replayed: pd.DataFrame, tolerance: float) -> str | None:
+    """A figure that an earlier release did not measure is no difference."""
     if len(stored) != len(replayed):
         return "it is not among the stored rounds"
-    for old, new in zip(stored, replayed, strict=True):
-        for column in old:
-            if old[column] != new[column]:
-                return f"{column} was {old[column] or 'empty'} and is now {new[column] or 'empty'}"
+    for column in stored:
+        for old, new in zip(stored[column], replayed[column], strict=True):
+            room = tolerance * max(float(old or 0), 1) if column == "loss" else tolerance
+            if old and old != new and not (new and abs(float(old) - float(new)) < room):
+                return f"{column} was {old} and is now {new or 'empty'}"
     return None
 
 
-def replay(folder: store.CellFolder, progress: Progress) -> str | None:
-    """What differs first when an intact cell is trained again with its own execution settings; None if nothing does."""
-    config, record = (store.read_record(folder.path / name) or {} for name in (store.CONFIG, store.PROVENANCE))
-    attempt = record["attempts"][-1]
+def _rebuilt(config: Record, folder: store.CellFolder) -> Cell:
     try:
-        study = load_study(config["settings"], {"execution": {"lanes": attempt["execution"]["lanes"]}})
-        [cell] = study.cells
-        changed = [
-            key for key in {**cell.hashed, **config["hashed"]} if cell.hashed.get(key) != config["hashed"].get(key)
-        ]
+        [cell] = load_study(config["settings"]).cells
+        changed = [key for key in cell.hashed | config["hashed"] if cell.hashed.get(key) != config["hashed"].get(key)]
     except InputError as error:
-        return f"cannot be replayed: {error}"
+        raise Differs(f"cannot be replayed: {error}") from None
     if cell.id != folder.id:
-        return f"cannot be replayed: the code or data of its {' and '.join(changed)} has changed, or was a live object"
-    allocation = allocate(study.execution, [cell])
-    trainer = allocation.trainer(cell)
-    simulation = Simulation(learned.equipped(cell, allocation, folder.path.parents[1], progress), trainer.task)
-    now = provenance.in_one_line({**provenance.software(), "device": trainer.task.home.device_kind})
-    elsewhere = (
-        "" if now == provenance.in_one_line(attempt) else f" (stored: {provenance.in_one_line(attempt)}; now: {now})"
+        raise Differs(
+            f"cannot be replayed: the code or data of its {' and '.join(changed)} has changed, or was a live object"
+        )
+    return cell
+
+
+def replay(folder: store.CellFolder, progress: Progress) -> str:
+    """Train an intact cell again, on the lanes that it had, and say how closely it was compared. Raises `Differs`."""
+    config, record = (store.read_record(folder.path / name) or {} for name in (store.CONFIG, store.PROVENANCE))
+    cell, attempt = _rebuilt(config, folder), record["attempts"][-1]
+    had, devices = attempt["execution"], tuple(jax.local_devices()[: attempt["execution"]["devices"]])
+    allocation = allocate(Execution(loop=had.get("loop"), conv=had.get("conv", "grouped")), [cell])
+    allocation = replace(allocation, places=(devices,), lanes=had["lanes"] // had["devices"] * len(devices))
+    task, lanes = allocation.place(cell)
+    settings = prepared(cell, allocation, folder.path.parents[1], progress)
+    trajectory = Trajectory(federate(settings, cell.source.dataset, task, lanes), settings.rounds)
+    exact = {devices[0].device_kind, *(earlier["device"] for earlier in record["attempts"])} == {"cpu"}
+    then = provenance.in_one_line(attempt)
+    now = provenance.in_one_line(
+        {**provenance.software(), "jax_settings": jax_settings(), "device": devices[0].device_kind}
     )
-    writers = {store.ROUNDS: history.rounds_csv, store.WEIGHTS: history.weights_csv}
-    stored = {name: _rows((folder.path / name).read_text()) for name in writers}
-    while not simulation.finished:
-        simulation.run_round(trainer)
-        simulation.read()
-        round = simulation.state.round
-        progress.advance(1, f"replaying {folder.id}, round {round}")
-        for name, write in writers.items():
-            if found := _difference(stored[name].get(round, []), _rows(write(simulation.history[-1:]))[round]):
-                return f"round {round} is the first that differs: {found}{elsewhere}"
-    if len(simulation.history) != len(stored[store.ROUNDS]):
-        return f"round {len(simulation.history)} is the first that differs: {simulation.divergence}{elsewhere}"
-    if (folder.path / store.MODEL).exists():
-        old, new = read_arrays(folder.path / store.MODEL)[0], model_arrays(simulation)
+    elsewhere = "" if now == then else f" (stored: {then}; now: {now})"
+    stored = {name: _table((folder.path / name).read_text()) for name in WRITERS}
+    lockstep = Lockstep(lanes, [trajectory])
+    for _ in lockstep.rounds():
+        last = trajectory.history[-1]
+        progress.advance(1, f"replaying {folder.id}, round {last['round']}")
+        for name, write in WRITERS.items():
+            own = stored[name][stored[name]["round"] == str(last["round"])]
+            if found := _difference(own, _table(write([last])), 0 if exact else TOLERANCE):
+                raise Differs(f"round {last['round']} is the first that differs: {found}{elsewhere}")
+        if not exact and last["round"] >= HORIZON and "accuracy" in last:
+            return CLOSELY
+    if len(trajectory.history) != len(stored[store.ROUNDS]):
+        raise Differs(f"round {len(trajectory.history)} is the first that differs: {trajectory.divergence}{elsewhere}")
+    if exact and (folder.path / store.MODEL).exists():
+        old = read_arrays(folder.path / store.MODEL)[0]
+        new = model_arrays(trajectory.federation, lockstep.state_of(trajectory))
         if old.keys() != new.keys() or not all(np.array_equal(old[name], new[name]) for name in old):
-            return f"every round's numbers agree, but the final model differs{elsewhere}"
-    return None
+            raise Differs(f"every round's numbers agree, but the final model differs{elsewhere}")
+    return EXACTLY if exact else CLOSELY

@@ -1,5 +1,6 @@
 """Checking a result folder against its hashes."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from fljax.errors import Damaged
@@ -10,7 +11,8 @@ from fljax.runner.progress import Progress
 @dataclass
 class Verdict:
     intact: int = 0
-    replayed: int = 0
+    replayed: Counter[str] = field(default_factory=Counter)
+    """How many cells came back, by how closely they were compared."""
     unfinished: int = 0
     problems: list[str] = field(default_factory=list)
 
@@ -33,12 +35,13 @@ def verify(store: Store, replay: bool = False) -> Verdict:
         else:
             verdict.unfinished += 1
     if replay:
-        from fljax.runner.replay import replay as replay_cell
+        from fljax.runner import replay as replays
 
+        verdict.replayed[replays.EXACTLY] = 0
         with Progress(sum(trained.values())) as progress:
             for folder in trained:
-                if problem := replay_cell(folder, progress):
+                try:
+                    verdict.replayed[replays.replay(folder, progress)] += 1
+                except replays.Differs as problem:
                     verdict.problems.append(f"cell {folder.id}: {problem}")
-                else:
-                    verdict.replayed += 1
     return verdict

@@ -7,6 +7,7 @@ import jax
 
 from fljax import engine
 from fljax.aggregators.defence import Defence
+from fljax.aggregators.preparation import Outline
 from fljax.data import Augmentation
 from fljax.engine.settings import Protocol, Settings
 from fljax.files import fingerprint
@@ -80,6 +81,12 @@ class Cell:
             num_classes=info.num_classes,
             precision=self.settings.precision,
         )
+
+    @property
+    def outline(self) -> Outline:
+        tensors, settings = [leaf.shape for leaf in jax.tree.leaves(self.network.shapes[0])], self.settings
+        names = self.labels["dataset"], self.labels["model"]
+        return Outline(*names, tensors, settings.clients.per_round, settings.server.anchor_size)
 
     def __str__(self) -> str:
         names = [str(self.labels[key]) for key in MAIN]

@@ -1,33 +1,49 @@
 """What makes a cell impossible or meaningless once its dataset is known, found before anything trains."""
 
 import contextlib
+import os
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fljax.engine.population import Population
-from fljax.engine.step import Batch, poison_batch
-from fljax.engine.task import Pixels, flat_network
+import fljax
+from fljax.aggregators import fedavg
+from fljax.engine.evaluation import Splits, triggered
+from fljax.engine.parties import Parties
+from fljax.engine.planning.population import EVALUATION_SHARE, Population
+from fljax.engine.rehearsal import rehearse, rehearse_poisoning, traceable_options
+from fljax.engine.task import Pixels, Task, flat_network
 from fljax.errors import InputError
-from fljax.runner import learned
+from fljax.registry import Configured
 from fljax.study.cells import Cell
 from fljax.study.entries import under
 from fljax.study.study import Study
+from fljax.tree import PyTree
+
+FEW_EXAMPLES = 2
+FAINT = 0.02
+"""A trigger that moves no pixel of an image by more than this share of the range is as good as absent from it."""
+TRIGGER_SAMPLE = 256
 
 
 @contextlib.contextmanager
 def _bad_input_only() -> Iterator[None]:
-    """Any other fault in a user's function fails its own cells when they run, and stops no others."""
     try:
         yield
     except InputError:
         raise
-    except Exception:
+    except Exception:  # from a user's rule or attack, which fails its own cells when they run, and stops no others
         return
+
+
+def _task(cell: Cell) -> Task:
+    return Task.abstract(cell.source.info, cell.network, cell.augmentation)
 
 
 def _sizes(cell: Cell) -> None:
@@ -64,10 +80,19 @@ def _attackers(cell: Cell) -> None:
 def _partition(cell: Cell) -> None:
     settings, info = cell.settings, cell.source.info
     if cell.source.loaded:
-        Population.draw(settings, cell.source.dataset)
+        sizes = np.array([len(own) for own in Population.draw(settings, cell.source.dataset).train])
     else:
         labels = np.arange(info.num_train - settings.server.root_size - settings.server.anchor_size) % info.num_classes
-        settings.partition(labels, num_clients=settings.clients.total, rng=np.random.default_rng(0), client_ids=None)
+        rng = np.random.default_rng(0)
+        shares = settings.partition(labels, num_clients=settings.clients.total, rng=rng, client_ids=None)
+        sizes = np.array([len(share) - max(1, round(EVALUATION_SHARE * len(share))) for share in shares])
+    if (starved := np.sum(sizes <= FEW_EXAMPLES)) > len(sizes) / 10:
+        warnings.warn(
+            f"{'' if cell.source.loaded else 'About '}{starved} of {len(sizes)} clients train on one or two examples "
+            f"of {cell.labels['dataset']}, so their updates are mostly noise. Make the partition more even (a higher "
+            "alpha), or lower clients.total.",
+            stacklevel=2,
+        )
 
 
 def _defence(cell: Cell) -> None:
@@ -82,11 +107,12 @@ def _defence(cell: Cell) -> None:
     except InputError as error:
         remedy = " Set server.f, or give the rule its own f; n is clients.per_round." if "legal" in str(error) else ""
         raise InputError(f"{error}{remedy}") from None
-    learned.check(cell, count)
+    if preparation := settings.defence.rule.component.prepare:
+        preparation.check(cell.outline, count, settings.defence.rule.value)
 
 
 def _data_attack(cell: Cell) -> None:
-    attack, info, size = cell.settings.data_attack, cell.source.info, cell.settings.clients.batch_size
+    settings, attack, info = cell.settings, cell.settings.data_attack, cell.source.info
     if attack is None:
         return
     for option in ("target_label", "source_label"):
@@ -97,14 +123,53 @@ def _data_attack(cell: Cell) -> None:
                 f"{attack.component}: {option} is {value}, but the labels of {cell.labels['dataset']} run from 0 to "
                 f"{info.num_classes - 1}."
             )
-
-    def trace() -> Any:
-        pixels = Pixels(jnp.zeros(info.image_shape[2]), jnp.ones(info.image_shape[2]))
-        batch = Batch(jnp.zeros((size, *info.image_shape)), jnp.zeros(size, int), jnp.int32(1), jnp.zeros(2, "uint32"))
-        return poison_batch(attack, info.num_classes, pixels, batch, jnp.ones(3, int))
-
+    task = _task(cell)
     with _bad_input_only():
-        jax.eval_shape(trace)
+        options = traceable_options(task, settings)
+        rehearse_poisoning(task, Parties.of(settings, options, task, Splits.blank(settings, info.num_train)), settings)
+
+
+def _trigger(cell: Cell) -> None:
+    """A trigger that changes nothing would read as a backdoor that the defence has stopped."""
+    attack = cell.settings.data_attack
+    if not (attack and cell.settings.backdoor and cell.source.loaded):
+        return
+    data = cell.source.dataset
+    images = data.x_test[:: -(-len(data.x_test) // TRIGGER_SAMPLE)]
+    arrays: list[PyTree] = [None, None, images, None, Pixels(data.mean, data.std)]
+    sample = Task(*arrays, flat_network(cell.network), data.num_classes)  # type: ignore[arg-type, call-arg]
+    change = np.ones(1)
+    with _bad_input_only():
+        stamped = np.asarray(triggered(sample, attack, np.arange(len(images), dtype=np.int32)))
+        change = np.abs(stamped - images / 255).reshape(len(images), -1).max(axis=1)
+    if (unchanged := np.mean(change <= FAINT)) >= 0.25:
+        problem = (
+            f"{cell.labels['attack']}'s trigger leaves {unchanged:.0%} of {cell.labels['dataset']}'s test images as "
+            "good as unchanged, so a low ASR would not mean that the backdoor was stopped. Give it a colour that "
+            "stands out from them, as with `patch_value: 0` on white."
+        )
+        if attack.component.builtin and change.max() < 0.5 / 255:
+            raise InputError(problem)
+        warnings.warn(problem, stacklevel=2)
+
+
+def _users_functions(cell: Cell) -> None:
+    settings, task = cell.settings, _task(cell)
+    if settings.defence.rule.component.prepare:  # it cannot be called yet
+        settings = settings.model_copy(update={"defence": replace(settings.defence, rule=Configured(fedavg))})
+    try:
+        rehearse(task, settings, traceable_options(task, settings))
+    except InputError:
+        raise
+    except Exception as error:  # from a user's rule or attack
+        raise InputError(f"{cell.labels['aggregator']} under {cell.labels['attack']} {_failure(error)}") from error
+
+
+def _failure(error: Exception) -> str:
+    libraries = tuple(str(Path(module.__file__ or "").parent) + os.sep for module in (fljax, jax, np))
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
+    where = f" in {own[-1].name} ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return f"fails{where}: {type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
 
 
 def _update_attack(cell: Cell) -> None:
@@ -125,26 +190,30 @@ _CHECKS: list[Check] = [
     ("partition", _partition, ("dataset", "partition", "clients", "server")),
     ("aggregator", _defence, ("aggregator", "clients", "server", "dataset", "model")),
     ("attack", _data_attack, ("attack", "dataset", "clients")),
+    ("attack", _trigger, ("attack", "dataset")),
     ("attack", _update_attack, ("attack", "clients")),
 ]
 """The key to blame, the check, and the settings that it depends on."""
 
 
-def check_study(study: Study, load: bool) -> None:
-    """Refuse a study with a cell that cannot run. With `load`, against the real data and not its description."""
+def check_study(study: Study, load: bool, rehearse_users: bool = False) -> None:
+    """Refuse a study with a cell that cannot run.
+
+    Args:
+        study: The study.
+        load: Check against the real data, and not its description.
+        rehearse_users: Also refuse a user's rule or attack that raises. A run only fails that function's own cells.
+    """
+    users: list[Check] = [("matrix", _users_functions, ("aggregator", "attack", "dataset", "model", "clients"))]
     with under(study.origin):
         if load:
             with under("dataset"):
                 _load(study)
-        for blame, check, depends in _CHECKS:
+        for blame, check, depends in _CHECKS + users * rehearse_users:
             distinct = {repr([cell.described[key] for key in depends]): cell for cell in reversed(study.cells)}
             with under(blame):
                 for cell in reversed(distinct.values()):
                     check(cell)
-    if any("unversioned" in str(cell.identity) for cell in study.cells) and load:
-        warnings.warn(
-            "Cells of live functions and modules are trained again in each run, unless given a version=.", stacklevel=2
-        )
 
 
 def _load(study: Study) -> None:

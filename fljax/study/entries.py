@@ -148,6 +148,7 @@ class Entry:
         return {
             "data_attack": data.configured if data and data.component else None,
             "update_attack": update.configured if update else None,
+            "named_data_attack": data is self,
         }
 
 
@@ -263,9 +264,10 @@ class Resolver:
         if isinstance(component, Attack) and component.after:
             after = self.resolve("attack", component.after)
             identity["after"] = after.identity
-        if component is aggregators.attention and "encoder" not in options:
+        if isinstance(component, Aggregator) and component.prepare and component.prepare.option not in options:
             with under("fit.attacks"):
-                fitted_on = [self.resolve("attack", attack) for attack in described["fit"]["attacks"]]
+                named = component.prepare.attacks(Configured(component, options).value)
+                fitted_on = [self.resolve("attack", attack) for attack in named]
             identity["fitted_on"] = [attack.identity for attack in fitted_on]
         label = text_or_none("label", extras.get("label"))
         return Entry(

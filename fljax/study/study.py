@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from fljax.backend import start_jax
 from fljax.errors import InputError, suggest
 from fljax.study import robustfl, yaml_file
 from fljax.study.cells import Cell, make_cell
 from fljax.study.datasets import StudyDatasets
 from fljax.study.entries import Resolver, Typed, text_or_none, under
-from fljax.study.execution import Execution, start_jax
+from fljax.study.execution import Execution
 from fljax.study.flat import Plain
 from fljax.study.labels import label
 from fljax.study.matrix import STUDY_KEYS, Matrix, dotted, with_value

@@ -7,8 +7,11 @@ import pytest
 from flax import nnx
 
 from fljax import Aggregate, aggregators
-from fljax.engine import algorithms, optimizers, schedules, server, step
-from fljax.engine.task import FlatNetwork, Pixels
+from fljax.aggregators.defence import Defence
+from fljax.engine import algorithms, client, optimizers, schedules, server
+from fljax.engine.federation import stacked
+from fljax.engine.planning.plan import blank_cast
+from fljax.engine.task import FlatNetwork, Pixels, Task
 from fljax.models import as_model, build_network
 from fljax.registry import Configured
 
@@ -24,24 +27,29 @@ class Slope(nnx.Module):
         return jnp.tile(jnp.stack([-self.slope * self.w[...].sum(), 1e3]), (len(x), 1))
 
 
-def one_step(slope, theta, rates, extras):
-    net = FlatNetwork(build_network(as_model(Slope), {"slope": slope}, input_shape=(1, 1, 1), num_classes=2))
-    batch = step.Batch(jnp.zeros((2, 1, 1, 1)), jnp.zeros(2, int), jnp.int32(2), jnp.zeros(2, jnp.uint32))
-    lane = step.fresh_lane(net, jnp.array(theta), jnp.array(rates), extras)
-    return jax.jit(step.local_step, static_argnums=0)(net, Pixels(0.0, 1.0), lane, batch).params - jnp.array(theta)
+def tiny_task(module, options, shape):
+    net = FlatNetwork(build_network(as_model(module), options, input_shape=shape, num_classes=2))
+    return Task(None, None, None, None, Pixels(0.0, 1.0), net, 2)
+
+
+def one_step(slope, theta, rates, **extras):
+    batch = client.Batch(jnp.zeros((2, 1, 1, 1)), jnp.zeros(2, int), jnp.int32(2), jnp.zeros(2, jnp.uint32))
+    lane = client.Lane(jnp.zeros(0), jnp.array(theta), jnp.zeros(2), jnp.array(rates), **extras)
+    stepped = client.step(tiny_task(Slope, {"slope": slope}, (1, 1, 1)), *stacked([(lane, batch, np.True_)]))
+    return stepped.params[0] - lane.params
 
 
 def test_local_momentum_starts_from_zero_in_every_round():
-    np.testing.assert_allclose(one_step(1.0, [-0.1, -0.1], [0.1, 0.9, 0, 0], step.Extras()), -0.1, rtol=1e-5)
+    np.testing.assert_allclose(one_step(1.0, [-0.1, -0.1], [0.1, 0.9, 0]), -0.1, rtol=1e-5)
 
 
 def test_fedprox_gradient():
-    change = one_step(0.0, [4.0, 5.0], [1.0, 0, 0, 0.1], step.Extras(origin=jnp.ones(2)))
+    change = one_step(0.0, [4.0, 5.0], [1.0, 0, 0, 0.1], origin=jnp.ones(2))
     np.testing.assert_allclose(-change, [0.3, 0.4], rtol=1e-5)
 
 
 def test_a_gradient_mask_also_stops_weight_decay():
-    change = one_step(1.0, [4.0, 5.0], [0.1, 0.9, 0.5, 0], step.Extras(mask=jnp.array([1.0, 0.0])))
+    change = one_step(1.0, [4.0, 5.0], [0.1, 0.9, 0.5], mask=jnp.array([1.0, 0.0]))
     np.testing.assert_allclose(change, [-0.3, 0], rtol=1e-5)
 
 
@@ -69,14 +77,16 @@ def work(ids, steps):
 
 def test_scaffolds_client_variate_counts_every_step():
     scaffold = algorithms.scaffold()
-    state = scaffold.settle(scaffold.init(4, 1), jnp.array([[0.4 - 1]]), jnp.array([True]), work([0], 2 * 3))
+    state = scaffold.settle(
+        jax.device_put(scaffold.init(4, 1)), None, jnp.array([[0.4 - 1]]), jnp.array([True]), work([0], 2 * 3)
+    )
     np.testing.assert_allclose(state["clients"][0], 1, rtol=1e-6)
 
 
 def test_scaffolds_server_variate_divides_by_all_clients_and_skips_invalid_rows():
     state = {"clients": jnp.ones((4, 1)), "server": jnp.ones(1)}
     sent = jnp.array([[-0.3], [-0.3], [jnp.nan]])
-    state = algorithms.scaffold().settle(state, sent, jnp.array([True, True, False]), work([0, 1, 2], 1))
+    state = algorithms.scaffold().settle(state, None, sent, jnp.array([True, True, False]), work([0, 1, 2], 1))
     np.testing.assert_allclose(state["clients"].ravel(), [3, 3, 1, 1], rtol=1e-6)
     np.testing.assert_allclose(state["server"], 2, rtol=1e-6)
 
@@ -105,11 +115,19 @@ def test_fedadam_does_not_touch_a_variance():
         def __call__(self, x):
             return self.norm(x.reshape(-1, 2))
 
-    net = FlatNetwork(build_network(as_model(OneNorm), {}, input_shape=(1, 1, 2), num_classes=2))
-    adam, result = Configured(optimizers.fedadam), aggregators.fedavg(jnp.full((3, 4), -0.005))
-    rest = result, jnp.full((3, 4), 0.005), jnp.ones(3, bool), jnp.zeros(3, bool)
-    stepped = server.apply(net, adam, 0.1, jnp.full(8, 0.01), adam().init(jnp.zeros(4)), *rest)
-    np.testing.assert_allclose(net.whole.unflatten(stepped.model)["buffers"]["norm"]["var"], 0.005, rtol=1e-6)
+    task, adam = tiny_task(OneNorm, {}, (1, 1, 2)), Configured(optimizers.fedadam)
+    fedadam = server.Server(Defence(Configured(aggregators.fedavg)), adam, 0.1, task.net.params, 0, 3, False)
+    received = server.Received(blank_cast(3, False), jnp.full((3, 4), -0.005), jnp.full((3, 4), 0.005))
+    served = server.serve(
+        task, fedadam, server.ServerState(jnp.full(8, 0.01), adam().init(jnp.zeros(4)), None), received
+    )
+    np.testing.assert_allclose(task.net.whole.unflatten(served.state.model)["buffers"]["norm"]["var"], 0.005, rtol=1e-6)
+
+
+@pytest.mark.parametrize("momentum", [0.0, 0.5, 0.9, 0.99])
+def test_effective_steps_are_the_sum_of_the_velocities(momentum):
+    want = np.cumsum(np.cumsum(momentum ** np.arange(300.0)))
+    np.testing.assert_allclose(algorithms.effective_steps(np.arange(1, 301), np.float32(momentum)), want, rtol=3e-5)
 
 
 def test_schedules():

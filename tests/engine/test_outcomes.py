@@ -5,15 +5,13 @@ import numpy as np
 import pytest
 
 import fljax
-from fljax.engine import state as states
-from fljax.engine import step
-from fljax.engine.task import Pixels, flat_network
-from fljax.study.study import load_study
+from fljax.runner.checkpoint import from_arrays, to_arrays
+from fljax.runner.lockstep import Lockstep, Trajectory
 from tests import tiny
 
 
 def variances(simulation):
-    return simulation.task.net.whole.unflatten_on_host(np.asarray(simulation.state.model))["buffers"]["norm"]["var"]
+    return simulation.net.whole.unflatten_on_host(np.asarray(simulation.state.model))["buffers"]["norm"]["var"]
 
 
 def test_a_tiny_alpha_trains():
@@ -46,10 +44,9 @@ def test_a_round_of_attackers_only_is_no_divergence():
 @pytest.mark.parametrize("rule", ["fedavg", "trimmed_mean"])
 def test_separate_statistics_are_out_of_an_attackers_reach(rule):
     attack = {"attack": {"name": "gaussian", "std": 3}, "attackers": {"start": 6}, "rounds": 12}
-    simulation, trainer = tiny.simulation(model=tiny.Normed, aggregator=rule, **attack)
-    while not simulation.finished:
-        simulation.run_round(trainer)
-        simulation.read()
+    simulation = tiny.Run(model=tiny.Normed, aggregator=rule, **attack)
+    while simulation.lockstep.running:
+        simulation.round()
         assert variances(simulation).min() > 0
     assert simulation.divergence is None
 
@@ -100,13 +97,14 @@ def test_the_whole_state_survives_a_checkpoint():
 
     cell = {"model": tiny.Normed, "aggregator": "foolsgold", "attack": wandering, "rounds": 4}
     cell |= {"clients": {"algorithm": "scaffold"}, "server": {"optimizer": "fedyogi"}}
-    (first, trainer), (second, _) = tiny.simulation(**cell), tiny.simulation(**cell)
+    first = tiny.Run(**cell)
     for _ in range(2):
-        first.run_round(trainer)
-    second.state = states.from_arrays(states.to_arrays(first.state), second.state, second.task.at_home)
-    for simulation in (first, second, first, second):
-        simulation.run_round(trainer)
-    np.testing.assert_equal(states.to_arrays(first.state), states.to_arrays(second.state))
+        first.round()
+    stored = jax.tree.map(np.copy, to_arrays(first.state))
+    second = Trajectory(first.federation, 4, list(first.history), from_arrays(stored, first.federation.first_state()))
+    resumed = Lockstep(first.lanes, [second])
+    assert len(list(first.lockstep.rounds())) == len(list(resumed.rounds())) == 2
+    np.testing.assert_equal(to_arrays(first.state), to_arrays(resumed.state_of(second)))
 
 
 def test_bfloat16_learns_with_float32_weights():
@@ -115,25 +113,12 @@ def test_bfloat16_learns_with_float32_weights():
     assert done.history[-1]["accuracy"] == pytest.approx(tiny.simulate().history[-1]["accuracy"], abs=0.05)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["paper", "robustfl_bench"])
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_each_studys_step_lowers_for_accelerators(name, precision):
-    mesh, lanes = jax.sharding.Mesh(np.array(jax.devices()), ("lanes",)), 4
-    study = load_study(name, {"dataset": "cifar10", "aggregator": "fedavg", "attack": "none", "precision": precision})
-    for cell in study.cells:
-        net = flat_network(cell.network)
-        vector = jax.ShapeDtypeStruct((lanes, net.params.size), np.float32)
-        buffers = jax.ShapeDtypeStruct((lanes, net.buffers.size), np.float32)
-        state = step.Lane(buffers, vector, vector, np.zeros((lanes, 4), np.float32), step.Extras())
-        images = jax.ShapeDtypeStruct((lanes, 1, 64, 32, 32, 3), np.float32)
-        batch = step.Batch(
-            images,
-            np.zeros((lanes, 1, 64), np.int32),
-            np.ones((lanes, 1), np.int32),
-            np.zeros((lanes, 1, 2), np.uint32),
-        )
-        pixels = Pixels(np.zeros(3, np.float32), np.ones(3, np.float32))
-        exported = jax.export.export(step.train, platforms=["cuda", "tpu"])(mesh, net, pixels, state, batch)
-        assert exported.platforms == ("cuda", "tpu")
-        assert exported.out_avals[1].shape == vector.shape
+def test_a_directed_flip_succeeds_as_far_as_its_source_is_read_as_its_target():
+    flip = {"name": "label_flip", "mode": "directed", "source_label": 1, "target_label": 2}
+    done = tiny.simulate(attack=flip, attackers={"fraction": 0.8}, partition="iid")
+    data = tiny.dataset()
+    predicted = done.federation.task.inference(done.state.model)(data.x_test / 255).argmax(axis=1)
+    assert done.history[-1]["asr"] == pytest.approx(np.mean(predicted[data.y_test == 1] == 2))
+    assert done.history[-1]["asr"] > 0.5
+    assert "ttlr" not in done.history[-1]
+    assert "asr" not in tiny.simulate(attack="label_flip").history[-1]

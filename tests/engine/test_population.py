@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fljax
-from fljax.engine.lanes import batch_orders, pack
-from fljax.engine.population import Population, share_of_rounds_over
+from fljax.engine.planning.population import Population, share_of_rounds_over
+from fljax.engine.planning.timetable import Capacity, batch_orders
 from fljax.study.study import load_study
 from tests import tiny
 
@@ -60,7 +60,11 @@ def test_rounds_with_more_than_f_attackers(sampling, share):
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=20), st.integers(1, 6))
 def test_packed_jobs_never_overlap_and_end_soon(lengths, lanes):
     slots = [
-        (lane, start + k) for n, (lane, start) in zip(lengths, pack(lengths, lanes), strict=True) for k in range(n)
+        (lane, start + k)
+        for n, (lane, start) in zip(
+            lengths, list(zip(*Capacity.of(lengths, 1, 1, lanes).pack(lengths)[:2], strict=True)), strict=True
+        )
+        for k in range(n)
     ]
     assert len(set(slots)) == len(slots)
     assert max(step for _, step in slots) < sum(lengths) / lanes + max(lengths)

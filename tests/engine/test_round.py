@@ -1,7 +1,5 @@
 """The vmapped round against a loop over clients, written here without any of the engine's programs."""
 
-import dataclasses
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -10,7 +8,8 @@ import pytest
 from flax import nnx
 
 import fljax
-from fljax.engine.lanes import Trainer
+from fljax.models import as_model
+from fljax.runner.lockstep import Lockstep, Trajectory
 from tests import tiny
 
 
@@ -46,43 +45,43 @@ def plain_client(net, start, batches, *, lr=0.05, momentum=0.9, decay=5e-4, mu=0
 
 
 def batches_of(job):
-    return [order[: order[-3]] for order in job.orders]
+    return [order[: order[-3]] for order in job]
 
 
-def one_round(simulation, trainer):
-    """The model before, the jobs, the model's change, and the record."""
-    before, jobs = np.asarray(simulation.state.model), simulation.jobs()
-    simulation.finish_round(jobs, trainer.train(jobs))
-    simulation.read()
-    return before, jobs, np.asarray(simulation.state.model) - before, simulation.history[-1]
+def one_round(simulation):
+    """The model before, each job's orders, the model's change, and the record."""
+    before, plan = simulation.state.model, simulation.planner.plan([len(simulation.history) + 1])
+    [table] = plan.timetables
+    jobs = [table.orders[table.order[table.job == job]] for job in np.unique(table.job[table.job >= 0])]
+    simulation.round()
+    return before, jobs, simulation.state.model - before, simulation.history[-1]
 
 
 def sizes(simulation, record):
     return [len(simulation.population.train[client]) for client in record["clients"]]
 
 
-@pytest.mark.parametrize(
-    ("lanes", "devices", "stride"), [(1, 1, 32), (1, 1, 3), (2, 2, 32), (2, 2, 5), (3, 1, 1), (5, 1, 1), (4, 2, 1)]
-)
-def test_a_round_equals_a_plain_loop(lanes, devices, stride):
-    simulation, trainer = tiny.simulation(
+@pytest.mark.parametrize("loop", ["device", "host"])
+@pytest.mark.parametrize(("lanes", "devices"), [(1, 1), (2, 2), (3, 1), (5, 1), (4, 2)])
+def test_a_round_equals_a_plain_loop(lanes, devices, loop):
+    simulation = tiny.Run(
         lanes,
         devices,
+        loop,
         clients={"epochs": 2},
         partition={"alpha": 0.3},
         attack={"name": "badnets", "then": {"name": "sign_flip", "scale": 2}},
         server={"lr": 0.5},
     )
-    trainer.stride = stride
     for _ in range(2):  # momentum must not survive into the second round
-        before, jobs, change, record = one_round(simulation, trainer)
-        assert len({len(job.orders) for job in jobs}) > 1
+        before, jobs, change, record = one_round(simulation)
+        assert len({len(job) for job in jobs}) > 1
         assert sum(record["malicious"]) == 1
         updates = []
         for job, client, bad in zip(jobs, record["clients"], record["malicious"], strict=True):
             own = simulation.population.train[client]
             assert sorted(np.concatenate(batches_of(job))) == sorted([*own, *own])
-            updates.append((-2 if bad else 1) * plain_client(simulation.task.net, before, batches_of(job), poison=bad))
+            updates.append((-2 if bad else 1) * plain_client(simulation.net, before, batches_of(job), poison=bad))
         np.testing.assert_allclose(change, 0.5 * np.average(updates, 0, sizes(simulation, record)), atol=2e-6)
 
 
@@ -97,22 +96,26 @@ class Tempered(nnx.Module):
         return self.out(self.norm(x.reshape(len(x), -1))) / self.temperature[...]
 
 
-@pytest.mark.parametrize("algorithm", ["scaffold", "fedprox"])
-def test_looping_lanes_agree_with_stepwise_ones_on_the_jobs_of_several_cells(algorithm):
-    cell = {"model": Tempered, "attack": "neurotoxin", "partition": {"alpha": 0.3}}
-    (first, looping), (second, _) = (
-        tiny.simulation(2, 2, seed=seed, clients={"algorithm": algorithm, "lr": lr, "epochs": 2}, **cell)
-        for seed, lr in ((1, 0.05), (2, 0.01))
-    )
-    stepwise = Trainer(looping.task, 4, looping.batch_size)
-    assert (looping.stride, stepwise.stride) == (32, 1)
-    for simulation in (first, second):
-        simulation.run_round(looping)
-    jobs = first.jobs() + second.jobs()
-    jobs[0] = dataclasses.replace(jobs[0], model=jobs[0].model * jnp.nan)
-    trained = np.array(looping.train(jobs))
-    assert np.isfinite(trained[1:]).all()
-    np.testing.assert_allclose(trained, stepwise.train(jobs), atol=1e-5)
+@pytest.mark.parametrize(("lanes", "devices", "loop"), [(2, 2, "device"), (7, 1, "device"), (4, 2, "host")])
+def test_cells_of_every_kind_share_lanes_and_agree_with_single_ones(lanes, devices, loop):
+    cells = [
+        {"clients": {"lr": 1e30}},
+        {"clients": {"algorithm": "scaffold", "epochs": 2}, "attack": "neurotoxin"},
+        {"clients": {"algorithm": "scaffold", "epochs": 2, "lr": 0.01}, "attack": "neurotoxin", "seed": 2},
+        {"clients": {"algorithm": {"name": "fedprox", "mu": 2.0}}, "attack": {"name": "badnets", "patch_value": 0.2}},
+        {"aggregator": "fltrust", "server": {"root_batch_size": 8}, "attack": "label_flip", "rounds": 2},
+    ]
+    model = as_model(Tempered)
+    cells = [{"model": model, "partition": {"alpha": 0.3}, **cell} for cell in cells]
+    federations, shared = tiny.federations(*cells, lanes=lanes, devices=devices, loop=loop)
+    trajectories = [Trajectory(federation, federation.structure.rounds) for federation in federations]
+    lockstep = Lockstep(shared, trajectories)
+    assert len(list(lockstep.rounds())) == 3
+    assert trajectories[0].divergence
+    for trajectory, cell in zip(trajectories[1:], cells[1:], strict=True):
+        alone = tiny.simulate(**cell)
+        np.testing.assert_allclose(lockstep.state_of(trajectory).model, alone.state.model, atol=1e-5)
+        assert [record["clients"] for record in trajectory.history] == [record["clients"] for record in alone.history]
 
 
 def test_the_root_update_is_trained_like_a_clients():
@@ -120,42 +123,40 @@ def test_the_root_update_is_trained_like_a_clients():
     def root_only(updates, *, root_update):
         return root_update
 
-    simulation, trainer = tiny.simulation(aggregator=root_only)
-    before, jobs, change, _ = one_round(simulation, trainer)
+    simulation = tiny.Run(aggregator=root_only)
+    before, jobs, change, _ = one_round(simulation)
     assert sorted(np.concatenate(batches_of(jobs[-1]))) == sorted(simulation.population.root)
-    np.testing.assert_allclose(change, plain_client(simulation.task.net, before, batches_of(jobs[-1])), atol=1e-6)
+    np.testing.assert_allclose(change, plain_client(simulation.net, before, batches_of(jobs[-1])), atol=1e-6)
 
 
 def test_fedprox_and_a_schedule():
     clients = {"algorithm": {"name": "fedprox", "mu": 2.0}, "schedule": {"name": "exponential", "decay": 0.5}}
-    simulation, trainer = tiny.simulation(clients=clients)
+    simulation = tiny.Run(clients=clients)
     for lr in (0.05, 0.025):
-        before, jobs, change, record = one_round(simulation, trainer)
-        updates = [plain_client(simulation.task.net, before, batches_of(job), mu=2.0, lr=lr) for job in jobs]
+        before, jobs, change, record = one_round(simulation)
+        updates = [plain_client(simulation.net, before, batches_of(job), mu=2.0, lr=lr) for job in jobs]
         np.testing.assert_allclose(change, np.average(updates, 0, sizes(simulation, record)), atol=1e-6)
 
 
 def test_scaffold():
-    simulation, trainer = tiny.simulation(clients={"algorithm": "scaffold", "momentum": 0.0})
-    variates, server = np.zeros((8, simulation.layout.size)), 0
+    simulation = tiny.Run(clients={"algorithm": "scaffold", "momentum": 0.0})
+    variates, server = np.zeros((8, simulation.net.params.size)), 0
     for _ in range(3):
-        before, jobs, change, record = one_round(simulation, trainer)
+        before, jobs, change, record = one_round(simulation)
         updates, old = [], variates.copy()
         for job, client in zip(jobs, record["clients"], strict=True):
             correction = server - variates[client]
-            updates.append(
-                plain_client(simulation.task.net, before, batches_of(job), momentum=0, correction=correction)
-            )
-            variates[client] += -server - updates[-1] / (len(job.orders) * 0.05)
+            updates.append(plain_client(simulation.net, before, batches_of(job), momentum=0, correction=correction))
+            variates[client] += -server - updates[-1] / (len(job) * 0.05)
         server = server + (variates - old).sum(axis=0) / 8
         np.testing.assert_allclose(change, np.average(updates, 0, sizes(simulation, record)), atol=1e-6)
 
 
 def test_fednova():
-    simulation, trainer = tiny.simulation(clients={"algorithm": "fednova"}, partition={"alpha": 0.3})
-    before, jobs, change, record = one_round(simulation, trainer)
-    a = np.array([sum((1 - 0.9**k) / 0.1 for k in range(1, len(job.orders) + 1)) for job in jobs])
-    updates = np.array([plain_client(simulation.task.net, before, batches_of(job)) for job in jobs])
+    simulation = tiny.Run(clients={"algorithm": "fednova"}, partition={"alpha": 0.3})
+    before, jobs, change, record = one_round(simulation)
+    a = np.array([sum((1 - 0.9**k) / 0.1 for k in range(1, len(job) + 1)) for job in jobs])
+    updates = np.array([plain_client(simulation.net, before, batches_of(job)) for job in jobs])
     counts = sizes(simulation, record)
     np.testing.assert_allclose(
         change, np.average(a, 0, counts) * np.average(updates / a[:, None], 0, counts), atol=1e-6
@@ -163,13 +164,13 @@ def test_fednova():
 
 
 def test_client_momentum():
-    simulation, trainer = tiny.simulation(clients={"algorithm": {"name": "client_momentum", "beta": 0.6}})
-    momenta = np.zeros((8, simulation.layout.size))
+    simulation = tiny.Run(clients={"algorithm": {"name": "client_momentum", "beta": 0.6}})
+    momenta = np.zeros((8, simulation.net.params.size))
     for _ in range(3):
-        before, jobs, change, record = one_round(simulation, trainer)
+        before, jobs, change, record = one_round(simulation)
         for job, client in zip(jobs, record["clients"], strict=True):
             [batch] = batches_of(job)
-            momenta[client] = 0.6 * momenta[client] - 0.4 * plain_client(simulation.task.net, before, [batch], lr=1)
+            momenta[client] = 0.6 * momenta[client] - 0.4 * plain_client(simulation.net, before, [batch], lr=1)
         want = -0.05 * np.average(momenta[record["clients"]], 0, sizes(simulation, record))
         np.testing.assert_allclose(change, want, atol=1e-6)
 
@@ -185,15 +186,13 @@ def test_metrics_and_evidence_equal_plain_ones():
         jax.debug.callback(lambda a, b: (keep("submitted", a), keep("reported", b)), evidence, reported_evidence)
         return updates.mean(axis=0)
 
-    sent = []
-    simulation, trainer = tiny.simulation(
-        2, 2, lambda updates, _: sent.append(np.asarray(updates)), aggregator=spy, attack="sign_flip", rounds=1
-    )
-    before, _, change, record = one_round(simulation, trainer)
+    simulation = tiny.Run(2, 2, aggregator=spy, attack="sign_flip", rounds=1)
+    sent = simulation.sent
+    before, _, change, record = one_round(simulation)
     data, population = tiny.dataset(), simulation.population
 
     def probs(model, images):
-        params = simulation.task.net.params.unflatten_on_host(model)
+        params = simulation.net.params.unflatten_on_host(model)
         everything = np.resize((images / np.float32(255) - data.mean) / data.std, (80, 8, 8, 1))
         return np.asarray(jax.nn.softmax(jax.jit(mlp)(params, everything)))[: len(images)]
 
@@ -206,6 +205,9 @@ def test_metrics_and_evidence_equal_plain_ones():
     worst = min(accuracy(before + change, own) for own in population.held_out)
     assert record["worst_client_accuracy"] == pytest.approx(worst, abs=1e-6)
     assert "asr" not in record
+    final = simulation.trajectory.final
+    np.testing.assert_allclose(final.client_accuracy, [accuracy(before + change, own) for own in population.held_out])
+    np.testing.assert_allclose(final.recall, [np.mean(test.argmax(1)[data.y_test == c] == c) for c in range(4)])
     for row, (client, bad) in enumerate(zip(record["clients"], record["malicious"], strict=True)):
         for name, model in ("submitted", before + sent[0][row]), ("reported", before + (-1) ** bad * sent[0][row]):
             np.testing.assert_allclose(
@@ -222,9 +224,9 @@ def test_the_defence_that_an_attack_probes_is_the_servers(rule):
         defence(100 * rows)  # a probe must leave no trace
         return fljax.Attacked(rows, defence(rows).update)
 
-    simulation, trainer = tiny.simulation(aggregator=rule, attack=predicts)
+    simulation = tiny.Run(aggregator=rule, attack=predicts)
     for _ in range(2):
-        change = one_round(simulation, trainer)[2]
+        change = one_round(simulation)[2]
         np.testing.assert_allclose(simulation.state.attack, change, atol=1e-6)
 
 
@@ -250,13 +252,13 @@ def test_nothing_recompiles_for_another_round_seed_rule_or_attack(tmp_path):
 
 
 def test_a_later_round_compiles_nothing(caplog):
-    simulation, trainer = tiny.simulation(
+    simulation = tiny.Run(
         2, 2, aggregator="fedpareto", attack="neurotoxin", attackers={"sampling": "random"}, rounds=6,
         clients={"algorithm": "scaffold"}, server={"optimizer": "fedadam"},
     )  # fmt: skip
     for _ in range(2):
-        simulation.run_round(trainer)
+        simulation.round()
     with jax.log_compiles():
         for _ in range(4):
-            simulation.run_round(trainer)
+            simulation.round()
     assert not [record.message[:80] for record in caplog.records if "Compiling" in record.message]

@@ -7,8 +7,8 @@ import pytest
 
 import fljax
 from fljax.aggregators.learned.encoder import Encoder
-from fljax.engine.population import server_sets
-from fljax.runner import fitting
+from fljax.engine.planning.population import server_sets
+from fljax.runner import preparing
 from fljax.study.study import load_study
 from tests import tiny
 
@@ -40,13 +40,13 @@ def test_fit_use_and_refusals(tmp_path, fljax_cli):
 
 
 def test_plain_attention_fits_once_per_task_on_the_anchor_set_alone(tmp_path, monkeypatch):
-    simulations, simulation = [], fitting.Simulation
+    simulations, federate = [], preparing.federate
 
-    def watched(settings, task, observe):
-        simulations.append((settings, task.dataset))
-        return simulation(settings, task, observe)
+    def watched(settings, dataset, *rest):
+        simulations.append((settings, dataset))
+        return federate(settings, dataset, *rest)
 
-    monkeypatch.setattr(fitting, "Simulation", watched)
+    monkeypatch.setattr(preparing, "federate", watched)
     study = tiny.study(aggregator=QUICK, matrix={"attack": ["omniscient", "gaussian"], "seed": [1, 2]})
     results = fljax.run(study, tmp_path)
     assert set(results.cells["status"]) == {"done"}

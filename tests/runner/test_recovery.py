@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import fljax
-from fljax.engine.simulation import Simulation
+from fljax.engine import round as stages
 from fljax.results import lease, store
 from tests import tiny
 
@@ -39,14 +39,14 @@ def unbroken(tmp_path_factory):
 
 
 def interrupt_in_round(monkeypatch, round):
-    finish = Simulation.finish_round
+    defend = stages.defend
 
-    def interrupted(self, *arguments):
-        if self.state.round + 1 == round:
+    def interrupted(task, team, state, trained):
+        if trained.received.cast.round[0] == round:
             os.kill(os.getpid(), signal.SIGINT)
-        finish(self, *arguments)
+        return defend(task, team, state, trained)
 
-    monkeypatch.setattr(Simulation, "finish_round", interrupted)
+    monkeypatch.setattr(stages, "defend", interrupted)
 
 
 def test_a_death_before_any_write_changes_no_bit(unbroken, tmp_path, monkeypatch):

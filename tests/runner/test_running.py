@@ -9,9 +9,10 @@ import pandas as pd
 import pytest
 
 import fljax
-from fljax.engine import step
+from fljax.engine import loops
+from fljax.runner.allocation import allocate
 from fljax.study.entries import KINDS
-from fljax.study.execution import Execution, allocate
+from fljax.study.execution import Execution
 from fljax.study.study import load_study
 from tests import tiny
 
@@ -103,14 +104,14 @@ def test_cells_that_share_the_lanes_agree_with_single_ones_and_keep_their_nan(tm
 
 
 def test_running_out_of_memory_halves_the_lanes(tmp_path, fljax_cli, monkeypatch):
-    train = step.train
+    train = loops.device_loop
 
-    def cramped(mesh, net, pixels, lanes, *rest):
-        if len(lanes.params) > 2:
-            raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
-        return train(mesh, net, pixels, lanes, *rest)
+    def cramped(lanes, *rest):
+        if lanes.count > 2:
+            jax.numpy.zeros(2**50, np.uint8).block_until_ready()
+        return train(lanes, *rest)
 
-    monkeypatch.setattr(step, "train", cramped)
+    monkeypatch.setattr(loops, "device_loop", cramped)
     ran = fljax_cli("run", tiny.study_file(tmp_path), "execution.lanes=all", "--out", tmp_path / "out")
     assert ran.returncode == 0
     assert "Out of memory with 6 lanes" in ran.stderr

@@ -1,80 +1,27 @@
 """Attack-adaptive aggregation: learned attention over principal components of the updates."""
 
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from pydantic import BaseModel, ConfigDict
 
 from fljax import tree
 from fljax.aggregators.base import Aggregate, aggregator
-from fljax.aggregators.learned.encoder import Encoder, Weights, encode, is_shared
-from fljax.aggregators.learned.features import LARGEST, features_of, trainable_tensors
+from fljax.aggregators.learned.encoder import Encoder, is_shared
+from fljax.aggregators.learned.features import features_of, trainable_tensors
+from fljax.aggregators.learned.fitting import REVISION, EncoderFitting
+from fljax.aggregators.learned.passes import FirstQuery, attend
+from fljax.aggregators.learned.training import Fitting
 from fljax.aggregators.weighting import normalise
 from fljax.errors import InputError
-from fljax.options import Count, Index, NonNegative, Positive
-from fljax.tree import Updates
-
-FirstQuery = Literal["median_lower", "mean"]
-
-
-class Fitting(BaseModel):
-    """How an encoder is fitted when a study names none."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    attacks: tuple[str | dict[str, Any], ...] = ("omniscient", {"name": "label_flip", "mode": "directed"}, "badnets")
-    rounds: Count = 30
-    """Of each simulated run."""
-    steps: Index = 1000
-    """Of Adam, on 32 rounds each; 0 leaves the encoder untrained."""
-    lr: Positive = 3e-4
-    caution: NonNegative = 3.0
-    """The loss is L1, plus this times the attackers' weight."""
-    evenness: NonNegative = 1.0
-    """The loss also has this times the weights' divergence from even ones on the honest clients."""
-    profiles: bool = True
-    """Whether the encoder sees each tensor's profile beside its principal components. A shared encoder never does."""
-
-
-class Attended(NamedTuple):
-    weights: jax.Array
-    """The last pass's, truncated and not renormalised."""
-    query: jax.Array
-    log_weights: jax.Array
-    """Every pass's, before truncation."""
-
-
-def attend(
-    encoder: Weights, features: jax.Array, valid: jax.Array, passes: int, scale: float, epsilon: float, init: FirstQuery
-) -> Attended:
-    """The passes of alignment, softmax and truncation over `(n, k)` features."""
-    features = tree.keep(features, valid)
-    # A shared encoder has no biases and so ignores scale. Its features are not relative, and this keeps them in range.
-    unit = jnp.max(jnp.abs(features)) if is_shared(encoder) else 1.0
-    rows = features / jnp.where(unit > 0, unit, 1)
-    count = jnp.maximum(jnp.sum(valid), 1)
-    if init == "mean":
-        query = rows.sum(axis=0) / count
-    else:
-        ordered = jnp.sort(jnp.where(valid[:, None], rows, 2 * LARGEST), axis=0)
-        query = ordered[(count - 1) // 2]
-    keys = encode(encoder, "key", rows)
-    log_weights = []
-    for _ in range(passes):
-        alignment = scale * jnp.matmul(keys, encode(encoder, "query", query), precision="highest")
-        alignment = jnp.where(valid, alignment, -1e30)
-        log_weights.append(jax.nn.log_softmax(alignment))
-        weights = jax.nn.softmax(alignment)
-        weights = jnp.where(valid & (weights > epsilon / len(rows)), weights, 0)
-        query = jnp.matmul(weights, rows, precision="highest")
-    return Attended(weights, query * unit, jnp.stack(log_weights))
+from fljax.options import Count, NonNegative, Positive
+from fljax.tree import PyTree, Updates
 
 
 @aggregator(
-    revision=2,
+    revision=REVISION,
+    prepare=EncoderFitting(),
     exempt={
         "pytree": "it takes principal components of each tensor apart, so it needs the model's structure",
         "smallest n": "an encoder is fitted for one number of clients",
@@ -84,7 +31,7 @@ def attention(
     updates: Updates,
     *,
     valid: jax.Array,
-    trainable: Any,
+    trainable: PyTree,
     encoder: Path | Encoder | None = None,
     shared_encoder: bool = False,
     passes: Count = 5,
@@ -108,6 +55,11 @@ def attention(
     Args:
         encoder: A file from `fljax fit`. A study that names none fits one for each task.
         shared_encoder: The form in the authors' code: one leaky-ReLU perceptron without biases, on unscaled components.
+        passes: How often the weights are computed and the query is moved.
+        scale: The factor on the cosines, before the softmax.
+        epsilon: A weight of at most this over n becomes 0.
+        init: The first query: the features' lower median, or their mean.
+        components: Principal components of each tensor.
         layer_sizes: Splits the rows into tensors of these sizes, for updates that are one matrix.
         fit: The `attacks`, `rounds`, `steps`, `lr`, `caution`, `evenness` and `profiles` of fitting.
 

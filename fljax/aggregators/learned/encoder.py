@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,9 @@ from fljax.aggregators.learned.features import PROFILE, pca_width
 from fljax.arrays import read_arrays, write_arrays
 from fljax.errors import Damaged, InputError
 from fljax.files import sha256
+from fljax.tree import PyTree
 
-Weights: TypeAlias = dict[str, Any]
+Weights: TypeAlias = dict[str, PyTree]
 """`query_w1` (hidden, k) and `query_w2` (outputs, hidden).
 
 Unless the encoder is shared, it also has the biases `query_b1` and `query_b2`, and the same four for `key`.
@@ -66,7 +67,7 @@ class Encoder:
     """
 
     weights: Weights
-    fitted_for: dict[str, Any] = field(default_factory=dict)
+    fitted_for: dict[str, PyTree] = field(default_factory=dict)
 
     @property
     def profiled(self) -> bool:

@@ -2,16 +2,19 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from pydantic import BaseModel, ConfigDict
 
-from fljax.aggregators.learned.attention import FirstQuery, Fitting, attend
 from fljax.aggregators.learned.encoder import Weights, initial_weights
+from fljax.aggregators.learned.passes import FirstQuery, attend
 from fljax.aggregators.weighting import normalise
+from fljax.options import Count, Index, NonNegative, Positive
+from fljax.tree import PyTree
 
 BATCH = 32
 VALIDATE_EVERY = 50
@@ -19,13 +22,32 @@ VALIDATE_EVERY = 50
 _product = functools.partial(jnp.matmul, precision="highest")
 
 
+class Fitting(BaseModel):
+    """How an encoder is fitted when a study names none."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    attacks: tuple[str | dict[str, PyTree], ...] = ("omniscient", {"name": "label_flip", "mode": "directed"}, "badnets")
+    rounds: Count = 30
+    """Of each simulated run."""
+    steps: Index = 1000
+    """Of Adam, on 32 rounds each; 0 leaves the encoder untrained."""
+    lr: Positive = 3e-4
+    caution: NonNegative = 3.0
+    """The loss is L1, plus this times the attackers' weight."""
+    evenness: NonNegative = 1.0
+    """The loss also has this times the weights' divergence from even ones on the honest clients."""
+    profiles: bool = True
+    """Whether the encoder sees each tensor's profile beside its principal components. A shared encoder never does."""
+
+
 class Rounds(NamedTuple):
     """Examples to learn from. The leading axis is the round."""
 
-    features: Any
+    features: PyTree
     """(rounds, n, k)"""
-    valid: Any
-    benign: Any
+    valid: PyTree
+    benign: PyTree
 
 
 class Passes(NamedTuple):
@@ -63,8 +85,15 @@ def loss(encoder: Weights, rounds: Rounds, passes: Passes, caution: float, evenn
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _steps(passes: Passes, rates: tuple[Any, ...], encoder: Weights, state: Any, rounds: Rounds, draws: Any) -> Any:
-    def step(carry: Any, draw: Any) -> Any:
+def _steps(
+    passes: Passes,
+    rates: tuple[float, int, float, float],
+    encoder: Weights,
+    state: PyTree,
+    rounds: Rounds,
+    draws: PyTree,
+) -> PyTree:
+    def step(carry: PyTree, draw: PyTree) -> PyTree:
         (encoder, state), (chosen, signs) = carry, draw
         batch = jax.tree.map(lambda column: column[chosen], rounds)
         gradient = jax.grad(loss)(encoder, batch._replace(features=batch.features * signs), passes, *rates[2:])

@@ -7,8 +7,8 @@ import numpy as np
 
 from fljax.data import Dataset
 from fljax.data.partitions import MIN_EXAMPLES
+from fljax.engine.planning.streams import Stream, generator
 from fljax.engine.settings import Protocol, Server
-from fljax.engine.streams import Stream, generator
 
 EVALUATION_SHARE = 0.2
 

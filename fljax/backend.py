@@ -1,0 +1,71 @@
+"""Setting JAX up for a run: its devices, its cache of compiled programs and, on a CPU, the memory allocator."""
+
+import contextlib
+import importlib.util
+import os
+import subprocess
+import warnings
+from pathlib import Path
+
+import jax
+from jax._src.compilation_cache import decompress_executable
+
+from fljax import malloc
+from fljax.files import local_cache_dir
+
+MAX_CPU_DEVICES = 8
+
+
+def start_jax() -> None:
+    """Turn on the compilation cache and make each core a device, unless the user or an earlier use has decided."""
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        folder = local_cache_dir() / "compiled"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            _drop_damaged_programs(folder)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        except OSError as error:
+            warnings.warn(f"Compiled programs are not kept: {error}. Set FLJAX_CACHE_DIR.", stacklevel=2)
+    if not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))) and not _has_nvidia_gpu():
+        malloc.keep_freed_memory(_cores())
+    if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        with contextlib.suppress(RuntimeError):  # JAX has already made its devices
+            jax.config.update("jax_num_cpu_devices", min(_cores(), MAX_CPU_DEVICES))
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _drop_damaged_programs(folder: Path) -> None:
+    """JAX writes its entries in place and never replaces one, so a kill can leave one that warns for ever."""
+    mark = folder / "checked"
+    checked = mark.stat().st_mtime_ns if mark.exists() else 0
+    mark.touch()
+    for entry in folder.glob("*-cache"):
+        try:
+            if entry.stat().st_ctime_ns >= checked:
+                decompress_executable(entry.read_bytes())
+        except Exception:  # of whichever compression library JAX has chosen
+            entry.unlink(missing_ok=True)
+
+
+def _has_nvidia_gpu() -> bool:
+    try:
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=10)
+    except (OSError, subprocess.SubprocessError):
+        return False
+    return listed.returncode == 0 and b"GPU" in listed.stdout
+
+
+def describe_devices() -> str:
+    """The devices in use, with a warning if the machine has a GPU that JAX does not see."""
+    devices = jax.local_devices()
+    if devices[0].platform == "cpu" and _has_nvidia_gpu():
+        warnings.warn(
+            "This machine has an NVIDIA GPU, but JAX runs on the CPU. Install fljax's `cuda` extra, "
+            "and check that JAX_PLATFORMS and CUDA_VISIBLE_DEVICES do not hide the GPU.",
+            stacklevel=2,
+        )
+    return f"{len(devices)} × {devices[0].device_kind}"

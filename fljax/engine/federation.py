@@ -1,0 +1,176 @@
+"""One cell as a pytree with pure methods. A study's runner takes the same stages over many cells at once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from fljax.data import Dataset
+from fljax.engine import round as stages
+from fljax.engine.client import only
+from fljax.engine.evaluation import Splits
+from fljax.engine.loops import Lanes
+from fljax.engine.parties import Options, Parties, State, is_key, structure
+from fljax.engine.planning.plan import Plan, Planner
+from fljax.engine.planning.population import Population
+from fljax.engine.planning.streams import Stream, generator
+from fljax.engine.rehearsal import traceable_options
+from fljax.engine.settings import Settings
+from fljax.engine.task import Task
+from fljax.errors import InputError, suggest
+from fljax.tree import PyTree
+
+T = TypeVar("T")
+
+
+def stacked(cells: list[T]) -> T:
+    """Cells' pytrees on a leading axis. A single one is not copied."""
+
+    def stack(*leaves: jax.Array) -> jax.Array | np.ndarray:
+        on_host = all(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves)
+        return leaves[0][None] if len(leaves) == 1 else (np if on_host else jnp).stack(leaves)
+
+    return jax.tree.map(stack, *cells)
+
+
+def unstacked(cells: T, index: int) -> T:
+    """One cell's part of a stacked pytree, on the host."""
+    return jax.tree.map(lambda leaf: leaf[index] if is_key(leaf) else np.asarray(leaf)[index], cells)
+
+
+@dataclass(frozen=True)
+class _Planned:
+    """A dataset for the host to draw from. Equal contents share compiled programs."""
+
+    digest: str
+    dataset: Dataset = field(compare=False)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class Federation:
+    """One cell: its clients, attackers and server. Make one with `fljax.federation`.
+
+    It is a pytree whose leaves are the data, the seed and the float options. A program that takes it as an argument
+    holds no dataset, and serves every value of those options.
+
+    Attributes:
+        options: The float options, by their keys in a study file, such as `attack.scale` and `clients.lr`.
+    """
+
+    options: Options
+    task: Task
+    splits: Splits
+    first_model: jax.Array
+    seed_words: np.ndarray
+    structure: Settings = field(metadata={"static": True})
+    lanes: Lanes = field(metadata={"static": True})
+    planned: _Planned = field(metadata={"static": True})
+
+    def __repr__(self) -> str:
+        return f"Federation({self.structure.defence.rule.component}, options={self.options})"
+
+    @property
+    def parties(self) -> Parties:
+        return Parties.of(self.structure, self.options, self.task, self.splits)
+
+    @property
+    def settings(self) -> Settings:
+        """The structure with its seed, which is what the host's draws depend on."""
+        if isinstance(self.seed_words, jax.core.Tracer) or self.seed_words.shape != (2,):
+            raise InputError("plans are drawn on the host. Ask each federation for them before jit, vmap or stacking.")
+        high, low = np.asarray(self.seed_words).tolist()
+        return self.structure.model_copy(update={"seed": high << 32 | low})
+
+    def with_options(self, options: Mapping[str, ArrayLike]) -> "Federation":
+        """The federation with other values for some float options. They may be traced, and are not validated.
+
+        Args:
+            options: Values by their keys in `options`, as in `{"attack.scale": 3.0}`.
+        """
+        for key in options.keys() - self.options.keys():
+            raise InputError(f"'{key}' is not among the float options that are data here. {suggest(key, self.options)}")
+        return replace(self, options=self.options | {key: jnp.float32(value) for key, value in options.items()})
+
+    def init(self) -> State:
+        """The state before the first round."""
+        return jax.tree.map(jnp.asarray, self.first_state())
+
+    def first_state(self) -> State:
+        """`init`, with its zeros still on the host."""
+        return self.parties.first_state(self.task, self.structure.clients.per_round, self.first_model)
+
+    def plans(self, first: int, last: int) -> Plan:
+        """The plans of some rounds, stacked on a leading axis. The host draws them, as a study does.
+
+        Args:
+            first: The first round. Rounds count from 1.
+            last: The last round, which is included.
+        """
+        if not 1 <= first <= last:
+            raise InputError(f"plans({first}, {last}) holds no round. Rounds count from 1, and both ends are included.")
+        settings = self.settings
+        if last > settings.rounds and "rounds" in settings.clients.schedule.needs:
+            raise InputError(
+                f"the {settings.clients.schedule.component} ends in round {settings.rounds}. Raise rounds."
+            )
+        planner = Planner([settings], self.planned.dataset, 1, self.lanes.count)
+        return stacked([planner.plan([round]) for round in range(first, last + 1)])
+
+    @jax.jit
+    def round(self, state: State, plan: Plan) -> tuple[State, dict[str, jax.Array]]:
+        """One round: local training, the attack, aggregation and the server's step.
+
+        Args:
+            state: From `init`, or from the round before.
+            plan: One round's part of `plans`.
+
+        Returns:
+            The next state, and the round's diagnostics. A diverged cell goes on: `model_finite`, `honest_alive` and
+            `variances_positive` among them say whether a study would have stopped.
+        """
+        if plan.places.ndim != 2:
+            raise InputError("round takes one round's plan. Scan over `plans`, or index each of their leaves.")
+        team, state = stacked([(self.parties, state)])
+        [trained] = stages.train(self.lanes, self.task, [team], [state], plan)
+        ended = stages.defend(self.task, team, *stages.attack(self.task, team, state, trained))
+        return only(ended)
+
+    @jax.jit
+    def evaluate(self, state: State) -> dict[str, jax.Array]:
+        """The global model's metrics, under the names of their columns. What is not measured is absent.
+
+        Args:
+            state: From `init` or `round`.
+        """
+        measured = stages.evaluate(self.task, *stacked([(self.parties, state)]))
+        return only(measured.metrics)
+
+    def params(self, state: State) -> dict[str, PyTree]:
+        """The global model's trainable weights, as nested dictionaries.
+
+        Args:
+            state: From `init` or `round`.
+        """
+        return self.task.net.whole.unflatten(state.model)["params"]
+
+    def buffers(self, state: State) -> dict[str, PyTree]:
+        """The global model's batch-norm statistics, likewise.
+
+        Args:
+            state: From `init` or `round`.
+        """
+        return self.task.net.whole.unflatten(state.model)["buffers"]
+
+
+def federate(settings: Settings, dataset: Dataset, task: Task, lanes: Lanes) -> Federation:
+    """A cell's federation, on a task that holds this dataset."""
+    options, planned = traceable_options(task, settings), _Planned(dataset.digest, dataset)
+    splits = Splits.of(settings, len(dataset.y_train), Population.draw(settings, dataset))
+    model: PyTree = task.net.init(int(generator(settings.seed, Stream.WEIGHTS).integers(2**31)))
+    seed = np.array(divmod(settings.seed, 2**32), np.uint32)
+    return Federation(options, task, splits, model, seed, structure(settings, options), lanes, planned)

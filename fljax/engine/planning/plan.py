@@ -1,0 +1,186 @@
+"""A round's plan: who takes part, their batches, the random keys and the lanes, as arrays of fixed shape."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from fljax.data import Dataset
+from fljax.engine.planning.population import Population
+from fljax.engine.planning.streams import Stream, generator, key_bits
+from fljax.engine.planning.timetable import Capacity, Timetable, batch_orders
+from fljax.engine.settings import Settings
+from fljax.tree import PyTree
+
+Array: TypeAlias = PyTree
+"""NumPy's while the host plans, and JAX's in the round."""
+KEYED = (Stream.RULE, Stream.ATTACK, Stream.PROBE, Stream.GRADIENT_MASK)
+"""The streams that give each round a JAX key."""
+LOSS_EXAMPLES = 256
+"""Examples of the attackers' own on which `attacker_loss` is measured."""
+
+
+class Cast(NamedTuple):
+    """Who takes part in a cell's round. With n clients, the server's root run counts as client n."""
+
+    round: Array
+    clients: Array
+    """(n,), in the order in which the rule gets their rows."""
+    attacker: Array
+    """(n,): each one's number among the malicious clients, or -1 if it does not attack in this round."""
+    num_samples: Array
+    steps: Array
+    """(n + 1,)"""
+    lr_factor: Array
+    keys: Array
+    """The bits of a key for each of `KEYED`."""
+    attacker_examples: Array
+    """Positions in the training set; empty unless an attack asks for `attacker_loss`."""
+
+    @property
+    def malicious(self) -> Array:
+        return self.attacker >= 0
+
+    def key_bits(self, stream: Stream) -> Array:
+        return self.keys[KEYED.index(stream)]
+
+
+class Plan(NamedTuple):
+    """One round of the cells that share the lanes. Row r of cell c is job c · (n + 1) + r."""
+
+    cast: Cast
+    """With a leading axis of cells."""
+    timetables: tuple[Timetable, ...]
+    """One for each batch size. Only root runs can have another than the clients'."""
+    places: np.ndarray
+    """(cells, n + 1): where each job's model lies among the slots of all timetables and devices."""
+
+
+class _Draws:
+    """The draws that cells share when they have one seed and one population."""
+
+    def __init__(self, settings: Settings, dataset: Dataset) -> None:
+        self.settings, self.population = settings, Population.draw(settings, dataset)
+        self.sizes = np.array([len(own) for own in self.population.train])
+        self.steps = -(-self.sizes // settings.clients.batch_size) * settings.clients.epochs
+        self.attacker = np.full(settings.clients.total, -1, np.int32)
+        self.attacker[self.population.malicious] = np.arange(len(self.population.malicious))
+        self.cohort = functools.lru_cache(maxsize=1)(self._cohort)
+
+    @staticmethod
+    def key(settings: Settings) -> Hashable:
+        clients, server = settings.clients, settings.server
+        sizes = clients.total, clients.per_round, clients.batch_size, clients.epochs, server.anchor_size
+        attackers = settings.num_malicious, settings.malicious_per_round, settings.attackers.sampling
+        return settings.seed, settings.partition, sizes, attackers, server.root_size, settings.root_training
+
+    def _cohort(self, round: int) -> tuple[np.ndarray, np.ndarray]:
+        keys = np.stack([key_bits(self.settings.seed, stream, round) for stream in KEYED])
+        return self.population.cohort(self.settings, round), keys
+
+    def orders(self, round: int, root: bool) -> np.ndarray:
+        """The batches of the round's clients, one after another, or those of the root run."""
+        settings, clients = self.settings, self.settings.clients
+        stream = functools.partial(generator, settings.seed, Stream.BATCHES, round)
+        if root:
+            return batch_orders(self.population.root, *settings.root_training, stream(clients.total))
+        sizes, train = (clients.batch_size, clients.epochs), self.population.train
+        return np.concatenate([batch_orders(train[c], *sizes, stream(c)) for c in self.cohort(round)[0].tolist()])
+
+    def most_steps(self, root: bool) -> list[int]:
+        """The lengths of the longest jobs that a round can have."""
+        batch_size, epochs = self.settings.root_training
+        if root:
+            return [-(-len(self.population.root) // batch_size) * epochs]
+        return np.sort(self.steps)[-self.settings.clients.per_round :].tolist()
+
+    def attacker_examples(self, round: int) -> np.ndarray:
+        own = np.concatenate([self.population.train[client] for client in self.population.malicious])
+        return np.resize(generator(self.settings.seed, Stream.ATTACKER_DATA, round).permutation(own), LOSS_EXAMPLES)
+
+
+class Planner:
+    """Plans the rounds of cells with one dataset and one `clients.per_round`. It keeps no state between rounds."""
+
+    def __init__(self, cells: Sequence[Settings], dataset: Dataset, devices: int, lanes: int) -> None:
+        distinct = {_Draws.key(settings): settings for settings in cells}
+        shared = {key: _Draws(settings, dataset) for key, settings in distinct.items()}
+        self._cells, self._draws = cells, [shared[_Draws.key(settings)] for settings in cells]
+        self.populations = [draws.population for draws in self._draws]
+        self._one_batch = [settings.clients.algorithm().one_batch for settings in cells]
+        self._sampled = ["attacker_loss" in settings.attack_needs for settings in cells]
+        self._work: dict[int, list[tuple[int, bool]]] = {}
+        """By batch size: a cell, and whether its root run or its clients are meant."""
+        for cell, settings in enumerate(cells):
+            self._work.setdefault(settings.clients.batch_size, []).append((cell, False))
+            if "root_update" in settings.defence.needs:
+                self._work.setdefault(settings.root_training[0], []).append((cell, True))
+        self._capacities = [
+            Capacity.of(
+                [steps for cell, root in work for steps in self._draws[cell].most_steps(root)],
+                sum(sum(draws.most_steps(root)) for draws, root in {(self._draws[c], root) for c, root in work}),
+                devices,
+                min(lanes, len(work) + -len(work) % devices) if all(root for _, root in work) else lanes,
+            )
+            for work in self._work.values()
+        ]
+
+    def plan(self, rounds: Sequence[int | None]) -> Plan:
+        """The plan for each cell's given round. A cell with None has ended, and gets no lane."""
+        cast = self._cast(rounds)
+        n, timetables, before = cast.clients.shape[1], [], 0
+        places = np.zeros(cast.steps.shape, np.int32)
+        for (batch_size, work), capacity in zip(self._work.items(), self._capacities, strict=True):
+            orders, jobs = [np.ones((0, batch_size + 3), np.uint32)], [np.empty((3, 0), int)]
+            firsts: dict[Hashable, int] = {}
+            for cell, root in work:
+                if (round := rounds[cell]) is None:
+                    continue
+                draws = self._draws[cell]
+                if (draws, round, root) not in firsts:
+                    firsts[draws, round, root] = sum(map(len, orders))
+                    orders.append(draws.orders(round, root))
+                rows = np.arange(n, n + 1) if root else np.arange(n)
+                drawn = np.array(draws.most_steps(root)) if root else draws.steps[cast.clients[cell]]
+                cast.steps[cell, rows] = 1 if self._one_batch[cell] else drawn
+                first = firsts[draws, round, root] + np.cumsum(drawn) - drawn
+                jobs.append(np.array([cell * (n + 1) + rows, first, cast.steps[cell, rows]]))
+            listed = np.concatenate(jobs, axis=1).T
+            timetable, slots = capacity.timetable(np.concatenate(orders), listed)
+            places.flat[listed[:, 0]] = before + slots
+            before += capacity.devices * capacity.slots
+            timetables.append(timetable)
+        return Plan(cast, tuple(timetables), places)
+
+    def _cast(self, rounds: Sequence[int | None]) -> Cast:
+        cast = blank_cast(self._cells[0].clients.per_round, any(self._sampled), len(rounds))
+        for cell, (settings, draws, round) in enumerate(zip(self._cells, self._draws, rounds, strict=True)):
+            if round is None:
+                continue
+            clients, cast.keys[cell] = draws.cohort(round)
+            cast.round[cell], cast.clients[cell], cast.num_samples[cell] = round, clients, draws.sizes[clients]
+            cast.lr_factor[cell] = settings.clients.schedule(round=round, rounds=settings.rounds)
+            if not settings.clean and settings.attackers.active(round):
+                cast.attacker[cell] = draws.attacker[clients]
+            if self._sampled[cell]:
+                cast.attacker_examples[cell] = draws.attacker_examples(round)
+        return cast
+
+
+def blank_cast(n: int, sampled: bool, *cells: int) -> Cast:
+    """A cast of the right shapes, in which nobody attacks."""
+
+    def full(value: float, dtype: type, *shape: int) -> np.ndarray:
+        return np.full((*cells, *shape), value, dtype)
+
+    return Cast(
+        round=full(0, np.int32),
+        clients=full(0, np.int32, n),
+        attacker=full(-1, np.int32, n),
+        num_samples=full(1, np.float32, n),
+        steps=full(1, np.int32, n + 1),
+        lr_factor=full(1, np.float32),
+        keys=full(0, np.uint32, len(KEYED), 2),
+        attacker_examples=full(0, np.int32, LOSS_EXAMPLES * sampled),
+    )

@@ -1,0 +1,103 @@
+"""Packing jobs onto lanes. A job is one client's training, and a lane is one slot of the vmapped axis."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+
+IDLE = -1
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Timetable:
+    """What each lane does at each step, as `(lanes, steps)` arrays. Steps after the last busy one are not run."""
+
+    orders: np.ndarray
+    """A row per batch: its examples' positions, how many of them are real, and two words of a random key."""
+    order: np.ndarray
+    """The row of `orders` to train on. An idle lane takes the first, and its model stays as it is."""
+    job: np.ndarray
+    """The job in training, or `IDLE`."""
+    load: np.ndarray
+    """Whether that job begins with this step."""
+    store: np.ndarray
+    """The slot that takes the lane's model after this step; `slots` if there is none.
+
+    A finished lane waits until one on its device is loaded, so that a round without reloading stores only once.
+    """
+    slots: int = field(metadata={"static": True})
+    """How many finished models a device can hold."""
+
+
+def batch_orders(examples: np.ndarray, batch_size: int, epochs: int, rng: np.random.Generator) -> np.ndarray:
+    """A client's steps: its examples, shuffled afresh for each epoch, with a count and a key for each batch."""
+    starts = np.arange(0, len(examples), batch_size)
+    counts = np.minimum(batch_size, len(examples) - starts)
+    positions = starts[:, None] + np.arange(batch_size) % counts[:, None]
+    orders = np.empty((epochs, len(starts), batch_size + 3), np.uint32)
+    for epoch in orders:
+        epoch[:, :-3] = rng.permutation(examples)[positions]
+        epoch[:, -3] = counts
+        epoch[:, -2:] = rng.integers(2**32, size=(len(starts), 2), dtype=np.uint32)
+    return orders.reshape(-1, batch_size + 3)
+
+
+def _roomy(count: int) -> int:
+    """The next power of four, so that few seeds and partitions need a program of their own."""
+    return 4 ** max(((int(count) - 1).bit_length() + 1) // 2, 2)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The shape of a group's timetables, which is the same in every round."""
+
+    devices: int
+    lanes: int
+    slots: int
+    steps: int
+    orders: int
+
+    @classmethod
+    def of(cls, longest: Sequence[int], orders: int, devices: int, lanes: int) -> "Capacity":
+        """For jobs of at most these lengths, which draw on at most this many orders."""
+        share = -(-len(longest) // devices)
+        per_device = lanes // devices
+        slots = share if per_device >= share else min(share + share // 3, len(longest))
+        steps = sum(sorted(longest)[-slots:]) // per_device + max(longest)
+        return cls(devices, lanes, slots, _roomy(steps), _roomy(orders))
+
+    def pack(self, lengths: Sequence[int]) -> np.ndarray:
+        """Each job's lane, first step and slot: longest first, onto the lane that is free soonest."""
+        per_device = self.lanes // self.devices
+        free = sorted((0, *divmod(lane, per_device)[::-1]) for lane in range(self.lanes))
+        taken, places = [0] * self.devices, [(0, 0, 0)] * len(lengths)
+        for job in sorted(range(len(lengths)), key=lambda job: -lengths[job]):
+            while taken[free[0][2]] == self.slots:
+                heapq.heappop(free)
+            start, lane, device = free[0]
+            heapq.heapreplace(free, (start + lengths[job], lane, device))
+            places[job] = device * per_device + lane, start, taken[device]
+            taken[device] += 1
+        return np.array(places, int).reshape(-1, 3).T
+
+    def timetable(self, orders: np.ndarray, jobs: np.ndarray) -> tuple[Timetable, np.ndarray]:
+        """The timetable of `jobs` (rows of number, first order and length), and each one's place among all slots."""
+        number, first, length = jobs.T
+        lane, start, slot = self.pack(length.tolist())
+        order, job, store = (np.full((self.lanes, self.steps), fill, np.int32) for fill in (0, IDLE, self.slots))
+        load = np.zeros(job.shape, bool)
+        own = np.repeat(np.arange(len(jobs)), length)
+        step = np.arange(len(own)) - (np.cumsum(length) - length)[own]
+        order[lane[own], start[own] + step] = first[own] + step
+        job[lane[own], start[own] + step] = number[own]
+        load[lane, start] = True
+        device, end = lane // (self.lanes // self.devices), start + length
+        for own in (device == number for number in np.unique(device)):
+            pauses = np.unique(np.append(start[own], end[own].max()))
+            store[lane[own], pauses[np.searchsorted(pauses, end[own])] - 1] = slot[own]
+        padded = np.zeros((self.orders, orders.shape[1]), np.uint32)
+        padded[: len(orders)] = orders
+        return Timetable(padded, order, job, load, store, self.slots), device * self.slots + slot

@@ -1,0 +1,166 @@
+"""How a task's cells use the devices: how many train together, on how many lanes, and in which loop."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import jax
+import psutil
+
+from fljax.data import Dataset
+from fljax.engine.loops import Lanes, Loop
+from fljax.engine.task import Task, chunk_size, flat_network
+from fljax.errors import InputError
+from fljax.models.tuned.strategies import Strategy
+from fljax.study.cells import Cell
+from fljax.study.execution import MAX_SHARED_CELLS, Execution
+
+USABLE = 0.8
+"""The share of a device's memory that a group may fill."""
+PROCESS_BYTES = 450_000_000
+"""Python, JAX and its compiler, which on a CPU share the memory of the arrays."""
+
+
+def by_task(cells: Iterable[Cell]) -> list[list[Cell]]:
+    """Cells in the sets that share one compiled training step, and so can train together."""
+    groups = defaultdict(list)
+    for cell in cells:
+        clients = cell.settings.clients
+        groups[cell.source, cell.network, cell.augmentation, clients.batch_size, clients.per_round].append(cell)
+    return list(groups.values())
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes on a group's first device, which holds the most."""
+
+    fixed: int
+    per_lane: int
+    per_cell: int
+    per_client: int
+    """The part of `per_cell` that grows with `clients.total`."""
+
+    @classmethod
+    def estimate(cls, cells: Sequence[Cell], platform: str) -> "Footprint":
+        """From shapes alone, for cells of one task."""
+        network, info = cells[0].network, cells[0].source.info
+        vector = 4 * flat_network(network).whole.size
+        data = (info.num_train + info.num_test) * math.prod(info.image_shape)
+        held, remembered, working = map(max, zip(*(_vectors(cell) for cell in cells), strict=True))
+        root_batch = max(cell.settings.server.root_batch_size or 0 for cell in cells)
+        passing = max(vector * working, network.activation_bytes(max(chunk_size(platform) // 4, root_batch)) + vector)
+        per_lane = 6 * vector + network.activation_bytes(cells[0].settings.clients.batch_size)
+        return cls(data + passing, per_lane, vector * (held + remembered), vector * remembered)
+
+    def bytes(self, lanes_per_device: int, cells: int) -> int:
+        return self.fixed + lanes_per_device * self.per_lane + cells * self.per_cell
+
+
+def _vectors(cell: Cell) -> tuple[int, int, int]:
+    """Model-sized vectors that a cell holds through a round, keeps for its clients, and needs while it aggregates."""
+    settings, clients = cell.settings, cell.settings.clients
+    remembered = sum(leaf.size for leaf in jax.tree.leaves(clients.algorithm().init(clients.total, 1)))
+    if settings.defence.needs >= {"state", "num_clients"}:
+        remembered += 2 * clients.total  # at worst, such a rule keeps a row for every client, before and after
+    probing = 2 if "defence" in settings.attack_needs else 1
+    return 2 * clients.per_round + 6, remembered, 4 * clients.per_round * probing
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """Groups of `cells` cells, each on `lanes` lanes. There are as many at once as `places` has sets of devices."""
+
+    places: tuple[tuple[jax.Device, ...], ...]
+    lanes: int
+    cells: int
+    loop: Loop
+    footprint: Footprint
+    available: float
+    """Bytes on each device."""
+    conv: Strategy = "grouped"
+
+    @property
+    def devices(self) -> tuple[jax.Device, ...]:
+        return self.places[0]
+
+    @property
+    def lanes_per_device(self) -> int:
+        return self.lanes // len(self.devices)
+
+    @property
+    def bytes(self) -> int:
+        """On one device."""
+        return self.footprint.bytes(self.lanes_per_device, self.cells)
+
+    @property
+    def peak(self) -> int:
+        """On an accelerator, or for a CPU, whose devices share one memory, in the whole process."""
+        if self.devices[0].platform != "cpu":
+            return self.bytes
+        return PROCESS_BYTES + len(self.places) * self.footprint.bytes(self.lanes, self.cells)
+
+    def smaller(self) -> "Allocation | None":
+        """About half the lanes and cells, or None if there is nothing left to halve."""
+        count, shared_memory = len(self.devices), self.devices[0].platform == "cpu"
+        if self.lanes > count or self.cells > 1:
+            return replace(self, lanes=-(-self.lanes // count // 2) * count, cells=-(-self.cells // 2))
+        if shared_memory and len(self.places) > 1:
+            return replace(self, places=self.places[: len(self.places) // 2])
+        if shared_memory and count > 1:
+            return replace(self, places=(self.devices[: count // 2],), lanes=count // 2)
+        return None
+
+    def place(self, cell: Cell, place: int = 0, dataset: Dataset | None = None) -> tuple[Task, Lanes]:
+        """The cell's task and lanes in one of the places, with its own dataset unless another is given."""
+        devices = self.places[place]
+        task = Task.on(devices[0], dataset or cell.source.dataset, cell.network, cell.augmentation)
+        return replace(task, conv=self.conv), Lanes(devices, self.lanes, self.loop)
+
+    def record(self) -> dict[str, int | str]:
+        sizes = {"devices": len(self.devices), "lanes": self.lanes, "cells": self.cells}
+        return {**sizes, "loop": self.loop, "conv": self.conv}
+
+
+def _memory(device: jax.Device, count: int) -> float:
+    if device.platform == "cpu":
+        return psutil.virtual_memory().total / count
+    return (device.memory_stats() or {}).get("bytes_limit", math.inf)
+
+
+def allocate(execution: Execution, cells: Sequence[Cell], footprint: Footprint | None = None) -> Allocation:
+    """The allocation for cells of one task, by an estimate of their memory unless a better `footprint` is known."""
+    local, clients = jax.local_devices(), cells[0].settings.clients.per_round
+    on_cpu = local[0].platform == "cpu"
+    if (execution.devices or 1) > len(local):
+        raise InputError(f"execution.devices: {execution.devices} are asked for, but JAX has {len(local)}.")
+    together = min(execution.cells or (1 if on_cpu else MAX_SHARED_CELLS), len(cells))
+    count = execution.devices or min(len(local), clients * together)
+    if isinstance(execution.lanes, int) and execution.lanes % count:
+        if execution.devices:
+            raise InputError(f"execution.lanes: {execution.lanes} lanes do not divide among {count} devices.")
+        count = max(fewer for fewer in range(1, count) if execution.lanes % fewer == 0)
+    footprint = footprint or Footprint.estimate(cells, local[0].platform)
+    available = USABLE * (execution.memory_gb * 1e9 if execution.memory_gb else _memory(local[0], count))
+
+    def lanes_for(together: int) -> int:
+        """On one device."""
+        every = -(-clients * together // count)
+        if isinstance(execution.lanes, int):
+            return min(execution.lanes // count, every)
+        return 1 if on_cpu and execution.lanes is None else every
+
+    while not execution.cells and together > 1 and footprint.bytes(lanes_for(together), together) > available:
+        together -= 1
+    if not execution.cells:  # groups of even size leave no lanes idle in the last one
+        together = math.ceil(len(cells) / math.ceil(len(cells) / together))
+    lanes = lanes_for(together)
+    while execution.lanes is None and lanes > 1 and footprint.bytes(lanes, together) > available:
+        lanes -= 1
+    loop = execution.loop or ("host" if on_cpu and cells[0].network.convolves else "device")
+    conv = "grouped" if execution.conv == "auto" else execution.conv
+    return Allocation((tuple(local[:count]),), lanes * count, together, loop, footprint, available, conv)
+
+
+def out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or getattr(error, "error_code_string", None) == "RESOURCE_EXHAUSTED"

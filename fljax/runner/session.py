@@ -1,0 +1,213 @@
+"""One process's work on a list of cells: tasks in turn, groups side by side, and what to do when one must stop."""
+
+import contextlib
+import functools
+import signal
+import threading
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from types import FrameType
+
+import jax
+
+from fljax import malloc
+from fljax.engine.federation import Federation, federate
+from fljax.engine.loops import Lanes
+from fljax.engine.rehearsal import rehearse
+from fljax.engine.task import Task
+from fljax.results import provenance
+from fljax.results.lease import LeaseLost
+from fljax.results.store import LOG, Store
+from fljax.runner.allocation import Allocation, by_task
+from fljax.runner.attempt import Attempt, Summary, recorded_conv
+from fljax.runner.calibration import calibrated
+from fljax.runner.group import Group, OutOfMemory, SharedFailure
+from fljax.runner.lockstep import Lockstep, Record
+from fljax.runner.preparing import prepared
+from fljax.runner.progress import Progress
+from fljax.study.cells import Cell, jax_settings
+from fljax.study.execution import Execution
+
+POLL_SECONDS = 1.0
+Rounds = Generator[Lockstep, None, None]
+
+
+def run_cells(execution: Execution, store: Store, configs: Mapping[Cell, Record]) -> list[Cell]:
+    """Train these cells, each stored with its config.json, and return those that failed."""
+    costs = {cell: round_cost(cell) for cell in configs}
+    with Progress(sum(costs[cell] * cell.settings.rounds for cell in configs)) as progress, _noticing_ctrl_c() as stop:
+        try:
+            return _Session(execution, store, progress, stop, configs, costs).run()
+        finally:
+            store.flush()
+
+
+def outcome(cell: Cell, summary: Summary, store: Store) -> str:
+    """One line about a cell that has ended."""
+    if summary["status"] == "done":
+        return f"{cell}: accuracy {summary['metrics']['accuracy']:.3f}"
+    log = f"; see {store.cell(cell.id).path / LOG}" if summary["status"] == "failed" else ""
+    return f"{cell}: {summary['status']}: {summary['error']}{log}"
+
+
+def round_cost(cell: Cell) -> float:
+    """A round's work, roughly, for estimates of time."""
+    clients = cell.settings.clients
+    examples = cell.source.info.num_train / clients.total * clients.epochs
+    examples = clients.batch_size if clients.algorithm().one_batch else examples
+    return clients.per_round * examples * cell.network.activation_bytes(1)
+
+
+@contextlib.contextmanager
+def _noticing_ctrl_c() -> Iterator[threading.Event]:
+    """Turn SIGINT and SIGTERM into `KeyboardInterrupt`, and also set a flag, since a finaliser may swallow it."""
+    stopped = threading.Event()
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        stopped.set()
+        raise KeyboardInterrupt
+
+    main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handle) for number in ((signal.SIGINT, signal.SIGTERM) if main else ())}
+    try:
+        yield stopped
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+def _side_by_side(places: Sequence[Rounds]) -> None:
+    """Resume only those whose devices need more work, so that the host never waits for one while another idles."""
+    with contextlib.ExitStack() as stack:
+        paused: dict[Rounds, Lockstep | None] = {stack.enter_context(contextlib.closing(one)): None for one in places}
+        while paused:
+            ready = [
+                one for one, lockstep in paused.items() if len(paused) == 1 or not lockstep or lockstep.backlog < 2
+            ]
+            if not ready:
+                time.sleep(0.002)
+            for one in ready:
+                paused[one] = next(one, None)
+                if paused[one] is None:
+                    del paused[one]
+
+
+class _Session:
+    def __init__(
+        self,
+        execution: Execution,
+        store: Store,
+        progress: Progress,
+        stopped: threading.Event,
+        configs: Mapping[Cell, Record],
+        costs: Mapping[Cell, float],
+    ) -> None:
+        self.execution, self.store, self.progress, self.stopped = execution, store, progress, stopped
+        self.configs, self.costs = configs, costs
+        self.open = dict.fromkeys(configs, 0)
+        """Cells that have not ended, each with the rounds of it that the progress bar has counted."""
+        self.alone: set[Cell] = set()
+        """Cells whose group has failed."""
+        self.failed: list[Cell] = []
+
+    def run(self) -> list[Cell]:
+        while self.open:
+            tasks = by_task(self.open)
+            for cells in tasks:
+                by_conv = defaultdict(list)
+                for cell in cells:
+                    by_conv[recorded_conv(self.store.cell(cell.id))].append(cell)
+                for conv, own in by_conv.items():
+                    self._run_task(own, calibrated(self.execution, own, conv))
+                if len(tasks) > 2:
+                    jax.clear_caches()  # or memory would grow with every task's compiled programs
+                malloc.return_freed_memory()
+            if self.open:
+                self.progress.note(f"Waiting for {len(self.open)} cells that another run holds.", always=True)
+            while self.open and all(self.store.cell(cell.id).running for cell in self.open):
+                time.sleep(POLL_SECONDS)
+        return self.failed
+
+    def _run_task(self, cells: list[Cell], allocation: Allocation) -> None:
+        while queue := [cell for cell in cells if cell in self.open]:
+            try:
+                return _side_by_side([self._groups(queue, allocation, n) for n in range(len(allocation.places))])
+            except OutOfMemory:
+                smaller = allocation.smaller()
+            assert smaller is not None
+            self.progress.note(
+                f"Out of memory with {allocation.lanes * len(allocation.places)} lanes and {allocation.cells} cells in "
+                f"a group; going on with {smaller.lanes * len(smaller.places)} lanes and {smaller.cells}.",
+                always=True,
+            )
+            allocation = smaller
+
+    def _groups(self, queue: list[Cell], allocation: Allocation, place: int) -> Rounds:
+        """Train groups from the queue in one of the allocation's places, until it is empty."""
+        if not queue:
+            return
+        task, lanes = allocation.place(queue[0], place)
+        environment = {
+            **provenance.software(),
+            "jax_settings": jax_settings(),
+            "device": lanes.devices[0].device_kind,
+            "execution": allocation.record(),
+        }
+        seconds, can_shrink = self.execution.checkpoint_seconds, allocation.smaller() is not None
+        make = functools.partial(self._federate, allocation, task, lanes)
+        while queue:
+            try:
+                with contextlib.ExitStack() as claims:
+                    attempts = self._claim(queue, allocation.cells, environment, claims)
+                    yield from Group(lanes, make, seconds, can_shrink, self._advanced, self._ended).rounds(attempts)
+            except SharedFailure as failure:
+                suspects = [attempt.cell for attempt in attempts if attempt.cell in self.open]
+                self.alone.update(suspects)
+                queue[:0] = suspects
+                cause = type(failure.__cause__).__name__
+                self.progress.note(f"{cause} in a group of {len(suspects)} cells; each goes on alone.", always=True)
+
+    def _claim(self, queue: list[Cell], most: int, environment: Record, claims: contextlib.ExitStack) -> list[Attempt]:
+        """Take as many cells from the queue as train together, and begin them."""
+        attempts: list[Attempt] = []
+        while queue and len(attempts) < most and not (attempts and self.alone & {attempts[0].cell, queue[0]}):
+            cell = queue.pop(0)
+            attempt = Attempt.claim(cell, self.store.cell(cell.id))
+            if attempt is None:
+                continue
+            claims.callback(attempt.release)
+            if attempt.folder.settled():
+                self._ended(cell, attempt.folder.summary())
+                attempt.release()
+                continue
+            with contextlib.suppress(LeaseLost):
+                attempt.begin(self.configs[cell], environment)
+                attempts.append(attempt)
+        return attempts
+
+    def _federate(self, allocation: Allocation, task: Task, lanes: Lanes, cell: Cell) -> Federation:
+        settings = prepared(cell, allocation, self.store.root, self.progress)
+        federation = federate(settings, cell.source.dataset, task, lanes)
+        rehearse(task, federation.structure, federation.options)
+        return federation
+
+    def _advanced(self, cell: Cell, round: int) -> None:
+        if self.stopped.is_set():
+            raise KeyboardInterrupt
+        if cell in self.open and round > self.open[cell]:
+            self.progress.skip(self.costs[cell] * (round - self.open[cell] - 1))
+            self.open[cell], total = round, len(self.configs)
+            doing = f"cell {total - len(self.open) + 1}/{total}, round {round}/{cell.settings.rounds}"
+            self.progress.advance(self.costs[cell], doing)
+
+    def _ended(self, cell: Cell, summary: Summary | None) -> None:
+        if summary is None:
+            warnings.warn(f"Another run took over cell {cell.id}.", stacklevel=2)
+            return
+        self.progress.skip(self.costs[cell] * (cell.settings.rounds - self.open.pop(cell)))
+        if failed := summary["status"] == "failed":
+            self.failed.append(cell)
+        total = len(self.configs)
+        self.progress.note(f"[{total - len(self.open)}/{total}] {outcome(cell, summary, self.store)}", failed)

@@ -1,0 +1,36 @@
+"""One cell of a study, handed over for a loop of the user's own."""
+
+from dataclasses import replace
+
+from fljax.engine.federation import Federation, federate
+from fljax.errors import InputError
+from fljax.runner.calibration import calibrated
+from fljax.runner.preparing import prepared
+from fljax.runner.progress import Progress
+from fljax.study.checks import check_study
+from fljax.study.study import StudySource, load_study
+
+
+def federation(study: StudySource | None = None, **settings: object) -> Federation:
+    """One cell as pure functions, for `jax.jit`, `scan`, `vmap` and `grad`. Nothing is stored.
+
+    Args:
+        study: What `fljax.run` takes, if it describes one cell; by default, the default of every setting.
+        **settings: Overrides, as for `fljax.run`, such as `seed=2`. They can narrow a matrix to one cell.
+
+    Raises:
+        InputError: For bad input, or a study of several cells.
+    """
+    loaded = load_study({} if study is None else study, settings)
+    if len(loaded.cells) > 1:
+        raise InputError(
+            f"{loaded.origin} has {len(loaded.cells)} cells, and a federation is one. Choose a value on each axis, "
+            "as in aggregator='krum', attack='none', seed=1."
+        )
+    [cell] = loaded.cells
+    check_study(loaded, load=True)
+    allocation = calibrated(loaded.execution.model_copy(update={"devices": 1, "loop": "device"}), [cell])
+    with Progress(0) as progress:
+        ready = prepared(cell, allocation, None, progress)
+    task, lanes = allocation.place(cell)
+    return federate(ready, cell.source.dataset, task, replace(lanes, differentiable=True))
