@@ -107,10 +107,12 @@ def run(
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the cells over this Ray cluster.")] = None,
 ) -> None:
     """Run what is missing, resume what was cut off, and print the table."""
-    from fljax.runner.cluster import execute_on_ray
+    from fljax.runner.cluster import execute_on_ray, keep_driver_on_cpu
     from fljax.runner.runner import run_study
     from fljax.study.study import load_study
 
+    if ray:
+        keep_driver_on_cpu()
     part, execute = _shard(shard), functools.partial(execute_on_ray, ray) if ray else None
     results, cells, failed = run_study(load_study(study, _overrides(overrides)), out, part, execute)
     _show_headline(results)

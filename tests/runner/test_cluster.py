@@ -3,6 +3,7 @@
 Ray listens on every interface, so the scenario runs in a network namespace that has nothing but loopback.
 """
 
+import functools
 import json
 import os
 import pickle
@@ -60,7 +61,7 @@ class StandIn:
 
 def on_stand_in(ray, study, out, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", ray)
-    return execute_on_ray("stand-in", study, runner.prepare(study, out), study.cells)
+    return runner.run_study(study, out, execute=functools.partial(execute_on_ray, "stand-in"))[2]
 
 
 def test_a_worker_gets_the_plugins_modules_and_jaxs_settings(tmp_path, monkeypatch):
