@@ -55,7 +55,7 @@ A component is a name or `{name: NAME, OPTION: VALUE}`. Case and punctuation do 
 | `f` | On a rule: overrides `server.f` for that rule alone. |
 | `pre` | On an aggregator: a chain of pre-aggregators, such as `[arc, nnm]`. |
 | `then` | On a data attack: an update attack that follows it, as in `{name: badnets, then: model_replacement}`. |
-| `version` | On a live function or module: lets its cells be reused. |
+| `version` | On a live function or module: lets its cells be [reused](extending.md#when-cells-are-reused) while it is unchanged. |
 
 `attack: none` (or `None`, or `null`) keeps the f and the schedule of the attacked cells. `aggregator: oracle` is FedAvg
 of the honest clients only, which tables show as a reference line and never rank.
@@ -66,7 +66,7 @@ of the honest clients only, which tables show as a reference line and never rank
 |---|---|
 | `matrix` | Axes: any setting by its dotted path, with a list of values. An option such as `attack.scale` applies to the entries that have it, and duplicate cells merge. The axis `rounds` has the column `rounds_planned`. |
 | `exclude` | Partial cells to leave out. A list means any of its values. One that matches nothing is refused. |
-| `plugins` | Python files, relative to the study file, whose [components](extending.md) the study may name. They are run as code. |
+| `plugins` | Python files, relative to the study file, whose [components](extending.md) the study may name. They are run as code, and may import modules beside them. |
 | `name` | The study's name, and so its default folder `results/NAME`; by default the file's. |
 | `version` | The version of all live functions and modules. |
 
@@ -81,7 +81,8 @@ error, 2 for bad input, and 130 after Ctrl-C."""
 LIMITS = f"""\
 ## The file itself
 
-Numbers follow YAML 1.2, so `5e-4` is a number and `no` is text. UTF-8 with or without a byte-order mark, UTF-16 with
+Numbers follow YAML 1.2, so `5e-4` is a number and `no` is text. Where a number is expected, a quoted one such as
+`"20"` is that number. UTF-8 with or without a byte-order mark, UTF-16 with
 one, CRLF, no-break spaces and indentation by tabs alone are all read. A key that stands twice, and tabs mixed with spaces in
 indentation, are refused with their line.
 

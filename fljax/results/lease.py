@@ -13,7 +13,7 @@ import threading
 import time
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 import psutil
 
@@ -29,6 +29,13 @@ class LeaseLost(Exception):
     """Another run has taken the cell."""
 
 
+class _Owner(TypedDict):
+    machine: str
+    pid: int
+    started: float
+    token: str
+
+
 def _machine() -> str:
     """Processes with the same value see each other's ids. Containers may share a host's name and not its ids."""
     try:
@@ -38,17 +45,17 @@ def _machine() -> str:
     return f"{socket.gethostname()} {space}"
 
 
-def _age_of_process(pid: int) -> float:
-    """Its start, in seconds after boot, which a change of the clock leaves alone."""
+def _start_of_process(pid: int) -> float:
+    """In seconds after boot, which a change of the clock leaves alone."""
     return psutil.Process(pid).create_time() - psutil.boot_time()
 
 
-def _read(path: Path) -> dict[str, Any] | None:
+def _read(path: Path) -> _Owner | None:
     try:
         owner = json.loads(path.read_bytes())
     except (OSError, ValueError):
         return None
-    return owner if isinstance(owner, dict) and owner.keys() >= {"machine", "pid", "started", "token"} else None
+    return cast(_Owner, owner) if isinstance(owner, dict) and owner.keys() >= _Owner.__required_keys__ else None
 
 
 def is_held(path: Path) -> bool:
@@ -63,7 +70,7 @@ def is_held(path: Path) -> bool:
         return age < LAPSE_SECONDS
     try:
         alive = psutil.Process(owner["pid"]).status() != psutil.STATUS_ZOMBIE
-        return alive and abs(_age_of_process(owner["pid"]) - owner["started"]) < 2 and age < LAPSE_SECONDS
+        return alive and abs(_start_of_process(owner["pid"]) - owner["started"]) < 2 and age < LAPSE_SECONDS
     except psutil.Error:
         return False
 
@@ -77,7 +84,7 @@ class Lease:
     def acquire(self) -> bool:
         """Claim the cell, unless a live run holds it."""
         pid = os.getpid()
-        owner = json.dumps({"machine": _machine(), "pid": pid, "started": _age_of_process(pid), "token": self._token})
+        owner = json.dumps({"machine": _machine(), "pid": pid, "started": _start_of_process(pid), "token": self._token})
         try:
             with self._path.open("x") as file:
                 file.write(owner)
@@ -93,7 +100,7 @@ class Lease:
 
     @property
     def held(self) -> bool:
-        return (_read(self._path) or {}).get("token") == self._token
+        return (owner := _read(self._path)) is not None and owner["token"] == self._token
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT_SECONDS):

@@ -7,9 +7,9 @@ import subprocess
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import fljax
+from fljax.results.store import Document
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
 
@@ -26,7 +26,7 @@ def _git(*arguments: str) -> str | None:
         return None
 
 
-def _commit() -> dict[str, Any]:
+def _commit() -> Document:
     """fljax's own commit: of its checkout, or the one that pip installed from. Never that of a project around it."""
     if _git("ls-files", "--error-unmatch", "__init__.py"):
         return {"commit": _git("rev-parse", "HEAD"), "dirty": bool(_git("status", "--porcelain"))}
@@ -48,7 +48,7 @@ def _processor() -> str:
 
 
 @functools.cache
-def software() -> dict[str, Any]:
+def software() -> Document:
     return {
         "fljax": fljax.__version__,
         **_commit(),
@@ -59,7 +59,7 @@ def software() -> dict[str, Any]:
     }
 
 
-def in_one_line(attempt: dict[str, Any]) -> str:
+def in_one_line(attempt: Document) -> str:
     commit = f" ({attempt['commit'][:10]}{', dirty' if attempt['dirty'] else ''})" if attempt["commit"] else ""
     device = attempt["processor"] if attempt["device"] == "cpu" else attempt["device"]
     changed = "".join(f", {name}={value}" for name, value in attempt.get("jax_settings", {}).items())

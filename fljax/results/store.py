@@ -19,8 +19,11 @@ ROUNDS, WEIGHTS, CLIENTS, LOG = "rounds.csv", "weights.csv", "clients.csv", "log
 RECALL, CLIENT_ACCURACY = "recall.csv", "client_accuracy.csv"
 MODEL, CHECKPOINT, LEASE, ATTEMPTS = "model.safetensors", "checkpoint.safetensors", "running.json", "attempts"
 
+Document = dict[str, Any]
+"""The content of a JSON file."""
 
-def write_record(path: Path, content: dict[str, Any]) -> None:
+
+def write_record(path: Path, content: Document) -> None:
     """Write JSON with the format version and a checksum of its own content."""
     record = json.loads(json.dumps({"format": FORMAT, **content}))
     text = json.dumps({**record, "checksum": fingerprint(record, 64)}, indent=1) + "\n"
@@ -28,7 +31,7 @@ def write_record(path: Path, content: dict[str, Any]) -> None:
         write_atomically(path, text)
 
 
-def read_record(path: Path) -> dict[str, Any] | None:
+def read_record(path: Path) -> Document | None:
     """What `write_record` wrote, or None if there is no such file."""
     try:
         record = json.loads(path.read_bytes())
@@ -51,7 +54,7 @@ class CellFolder:
         self.path = root / "cells" / cell
         self._mark = root / "finished" / cell
 
-    def summary(self) -> dict[str, Any] | None:
+    def summary(self) -> Document | None:
         finished = self._mark.exists()  # looked at first, since a run may finish the cell meanwhile
         summary = read_record(self.path / SUMMARY)
         if summary is None and finished:
@@ -60,7 +63,7 @@ class CellFolder:
             raise Damaged(f"{SUMMARY} belongs to cell {summary['cell']}")
         return summary
 
-    def read(self, name: str, summary: dict[str, Any] | None) -> bytes | None:
+    def read(self, name: str, summary: Document | None) -> bytes | None:
         """A file's content, checked against the summary if that lists it."""
         expected = summary and summary["files"].get(name)
         try:
@@ -100,7 +103,7 @@ class CellFolder:
         """Whether it is done or diverged, with every file intact, so that no run need touch it."""
         return not self.damage() and (self.summary() or {}).get("status") in ("done", "diverged")
 
-    def seal(self, summary: dict[str, Any]) -> None:
+    def seal(self, summary: Document) -> None:
         """Finish the cell. A mark outside its folder lets `verify` tell a lost cell from one that never ran."""
         sealed = (CONFIG, PROVENANCE, ROUNDS, WEIGHTS, CLIENTS, RECALL, CLIENT_ACCURACY, LOG, MODEL)
         names = [name for name in sealed if (self.path / name).exists()]
@@ -169,9 +172,9 @@ class Store:
         folders = {path.name for path in (self.root / "cells").glob("[!.]*") if path.is_dir()}
         return sorted(folders | {path.name for path in (self.root / "finished").glob("[0-9a-f]" * 16)})
 
-    def study(self) -> dict[str, Any] | None:
+    def study(self) -> Document | None:
         """The study last run: `name`, `axes` and `cells`, each with a `key`, `cell`, `labels`, `axes` and `facts`."""
         return read_record(self.root / STUDY)
 
-    def write_study(self, name: str, axes: list[str], cells: list[dict[str, Any]]) -> None:
+    def write_study(self, name: str, axes: list[str], cells: list[Document]) -> None:
         write_record(self.root / STUDY, {"name": name, "axes": axes, "cells": cells})

@@ -18,8 +18,10 @@ from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleTy
 import jax
 import numpy as np
 from flax import linen, nnx
+from pydantic import BaseModel
 
 from fljax.data import Dataset
+from fljax.files import fingerprint
 from fljax.registry import Component
 from fljax.study.flat import compact
 from fljax.study.plugins import is_installed
@@ -49,9 +51,11 @@ class Fingerprint:
     def __init__(self, value: object) -> None:
         self.traits: dict[str, str] = {}
         self.opaque: str | None = None
-        self._seen: dict[int, tuple[int, object]] = {}
+        self._seen: dict[int, tuple[int, str, object]] = {}
+        self._shared: list[int] = []
+        """Which object was met again each time, since tied weights are not the same as equal ones."""
         try:
-            self.digest = self._hash(value, "")
+            self.digest = fingerprint([self._hash(value, ""), self._shared], 64)
         except Exception as error:  # a user's `__reduce__`, `__getattr__` or lazy import
             self.digest, self.opaque = "", str(error) if isinstance(error, Opaque) else f"an object ({error!r})"
 
@@ -68,20 +72,25 @@ class Fingerprint:
         elif name := _library_name(value):
             digest.update(name.encode())
         elif id(value) in self._seen:
-            digest.update(f"again {self._seen[id(value)][0]}".encode())
+            self._shared.append(self._seen[id(value)][0])
+            return self._seen[id(value)][1]
         else:
-            if not isinstance(value, tuple | CodeType):  # whether equal ones are one object is up to the interpreter
-                self._seen[id(value)] = len(self._seen), value
+            number = len(self._seen)
+            noted = {} if isinstance(value, tuple | CodeType) else self._seen  # Python shares equal ones as it likes
+            noted[id(value)] = number, "cycle", value
             for name, part in _parts(value):
                 digest.update(f"{name}={self._hash(part, f'{path}.{name}'.strip('.'))}".encode())
+            noted[id(value)] = number, digest.hexdigest(), value
+            if is_own(value):
+                _forget_stale_traces(value, digest.hexdigest())
         return digest.hexdigest()
 
     def _aside(self, member: object) -> str:
         """A hash that leaves no trace on later ones, since a set's order differs from process to process."""
-        seen, traits = self._seen, self.traits
-        self._seen, self.traits = dict(seen), {}
+        before = self._seen, self._shared, self.traits
+        self._seen, self._shared, self.traits = dict(self._seen), [], {}
         digest = self._hash(member, "")
-        self._seen, self.traits = seen, traits
+        self._seen, self._shared, self.traits = before
         return digest
 
     def _array(self, value: np.ndarray | np.generic | jax.Array) -> str:
@@ -92,6 +101,16 @@ class Fingerprint:
         is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
         array = np.ascontiguousarray(jax.random.key_data(value) if is_key else value)  # type: ignore[arg-type]
         return f"{value.dtype} {value.shape} {hashlib.sha256(array.reshape(-1).view(np.uint8).data).hexdigest()}"
+
+
+_LAST: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
+
+
+def _forget_stale_traces(function: object, digest: str) -> None:
+    """`jit` and `scan` keep what they traced of a function, though a value that it refers to has since changed."""
+    if _LAST.setdefault(function, digest) != digest:
+        _LAST[function] = digest
+        jax.clear_caches()
 
 
 def describe(value: object) -> str:
@@ -173,12 +192,20 @@ def _parts(value: object) -> Parts:
             return _unnamed(value())
         case type():
             methods = {name: item for name, item in vars(value).items() if isinstance(item, FunctionType)}
-            return [("", value.__name__), *(_attributes(value) | methods).items(), *_unnamed(*value.__bases__)]
+            fields = value.model_fields if issubclass(value, BaseModel) else {}
+            defaults = {name: field.default_factory or field.default for name, field in fields.items()}
+            return [
+                ("", value.__name__),
+                *(_attributes(value) | methods | defaults).items(),
+                *_unnamed(*value.__bases__),
+            ]
         case ModuleType():
             return _attributes(value).items()
         case Component():
             settings = {name: item for name, item in _attributes(value).items() if name not in _DESCRIPTIVE}
             return [("" if name == "fn" else name, item) for name, item in settings.items() if item is not None]
+        case jax.tree_util.PyTreeDef():
+            return _unnamed(value.node_data(), *value.children())
         case Dataset():
             return _unnamed(value.digest)
         case linen.Module():

@@ -191,13 +191,23 @@ def test_labels_say_what_differs(kind, expected):
     assert labels(key, version=1, matrix={key: [one[key], other[key]]}) == expected
 
 
+def test_tied_weights_are_not_equal_weights():
+    def pair(tied):
+        first = Dropping()
+        return nnx.Sequential(first, first if tied else Dropping())
+
+    assert cell_id(version=1, model=pair(True)) == cell_id(version=1, model=pair(True))
+    assert cell_id(version=1, model=pair(True)) != cell_id(version=1, model=pair(False))
+
+
 def test_moving_code_changes_no_name():
     text = "def rule(u):\n    return scaled(u)"
     assert cell_id(version=1, aggregator=defined(text)) == cell_id(version=1, aggregator=defined(f"\n# note\n{text}"))
 
 
 def test_a_changed_global_is_traced_again(tmp_path):
-    rule = defined("@fljax.aggregator(version=1)\ndef rule(u): return scaled(u, scale=S)", S=1.0)
+    helper = "@jax.jit\ndef helper(u): return scaled(u, scale=S)\n"
+    rule = defined(helper + "@fljax.aggregator(version=1)\ndef rule(u): return helper(u)", S=1.0)
     moving = fljax.run(tiny.study(aggregator=rule), tmp_path).cells
     rule.fn.__globals__["S"] = 0.0
     assert (
