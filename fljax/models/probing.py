@@ -1,0 +1,182 @@
+"""What a user's model does, found before training: which flags set its mode, and whether it returns logits."""
+
+import copy
+import functools
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, jaxpr_as_fun, subjaxprs
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from fljax.errors import InputError
+from fljax.models.adapters import Adapter, Flag, Flags
+
+_TRAINING = re.compile(r"_?(i[sn]_?)?train(ing)?(_?(mode|phase|flag))?", re.IGNORECASE)
+_INFERENCE = re.compile(
+    r"_?(i[sn]_?)?(eval(uation|uating|uate)?|inference|test(ing)?|deterministic|use_running_average)(_?mode)?",
+    re.IGNORECASE,
+)
+_ARCHITECTURE = re.compile(r"(use|with|has|add|apply|enable)_.*|dropout")
+"""Names of fields that choose whether a model has dropout at all, which looks like a mode where it is always on."""
+_DRAWS = 8
+
+
+class Behaviour(NamedTuple):
+    """What a model's traced program depends on. Buffers go by their position among the leaves."""
+
+    updated: frozenset[int]
+    """The buffers that follow the images."""
+    read: frozenset[int]
+    """The buffers that the output depends on."""
+    random: bool
+    program: str
+
+    @property
+    def activity(self) -> frozenset[int | str]:
+        """All that it does which belongs to training."""
+        return self.updated | ({"random"} if self.random else set())
+
+
+def primitives(jaxpr: Jaxpr) -> Iterator[Primitive]:
+    """The operations of a program, with those of its inner programs."""
+    yield from (equation.primitive for equation in jaxpr.eqns)
+    for inner in subjaxprs(jaxpr):
+        yield from primitives(inner)
+
+
+def _polarity(name: str) -> bool | None:
+    """A flag's value in training, if its name tells."""
+    return True if _TRAINING.fullmatch(name) else False if _INFERENCE.fullmatch(name) else None
+
+
+class ModeProbe:
+    """Finds the flags that switch a module's batch norm and dropout. It traces the module, and computes nothing.
+
+    Attributes:
+        flags: Those found, beside the usual names that every adapter drives.
+        notes: What the user should be told.
+    """
+
+    def __init__(self, adapter: Adapter, images: jax.ShapeDtypeStruct) -> None:
+        self._adapter, self._images = adapter, images
+        self._trace = functools.cache(self._traced)
+        self.flags: Flags = dict(adapter.flags)
+        self.notes: list[str] = []
+        left = sorted(adapter.candidates, key=lambda flag: (_polarity(flag.name) is None, not flag.argument))
+        for needs_statistics in (True, False):  # what moves the statistics is the surest sign of a mode
+            left = [flag for flag in left if not self._adopt(flag, needs_statistics)]
+        for flag in left:
+            self._settle_by_name(flag)
+
+    def _traced(self, train: bool, values: frozenset[tuple[Flag, bool]]) -> Behaviour:
+        adapter = copy.copy(self._adapter)
+        adapter.flags = {flag: (value, value) for flag, value in values}
+        mask = jnp.ones(self._images.shape[0], bool)
+
+        def forward(images: jax.Array, key: jax.Array, buffers: dict, params: dict) -> tuple[dict, jax.Array]:
+            return adapter.apply(params, buffers, images, train, mask, key, observe=True)[::-1]
+
+        params, buffers = adapter.shapes
+        jaxpr = jax.make_jaxpr(forward)(self._images, jax.random.key(0), buffers, params).jaxpr
+        count, outputs = len(jax.tree.leaves(buffers)), range(len(jaxpr.outvars))
+        _, random, *read = dce_jaxpr(jaxpr, [output >= count for output in outputs])[1]
+        changed = (i for i in range(count) if jaxpr.outvars[i] is not jaxpr.invars[2 + i])
+        updated = frozenset(i for i in changed if dce_jaxpr(jaxpr, [output == i for output in outputs])[1][0])
+        return Behaviour(updated, frozenset(i for i in range(count) if read[i]), random, str(list(primitives(jaxpr))))
+
+    def _behaviour(self, train: bool, flag: Flag | None = None, value: bool = False) -> Behaviour:
+        """Of the module as it is driven so far, but for one flag."""
+        values = {known: pair[train] for known, pair in self.flags.items()} | ({flag: value} if flag else {})
+        return self._trace(train, frozenset(item for item in values.items() if item[1] is not item[0].default))
+
+    def _adopt(self, flag: Flag, needs_statistics: bool) -> bool:
+        """Drive a flag if it switches the same things whatever the other flags say, and nothing else does so yet."""
+        try:
+            off, on = (self._behaviour(False, flag, value) for value in (False, True))
+            in_training = on.activity > off.activity
+            quiet, busy = (off, on) if in_training else (on, off)
+            switched = busy.activity - quiet.activity
+            statistics = busy.updated - quiet.updated
+            # A flag that stops the statistics without using them leaves batch norm out, and is no mode.
+            if not quiet.activity < busy.activity or (statistics and not statistics & quiet.read):
+                return False
+            if not statistics and (needs_statistics or (not flag.argument and _ARCHITECTURE.fullmatch(flag.name))):
+                return False
+            if switched & self._behaviour(True, flag, not in_training).activity:
+                return False
+        except Exception:  # guards the user's model, which may refuse True or False for what is no flag
+            return False
+        if (
+            flag in self.flags
+            or switched & self._behaviour(False).activity
+            or switched - self._behaviour(True).activity
+        ):
+            self.flags[flag] = (not in_training, in_training)
+            if _polarity(flag.name) is None:
+                self.notes.append(
+                    f"`{flag.name}` switches its batch norm or dropout, so fljax sets it to {in_training} in training "
+                    f"and to {not in_training} in evaluation. Name it `train` if it is the mode."
+                )
+        return True
+
+    def _settle_by_name(self, flag: Flag) -> None:
+        """Deal with a flag that switches neither batch norm nor dropout."""
+        in_training = _polarity(flag.name)
+        if flag in self.flags:
+            if in_training is None:
+                raise InputError(
+                    f"it needs a value for `{flag.name}`, which switches no batch norm or dropout, so fljax cannot "
+                    "tell what to pass. Give it a default, or name it `train` if it is the mode."
+                )
+            self.flags[flag] = (not in_training, in_training)
+        elif in_training is not None and flag.default is not None:
+            flipped = self._behaviour(False, flag, not flag.default)
+            if flipped.program != self._behaviour(False).program:
+                self.notes.append(
+                    f"`{flag.name}` looks like a mode but switches no batch norm or dropout, so it stays "
+                    f"{flag.default} in training and in evaluation. Name it `train` to have it set."
+                )
+
+    def unswitched(self, variances: list[bool]) -> Iterator[str]:
+        """A note on each of batch norm and dropout that stays in one mode, given which buffers are variances."""
+        remedy = "Unless you mean that, take an argument `train` and pass it on to the layer."
+        evaluation = self._behaviour(False)
+        statistics = {index for index, is_variance in enumerate(variances) if is_variance}
+        if statistics & evaluation.updated - evaluation.read:
+            yield f"its batch norm uses each batch's statistics in evaluation too, and no flag switches it. {remedy}"
+        if statistics & evaluation.read and statistics & evaluation.read - self._behaviour(True).updated:
+            yield f"its batch norm never updates its running statistics, and no flag switches it. {remedy}"
+        if evaluation.random:
+            yield f"its dropout or other noise stays on in evaluation, and no flag switches it. {remedy}"
+        elif self._adapter.has_dropout and not self._behaviour(True).random:
+            yield f"its dropout stays off in training, and no flag switches it. {remedy}"
+
+
+def squashed_outputs(traced: ClosedJaxpr, num_buffers: int) -> Iterator[str]:
+    """A note if a program of (images, params, buffers) gives values in [0, 1] whatever its weights are.
+
+    Only a program that holds an exponential or a sigmoid is run.
+    """
+    if not {"exp", "exp2", "logistic"} & {primitive.name for primitive in primitives(traced.jaxpr)}:
+        return
+    random, forward = np.random.default_rng(0), jax.jit(jaxpr_as_fun(traced))
+    shapes = [value.shape for value in traced.in_avals]
+    images, *params = shapes[: len(shapes) - num_buffers]
+    buffers = [np.ones(shape, np.float32) for shape in shapes[len(shapes) - num_buffers :]]
+    sums = []
+    for _ in range(_DRAWS):
+        weights = [np.float32(random.standard_normal(shape) / math.sqrt(math.prod(shape[:-1]))) for shape in params]
+        outputs = np.asarray(forward(random.standard_normal(images, np.float32), *weights, *buffers)[0])
+        if not ((outputs >= 0) & (outputs <= 1.001)).all():
+            return
+        sums.append(outputs.sum(axis=1))
+    layer = "softmax" if np.allclose(sums, 1, atol=0.02) else "sigmoid"
+    yield (
+        f"it returns probabilities, as a final {layer} does, but fljax takes them for logits and applies a softmax to "
+        f"them. Its loss, accuracy and calibration will be wrong. Remove the {layer}, and return logits."
+    )
