@@ -27,8 +27,8 @@ server assumes that at most f are malicious. An update is a local model minus th
 In a study file, write a method as its name or as `{name: NAME, OPTION: VALUE}`. In Python, import it from
 `fljax.aggregators` or `fljax.attacks`; the examples leave that import out. The tests run every example.
 
-"Is given" lists what the engine supplies to the function. "Exempt from" names a property of `fljax check` that the
-method is not meant to have."""
+"Is given" lists what the engine [supplies](extending.md#aggregators) to the function. "Exempt from" names a property of
+`fljax check` that the method is not meant to have."""
 
 UPDATE_ATTACKS = """\
 An update attack replaces the malicious clients' updates after local training. Those that read the honest updates leave
@@ -56,10 +56,9 @@ def _sections(component: Component) -> dict[str, str]:
 def _options(component: Component, arguments: str) -> str:
     entries = re.findall(r"^(\w+): (.*(?:\n +.*)*)", arguments, re.MULTILINE)
     meanings = {name: _text(" ".join(meaning.split())) for name, meaning in entries}
-    lines = ["| option | default | meaning |", "|---|---|---|"] if meanings else ["| option | default |", "|---|---|"]
+    lines = ["| option | default | meaning |", "|---|---|---|"]
     for name, option in component.options.items():
-        meaning = f" {meanings.get(name, '')} |" if meanings else ""
-        lines.append(f"| `{name}` | `{json.dumps(option.dump(option.default))}` |{meaning}")
+        lines.append(f"| `{name}` | `{json.dumps(option.dump(option.default))}` | {meanings.get(name, '')} |")
     return "\n".join(lines) if component.options else ""
 
 

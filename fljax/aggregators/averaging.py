@@ -48,8 +48,8 @@ def rlr(
     Reference: Ozdayi, Kantarcioglu and Gel, AAAI 2021.
 
     Args:
-        threshold: θ; f + 1 by default, which needs n > 2f.
-        server_lr: η.
+        threshold: θ, the least margin of agreeing signs; f + 1 by default, which needs n > 2f.
+        server_lr: η, the rate.
 
     Example:
         >>> import jax.numpy as jnp

@@ -97,8 +97,8 @@ def norm_clipping(
     Reference: Sun, Kairouz, Suresh and McMahan, arXiv 1911.07963.
 
     Args:
-        max_norm: M.
-        noise_std: σ; 0.025 is the usual weak DP. Above 0, a call needs `key`.
+        max_norm: M, the longest that an update may be.
+        noise_std: σ, the noise's deviation; 0.025 is the usual weak DP. Above 0, a call needs `key`.
 
     Example:
         >>> import jax.numpy as jnp

@@ -36,7 +36,7 @@ def signguard(
 
     Args:
         lower: The shortest length allowed, as a multiple of M.
-        upper: The longest.
+        upper: The longest length allowed, as a multiple of M.
         fraction: The window's share of the coordinates. Static under `jit`. Below 1, a call needs `key`.
 
     Example:
@@ -121,7 +121,7 @@ def flame(
     Reference: Nguyen et al., USENIX Security 2022.
 
     Args:
-        noise_lambda: λ. Above 0, a call needs `key`.
+        noise_lambda: λ, the noise's deviation as a multiple of S. Above 0, a call needs `key`.
 
     Example:
         >>> import jax.numpy as jnp

@@ -81,12 +81,12 @@ def fedpareto(
     Args:
         objective_weights: w_A, w_C, w_F and w_R, as `accuracy`, `calibration`, `fairness` and `robustness`. Those left
             out keep their defaults.
-        fairness_strength: φ.
-        pareto_bonus: b.
-        trust_penalty: p.
+        fairness_strength: φ, a further factor on fairness.
+        pareto_bonus: b, the bonus of a client that none dominates.
+        trust_penalty: p, the penalty on low robustness.
         temperature: T, which multiplies the scores.
         entropy_reg: e, the share of the weight that is spread evenly.
-        reliability_momentum: μ.
+        reliability_momentum: μ, the share of a client's reliability that a round keeps.
         ece_bins: Bins of the calibration error.
 
     Example:
@@ -133,6 +133,16 @@ def fedpareto_verified(
     update, so an attacker cannot show one model and send another. There is still no guarantee for any f.
 
     Reference: a variant, made for fljax, of Mazumdar, Rakesh and Samanta, arXiv 2608.11423.
+
+    Args:
+        objective_weights: The weights of `accuracy`, `calibration`, `fairness` and `robustness` in the score.
+        fairness_strength: φ, a further factor on fairness.
+        pareto_bonus: b, the bonus of a client that none dominates.
+        trust_penalty: p, the penalty on low robustness.
+        temperature: T, which multiplies the scores.
+        entropy_reg: e, the share of the weight that is spread evenly.
+        reliability_momentum: μ, the share of a client's reliability that a round keeps.
+        ece_bins: Bins of the calibration error.
 
     Example:
         >>> import jax.numpy as jnp

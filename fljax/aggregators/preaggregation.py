@@ -30,7 +30,7 @@ def bucketing(updates: jax.Array, *, key: jax.Array, valid: jax.Array, bucket_si
     Reference: Karimireddy, He and Jaggi, ICLR 2022.
 
     Args:
-        bucket_size: s.
+        bucket_size: s, the updates in a group.
 
     Example:
         >>> import jax
@@ -86,7 +86,7 @@ def static_clipping(updates: jax.Array, *, max_norm: Positive = 2.0) -> Mixed:
     Reference: ByzFL (github.com/LPD-EPFL/byzfl), whose default this is.
 
     Args:
-        max_norm: c.
+        max_norm: c, the longest that an update may be.
 
     Example:
         >>> import jax.numpy as jnp

@@ -4,7 +4,7 @@ import ast
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from fljax.errors import InputError
 from fljax.registry import call_by_name
@@ -20,7 +20,7 @@ def _names(condition: Condition) -> list[str]:
     return re.findall(r"[A-Za-z_]\w*", condition)
 
 
-def _holds(condition: Condition, values: Mapping[str, Any]) -> bool:
+def _holds(condition: Condition, values: Mapping[str, object]) -> bool:
     if callable(condition):
         return bool(call_by_name(condition, values))
     if any(values.get(name, 0) is None for name in _names(condition)):
@@ -53,7 +53,7 @@ def describe(requires: Requires) -> str:
     return " and ".join(map(_describe, conditions(requires)))
 
 
-def enforce(owner: str, requires: Requires, n: int, f: int | None, options: Mapping[str, Any]) -> None:
+def enforce(owner: str, requires: Requires, n: int, f: int | None, options: Mapping[str, object]) -> None:
     """Raise an `InputError` that gives the broken inequality and the largest legal f."""
     values = {**options, "n": n, "f": f}
     for condition in conditions(requires):

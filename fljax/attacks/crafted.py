@@ -26,6 +26,9 @@ def ipm(updates: jax.Array, *, malicious: jax.Array, tau: float = 2.0) -> jax.Ar
 
     Reference: Xie, Koyejo and Gupta, "Fall of Empires", UAI 2019.
 
+    Args:
+        tau: τ, the multiple of the honest mean.
+
     Example:
         >>> import jax.numpy as jnp
         >>> ipm(jnp.array([[1.0], [3.0], [0.0]]), malicious=jnp.array([False, False, True])).updates.tolist()
@@ -53,6 +56,9 @@ def alie(updates: jax.Array, *, malicious: jax.Array, tau: float | Literal["auto
 
     Reference: Baruch, Baruch and Goldberg, "A Little Is Enough", NeurIPS 2019.
 
+    Args:
+        tau: τ, the shift in deviations, or `auto`.
+
     Example:
         >>> import jax.numpy as jnp
         >>> updates = jnp.array([[1.0], [3.0], [5.0], [0.0]])
@@ -75,6 +81,9 @@ def min_max(updates: jax.Array, *, malicious: jax.Array, perturbation: Perturbat
     mean μ and deviation σ. The direction p is −σ (`std`), −μ (`unit`) or −sign(μ) (`sign`). γ has a closed form.
 
     Reference: Shejwalkar and Houmansadr, "Manipulating the Byzantine", NDSS 2021.
+
+    Args:
+        perturbation: The direction p: `std`, `unit` or `sign`.
 
     Example:
         >>> import jax.numpy as jnp
@@ -101,6 +110,9 @@ def min_sum(updates: jax.Array, *, malicious: jax.Array, perturbation: Perturbat
 
     Reference: Shejwalkar and Houmansadr, "Manipulating the Byzantine", NDSS 2021.
 
+    Args:
+        perturbation: The direction p: `std`, `unit` or `sign`.
+
     Example:
         >>> import jax.numpy as jnp
         >>> updates = jnp.array([[2.0], [3.0], [7.0], [0.0]])
@@ -120,6 +132,9 @@ def mimic(updates: jax.Array, *, malicious: jax.Array, index: Index = 0) -> jax.
 
     Reference: Karimireddy, He and Jaggi, "Byzantine-Robust Learning on Heterogeneous Datasets via Bucketing",
     ICLR 2022.
+
+    Args:
+        index: Which of the round's honest updates to copy, from 0.
 
     Example:
         >>> import jax.numpy as jnp

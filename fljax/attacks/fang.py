@@ -32,6 +32,9 @@ def fang_trimmed_mean(
     Reference: Fang, Cao, Jia and Gong, "Local Model Poisoning Attacks to Byzantine-Robust Federated Learning",
     USENIX Security 2020.
 
+    Args:
+        b: The factor by which a value may pass the honest extreme.
+
     Example:
         >>> import jax
         >>> import jax.numpy as jnp

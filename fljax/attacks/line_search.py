@@ -60,6 +60,12 @@ def opt_ipm(
 
     Reference: Allouah et al., "Fixing by Mixing", AISTATS 2023. The search is that of the ByzFL library.
 
+    Args:
+        evals: Evaluations of the defence in each round.
+        start: The first τ tried.
+        delta: The first step.
+        ratio: The factor on the step once a try has been rejected.
+
     Example:
         >>> import jax
         >>> import jax.numpy as jnp
@@ -89,6 +95,12 @@ def opt_alie(
     Sends μ + τσ, where τ maximises ‖defence(updates) − μ‖ by the line search of `opt_ipm`.
 
     Reference: Allouah et al., "Fixing by Mixing", AISTATS 2023. The search is that of the ByzFL library.
+
+    Args:
+        evals: Evaluations of the defence in each round.
+        start: The first τ tried.
+        delta: The first step.
+        ratio: The factor on the step once a try has been rejected.
 
     Example:
         >>> import jax

@@ -14,6 +14,9 @@ def sign_flip(updates: jax.Array, *, scale: Positive = 1.0) -> jax.Array:
 
     Sends −scale·x. The benchmark of Mazumdar, Rakesh and Samanta (arXiv 2608.11423) runs with `scale: 3`.
 
+    Args:
+        scale: The factor on the reversed update.
+
     Example:
         >>> import jax.numpy as jnp
         >>> sign_flip(jnp.array([[1.0, 2.0], [3.0, 4.0]]), malicious=jnp.array([False, True])).updates.tolist()
@@ -30,6 +33,9 @@ def gaussian(
 
     Sends x + std·ξ, with ξ standard normal and drawn from the round's key and the client's identity, as in the
     benchmark of Mazumdar, Rakesh and Samanta (arXiv 2608.11423). Some libraries send noise in place of x.
+
+    Args:
+        std: The noise's deviation in each coordinate.
 
     Example:
         >>> import jax
@@ -54,6 +60,9 @@ def omniscient(updates: jax.Array, *, trainable: jax.Array, scale: Positive = 1.
 
     Reference: Wan and Chen, "Robust Federated Learning with Attack-Adaptive Aggregation", arXiv 2102.05257.
 
+    Args:
+        scale: The factor on the reversed update.
+
     Example:
         >>> import jax.numpy as jnp
         >>> trainable = jnp.array([True, False])
@@ -75,6 +84,9 @@ def model_replacement(
     `attackers.start` and `attackers.stop` reproduce. Its evasive training loss is not included.
 
     Reference: Bagdasaryan, Veit, Hua, Estrin and Shmatikov, "How To Backdoor Federated Learning", AISTATS 2020.
+
+    Args:
+        scale: The factor on the update; by default the one that replaces the global model.
 
     Example:
         >>> import jax.numpy as jnp

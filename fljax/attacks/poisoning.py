@@ -81,6 +81,13 @@ def badnets(
 
     Reference: Gu, Dolan-Gavitt and Garg, "BadNets", arXiv 1708.06733.
 
+    Args:
+        poison_fraction: The share of each batch that is poisoned.
+        target_label: The class that the trigger should bring about.
+        trigger_size: The square's side, in pixels.
+        patch_value: The square's value, in the units of `space`.
+        space: `pixel` for values in [0, 1], or `normalized` for deviations from the mean.
+
     Example:
         >>> import jax.numpy as jnp
         >>> images, labels = badnets(jnp.zeros((4, 8, 8, 1)), jnp.array([5, 6, 7, 8]), poison_fraction=0.5)
@@ -143,6 +150,14 @@ def dba(
 
     Reference: Xie, Huang, Chen and Li, "DBA: Distributed Backdoor Attacks against Federated Learning", ICLR 2020.
 
+    Args:
+        poison_fraction: The share of each batch that is poisoned.
+        target_label: The class that the trigger should bring about.
+        bar_length: Each bar's length, in pixels.
+        gap: Pixels between the bars.
+        offset: Pixels between the trigger and the top left corner, down and across.
+        patch_value: The bars' value, where 1 is white.
+
     Example:
         >>> import jax.numpy as jnp
         >>> images, _ = dba(jnp.zeros((1, 3, 5, 1)), jnp.array([4]), attacker_index=1, bar_length=2, gap=1)
@@ -192,6 +207,14 @@ def neurotoxin(
 
     Reference: Zhang et al., "Neurotoxin: Durable Backdoors in Federated Learning", ICML 2022.
 
+    Args:
+        keep_ratio: The share of the coordinates that may move.
+        poison_fraction: The share of each batch that is poisoned.
+        target_label: The class that the trigger should bring about.
+        trigger_size: The square's side, in pixels.
+        patch_value: The square's value, in the units of `space`.
+        space: `pixel` for values in [0, 1], or `normalized` for deviations from the mean.
+
     Example:
         >>> import jax.numpy as jnp
         >>> neurotoxin.mask(jnp.array([0.1, -5.0, 0.3, -0.2]), keep_ratio=0.75).tolist()
@@ -233,6 +256,11 @@ def label_flip(
 
     Reference: the reverse form as in the ByzFL and Blades libraries; the directed one as in Wan and Chen,
     arXiv 2102.05257.
+
+    Args:
+        mode: `reverse` for all labels, or `directed` for one class.
+        source_label: The class that `directed` relabels.
+        target_label: The label that it gets.
 
     Example:
         >>> import jax.numpy as jnp

@@ -1,7 +1,6 @@
 """The properties of update attacks and data attacks."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from fljax.check.samples import ATTACKERS, CLASSES, CLIENTS, finite, identical, 
 class AttackTrial:
     """One update attack on a made-up round, against the trimmed mean. `runs` comes first."""
 
-    def __init__(self, attack: Attack, options: Mapping[str, Any]) -> None:
+    def __init__(self, attack: Attack, options: Mapping[str, tree.PyTree]) -> None:
         self.attack = attack
         self.options = options
         self.malicious = samples.marked(CLIENTS, ATTACKERS)
@@ -33,7 +32,7 @@ class AttackTrial:
             "effect": self.effect,
         }
 
-    def _call(self, updates: tree.Updates, malicious: jax.Array, arrays: dict[str, Any]) -> Attacked:
+    def _call(self, updates: tree.Updates, malicious: jax.Array, arrays: tree.Supplied) -> Attacked:
         target = tree.ravel(arrays["root_update"])
         available = {
             **arrays,
@@ -44,20 +43,17 @@ class AttackTrial:
         wanted = {name: available[name] for name in self.attack.needs & available.keys()}
         return self.attack(updates, malicious=malicious, **{**wanted, **self.options})
 
-    def _with_attackers(self, malicious: np.ndarray) -> Attacked:
+    def _with_attackers(self, malicious: np.ndarray, call: Callable[..., Attacked] | None = None) -> Attacked:
         arrays = {**samples.per_round(0), "client_ids": samples.per_client(CLIENTS, 0)["client_ids"]}
-        return self.call(self.updates, malicious, arrays)
+        return (call or self.call)(self.updates, malicious, arrays)
 
     def runs(self) -> None:
         self.result = self._with_attackers(self.malicious)
 
     def jit(self) -> None:
-        self.call = jax.jit(self._call)
-        try:
-            require_close(self._with_attackers(self.malicious), self.result, "jit")
-        except Exception:
-            self.call = self._call  # the other properties can still be tried
-            raise
+        jitted = jax.jit(self._call)
+        require_close(self._with_attackers(self.malicious, jitted), self.result, "jit")
+        self.call = jitted  # only now, so that the other properties can be tried on an attack that fails this one
 
     def honest_rows(self) -> None:
         untouched = identical(unnest(self.result.updates)[~self.malicious], unnest(self.updates)[~self.malicious])
@@ -79,7 +75,7 @@ class AttackTrial:
 class DataAttackTrial:
     """One data attack on a made-up batch of 32 × 32 colour images. `runs` comes first."""
 
-    def __init__(self, attack: DataAttack, options: Mapping[str, Any]) -> None:
+    def __init__(self, attack: DataAttack, options: Mapping[str, tree.PyTree]) -> None:
         self.attack = attack
         self.options = options
         self.images = np.random.default_rng(0).random((2 * CLASSES, 32, 32, 3), np.float32)
@@ -102,7 +98,7 @@ class DataAttackTrial:
             properties["gradient mask"] = self.gradient_mask
         return properties
 
-    def _call(self, images: jax.Array, labels: jax.Array, arrays: dict[str, Any]) -> tuple[jax.Array, jax.Array]:
+    def _call(self, images: jax.Array, labels: jax.Array, arrays: tree.Supplied) -> tuple[jax.Array, jax.Array]:
         return self.attack(images, labels, num_classes=CLASSES, **arrays, **self.options)
 
     def runs(self) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +13,15 @@ from fljax.aggregators.base import Rule
 from fljax.check import samples
 from fljax.check.samples import finite, nest, require, require_close, unnest
 from fljax.errors import InputError
+from fljax.tree import PyTree, Supplied
 
 MOST_CLIENTS = 100
-Inputs = dict[str, Any]
 
 
 class RuleTrial:
     """One rule on made-up rounds. `runs` comes first, and keeps the round and the result that the rest refer to."""
 
-    def __init__(self, rule: Rule, options: Mapping[str, Any]) -> None:
+    def __init__(self, rule: Rule, options: Mapping[str, PyTree]) -> None:
         self.rule = rule
         self.options = options
 
@@ -51,14 +50,14 @@ class RuleTrial:
     def _values_of_f(self, *usual: int) -> tuple[int, ...]:
         return (self.options["f"],) if "f" in self.options else usual
 
-    def _call(self, inputs: Inputs, f: int | None = None) -> Any:
+    def _call(self, inputs: Supplied, f: int | None = None) -> PyTree:
         n = len(jax.tree.leaves(inputs["updates"])[0])
         return self.rule(**{**inputs, "f": self.f if f is None else f, "num_clients": 2 * n, **self.options})
 
-    def _round(self, n: int, f: int, seed: int = 0) -> Inputs:
+    def _round(self, n: int, f: int, seed: int = 0) -> Supplied:
         """A round whose f attackers send reversed updates. A stateful rule has seen an honest round before it."""
 
-        def inputs(rows: np.ndarray, seed: int) -> Inputs:
+        def inputs(rows: np.ndarray, seed: int) -> Supplied:
             available = {**samples.per_client(n, seed), **samples.per_round(seed)}
             return {"updates": nest(rows), **{name: available[name] for name in self.rule.needs & available.keys()}}
 
@@ -89,7 +88,7 @@ class RuleTrial:
         require_close(batched, stack(self.result, self._call(other)), "vmap")
 
     def shapes_and_dtypes(self) -> None:
-        def layout(tree: Any, skip: int = 0) -> Any:
+        def layout(tree: PyTree, skip: int = 0) -> PyTree:
             return jax.tree.map(lambda leaf: f"{jnp.asarray(leaf).dtype}{list(jnp.shape(leaf)[skip:])}", tree)
 
         updates = self.inputs["updates"]
@@ -155,7 +154,7 @@ class RuleTrial:
                 case, remedy = f"At n = {n} and f = {f}", "If it needs more clients, say so in `requires`."
                 try:
                     result = self._call(self._round(n, f), f)
-                except Exception as error:
+                except Exception as error:  # guards the user's rule
                     raise samples.Violation(f"{case}: {samples.explain(error)} {remedy}") from error
                 require(finite(result[:2]), f"{case}, the result is not finite. {remedy}")
                 _require_weights(result, case)

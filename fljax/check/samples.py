@@ -1,12 +1,12 @@
 """Made-up rounds, and comparisons of what components make of them."""
 
 import math
-from typing import Any
 
 import jax
 import numpy as np
 
 from fljax.aggregators import Evidence
+from fljax.tree import PyTree, Supplied
 
 SHAPES = {"dense": {"bias": (4,), "kernel": (12, 4)}, "head": {"kernel": (2, 2, 3)}}
 """The made-up model's parameters."""
@@ -26,14 +26,14 @@ def explain(error: Exception) -> str:
     return message if isinstance(error, Violation) else f"{type(error).__name__}: {message}"
 
 
-def nest(flat: np.ndarray) -> Any:
+def nest(flat: np.ndarray) -> PyTree:
     """Vectors or rows as pytrees of `SHAPES`."""
     parts = np.split(flat.astype(np.float32), _ENDS[:-1], axis=-1)
     shaped = [part.reshape(flat.shape[:-1] + shape) for part, shape in zip(parts, _LEAVES, strict=True)]
     return jax.tree.unflatten(_STRUCTURE, shaped)
 
 
-def unnest(nested: Any) -> np.ndarray:
+def unnest(nested: PyTree) -> np.ndarray:
     """The inverse of `nest`."""
     leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(nested)]
     lead = leaves[0].shape[: -len(_LEAVES[0])]
@@ -51,7 +51,7 @@ def marked(n: int, count: int) -> np.ndarray:
     return np.isin(np.arange(n), np.arange(count) * n // max(count, 1))
 
 
-def per_client(n: int, seed: int) -> dict[str, Any]:
+def per_client(n: int, seed: int) -> Supplied:
     """The supplied values that describe single clients, of whom there are 2n in all."""
     rng = np.random.default_rng([2, seed])
     probs = rng.dirichlet(np.full(CLASSES, 0.3), (n, 32)).astype(np.float32)
@@ -64,7 +64,7 @@ def per_client(n: int, seed: int) -> dict[str, Any]:
     }
 
 
-def per_round(seed: int) -> dict[str, Any]:
+def per_round(seed: int) -> Supplied:
     """The supplied values that describe the model and the round."""
     root, previous = honest_rows(2, seed + 100)
     return {
@@ -76,28 +76,28 @@ def per_round(seed: int) -> dict[str, Any]:
     }
 
 
-def _numbers(result: Any) -> list[np.ndarray]:
-    def plain(leaf: Any) -> Any:
+def _numbers(result: PyTree) -> list[np.ndarray]:
+    def plain(leaf: PyTree) -> PyTree:
         is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
         return jax.random.key_data(leaf) if is_key else leaf
 
     return [np.asarray(plain(leaf), np.float64) for leaf in jax.tree.leaves(result)]
 
 
-def finite(result: Any) -> bool:
+def finite(result: PyTree) -> bool:
     return all(np.isfinite(leaf).all() for leaf in _numbers(result))
 
 
-def identical(got: Any, want: Any) -> bool:
+def identical(got: PyTree, want: PyTree) -> bool:
     return all(np.array_equal(a, b) for a, b in zip(_numbers(got), _numbers(want), strict=True))
 
 
-def require(condition: Any, otherwise: str) -> None:
+def require(condition: object, otherwise: str) -> None:
     if not condition:
         raise Violation(otherwise)
 
 
-def require_close(got: Any, want: Any, cause: str) -> None:
+def require_close(got: PyTree, want: PyTree, cause: str) -> None:
     """Two results must agree up to float32's rounding."""
     require(jax.tree.map(np.shape, got) == jax.tree.map(np.shape, want), f"{cause} changes the result's shapes.")
     for a, b in zip(_numbers(got), _numbers(want), strict=True):

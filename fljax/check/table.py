@@ -1,7 +1,7 @@
 """Runs the properties of each kind of component, and turns whatever happens into findings."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from fljax.aggregators.base import Rule
 from fljax.attacks.base import Attack, DataAttack
@@ -11,20 +11,31 @@ from fljax.check.samples import explain
 from fljax.errors import suggest
 from fljax.registry import Component
 
-TRIALS: dict[type[Component], Any] = {Rule: RuleTrial, Attack: AttackTrial, DataAttack: DataAttackTrial}
+Trial = RuleTrial | AttackTrial | DataAttackTrial
+TRIALS: dict[type[Component], Callable[..., Trial]] = {
+    Rule: RuleTrial,
+    Attack: AttackTrial,
+    DataAttack: DataAttackTrial,
+}
 
 
 class Finding(NamedTuple):
-    """What became of one property of one component."""
+    """What became of one property of one component.
+
+    Args:
+        component: Its name.
+        property: The property's name, as `exempt=` spells it.
+        outcome: Whether the property held, failed, or was not tried.
+        detail: What went wrong, or the reason for the exemption. Empty for a property that passed.
+    """
 
     component: str
     property: str
     outcome: Literal["passed", "failed", "exempt"]
     detail: str
-    """What went wrong, or the reason for the exemption. Empty for a property that passed."""
 
 
-def check(components: Iterable[Component], options: Mapping[str, Mapping[str, Any]] | None = None) -> list[Finding]:
+def check(components: Iterable[Component], options: Mapping[str, Mapping[str, object]] | None = None) -> list[Finding]:
     """Try the properties of aggregators, pre-aggregators and attacks. Other components are passed over.
 
     The first property, `runs`, is a plain call on an ordinary round; if that fails, no other is tried. An exception in
@@ -48,7 +59,7 @@ def check(components: Iterable[Component], options: Mapping[str, Mapping[str, An
     ]
 
 
-def _findings(component: Component, trial: RuleTrial | AttackTrial | DataAttackTrial) -> Iterator[Finding]:
+def _findings(component: Component, trial: Trial) -> Iterator[Finding]:
     first = _attempt(component, "runs", trial.runs)
     yield first
     if first.outcome == "failed":
@@ -70,6 +81,6 @@ def _findings(component: Component, trial: RuleTrial | AttackTrial | DataAttackT
 def _attempt(component: Component, name: str, test: Callable[[], None]) -> Finding:
     try:
         test()
-    except Exception as error:
+    except Exception as error:  # guards the user's component
         return Finding(component.name, name, "failed", explain(error))
     return Finding(component.name, name, "passed", "")

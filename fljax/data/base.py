@@ -205,7 +205,7 @@ def dataset(fn: Callable[..., Dataset] | None = None, /, **settings: Any) -> obj
 
     Args:
         fn: Loads the data. It may ask for `root`, which is the study's `dataset.root` or None.
-        **settings: Those of `Component` (`name`, `aliases`), and `info`, a `DatasetInfo` that lets `fljax plan` work
-            without loading the data.
+        **settings: `name` and `aliases`, by which studies find it; and `info`, a `DatasetInfo` that lets `fljax plan`
+            work without loading the data.
     """
     return DATASETS.decorator(NamedDataset, fn, **settings)

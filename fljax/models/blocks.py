@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import Array
 
 from fljax.models.initialisers import Initialiser, WeightSampler
 from fljax.models.layers import BatchNorm, Conv, Dense, GroupNorm, Mode, average_pool, max_pool
+from fljax.tree import PyTree
 
 Norm = Literal["batch", "group"]
 Activation = Callable[[Array], Array]
@@ -151,7 +152,7 @@ class DenseLayer(nnx.Module):
         self.bottleneck = Chain(NormActivation(style, inputs), ConvNorm(style, inputs, 4 * growth))
         self.conv = Conv(style.weights, 4 * growth, growth, 3, 1, style.init)
 
-    def __call__(self, x: Any, mode: Mode) -> Any:
+    def __call__(self, x: PyTree, mode: Mode) -> PyTree:
         norm = cast(NormActivation, self.bottleneck.layers[0]).norm
         x = norm.shared(x, mode)
         new = norm.shared(self.conv(self.bottleneck(x, mode)), mode)

@@ -112,7 +112,11 @@ def _inverted_stages(style: Style, stages: Sequence[tuple[int, int, int]], excit
 
 @model
 def resnet18(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: Norm = "batch") -> nnx.Module:
-    """ResNet-18 (He et al., 2016) for small images: a 3×3 first convolution and no max-pool."""
+    """ResNet-18 (He et al., 2016) for small images: a 3×3 first convolution and no max-pool.
+
+    Args:
+        norm: `batch` or `group` normalisation.
+    """
     style = Style(WeightSampler(rngs), norm, he_out)
     features = [_stem(replace(style, init=fan_in_uniform), input_shape, 64, stride=1)]
     for inputs, outputs, stride in ((64, 64, 1), (64, 128, 2), (128, 256, 2), (256, 512, 2)):
@@ -122,7 +126,11 @@ def resnet18(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: Norm = 
 
 @model
 def mobilenet_v2(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: Norm = "batch") -> nnx.Module:
-    """MobileNetV2 (Sandler et al., 2018)."""
+    """MobileNetV2 (Sandler et al., 2018).
+
+    Args:
+        norm: `batch` or `group` normalisation.
+    """
     style = Style(WeightSampler(rngs), norm, he_out, jax.nn.relu6)
     features = [_stem(style, input_shape, 32), *_inverted_stages(style, _MOBILENET_V2_STAGES, excite=False)]
     return Classifier(features, Dense(style.weights, 1280, num_classes, normal(0.01), zero_bias=True), dropout=0.2)
@@ -130,7 +138,11 @@ def mobilenet_v2(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: Nor
 
 @model
 def mobilenet_v3_small(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: Norm = "batch") -> nnx.Module:
-    """MobileNetV3-Small (Howard et al., 2019)."""
+    """MobileNetV3-Small (Howard et al., 2019).
+
+    Args:
+        norm: `batch` or `group` normalisation.
+    """
     style = Style(WeightSampler(rngs), norm, he_out, jax.nn.hard_swish, eps=1e-3, momentum=0.01)
     features = [_stem(replace(style, init=fan_in_uniform), input_shape, 16)]
     inputs = 16
@@ -147,7 +159,11 @@ def mobilenet_v3_small(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, nor
 
 @model
 def efficientnet_b0(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: Norm = "batch") -> nnx.Module:
-    """EfficientNet-B0 (Tan and Le, 2019)."""
+    """EfficientNet-B0 (Tan and Le, 2019).
+
+    Args:
+        norm: `batch` or `group` normalisation.
+    """
     style = Style(WeightSampler(rngs), norm, he_out, jax.nn.silu)
     features = [_stem(replace(style, init=fan_in_uniform), input_shape, 32)]
     features += _inverted_stages(style, _EFFICIENTNET_STAGES, excite=True)
@@ -157,7 +173,11 @@ def efficientnet_b0(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: 
 
 @model
 def shufflenet_v2(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: Norm = "batch") -> nnx.Module:
-    """ShuffleNetV2 ×1.0 (Ma et al., 2018)."""
+    """ShuffleNetV2 ×1.0 (Ma et al., 2018).
+
+    Args:
+        norm: `batch` or `group` normalisation.
+    """
     style = Style(WeightSampler(rngs), norm, fan_in_uniform)
     features = [_stem(style, input_shape, 24, pool=True)]
     for inputs, outputs, units in ((24, 116, 4), (116, 232, 8), (232, 464, 4)):
@@ -169,7 +189,11 @@ def shufflenet_v2(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: No
 
 @model
 def densenet121(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: Norm = "batch") -> nnx.Module:
-    """DenseNet-121 (Huang et al., 2017); smaller images are padded to 32×32."""
+    """DenseNet-121 (Huang et al., 2017); smaller images are padded to 32×32.
+
+    Args:
+        norm: `batch` or `group` normalisation.
+    """
     style = Style(WeightSampler(rngs), norm, he_in)
     width, growth = 64, 32
     features = [_stem(style, input_shape, width, size=7, pool=True)]

@@ -1,10 +1,12 @@
 import doctest
+import inspect
+import re
 import runpy
 from pathlib import Path
 
 import pytest
 
-from fljax import attacks
+from fljax import aggregators, attacks
 
 ROOT = Path(__file__).parents[2]
 
@@ -16,6 +18,11 @@ def test_an_attack_is_exported_and_its_example_runs(attack):
     example = doctest.DocTestParser().get_doctest(attack.__doc__, names, attack.name, None, 0)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed
+
+
+@pytest.mark.parametrize("method", [*attacks.ATTACKS, *aggregators.AGGREGATORS, *aggregators.PRE_AGGREGATORS], ids=repr)
+def test_every_option_is_described(method):
+    assert set(method.options) <= set(re.findall(r"^    (\w+): ", inspect.getdoc(method), re.MULTILINE))
 
 
 def test_the_page_of_methods_is_current():
