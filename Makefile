@@ -20,15 +20,16 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-docs: $(VENV)/.base
+docs: $(VENV)/.docs
 	$(BIN)/python scripts/write_methods.py
 	$(BIN)/python scripts/write_study_file.py
+	$(BIN)/mkdocs build
 
 bench: $(VENV)/.base
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) dist
+	rm -rf $(VENV) build dist
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fljax needs Python 3.11+: make PYTHON=python3.11")'
@@ -40,6 +41,10 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	@touch $@ $(VENV)/.base
+
+$(VENV)/.docs: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[docs]"
 	@touch $@ $(VENV)/.base
 
 $(VENV)/.extras: pyproject.toml | $(BIN)/python

@@ -1,6 +1,5 @@
 """Reads the run folders of RobustFL-Bench (github.com/mazumdarsoumya/RobustFL-Bench)."""
 
-import contextlib
 import json
 import math
 import os
@@ -8,13 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from fljax.errors import InputError
 from fljax.files import sha256
 from fljax.interop.cell import ForeignCell
 from fljax.interop.sheet import read_sheet, read_text
 from fljax.results.columns import DIAGNOSTICS, METRICS
+from fljax.study import yaml_file
 from fljax.study.flat import ROUNDS_AXIS, flatten
 
 CONFIG, SUMMARY, HISTORY = RUN_FILES = ("config_snapshot.yaml", "summary.json", "metrics_round.csv")
@@ -49,6 +47,7 @@ _CONDITIONAL: dict[tuple[str, str], dict[str, Any]] = {
         "attack.patch_value": 1,
     },
 }
+_YAML_1_1 = {"yes": True, "on": True, "no": False, "off": False}
 # These rules have no weights; the entropy on record is that of uniform ones.
 _WEIGHTLESS = ("coord_median", "trimmed_mean")
 
@@ -72,7 +71,7 @@ def read_runs(root: Path, success_rate: str | None) -> list[ForeignCell]:
 def _mapping(path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
     try:
         content = parse(read_text(path))
-    except (ValueError, yaml.YAMLError) as error:
+    except ValueError as error:
         raise InputError(
             f"{path} is damaged ({' '.join(str(error).split())}). Restore it, or move the run away."
         ) from None
@@ -98,9 +97,7 @@ def _settings(config: dict[str, Any]) -> dict[str, Any]:
         if not _under(key, ignored):
             section, dot, rest = key.partition(".")
             name = _RENAMED.get(key, f"{_SECTIONS.get(section, section)}{dot}{rest}")
-            settings[name] = setting
-            with contextlib.suppress(ValueError):  # YAML 1.1 leaves 5e-4 as text
-                settings[name] = float(setting) if isinstance(setting, str) else setting
+            settings[name] = _YAML_1_1.get(str(setting).lower(), setting)
     return settings
 
 
@@ -109,7 +106,7 @@ def _read_run(folder: Path, root: Path, success_rate: str | None) -> ForeignCell
         raise InputError(
             f"{folder} has no {CONFIG}, which names its dataset and model. Restore it, or move the run away."
         )
-    snapshot = json.loads(json.dumps(_mapping(folder / CONFIG, yaml.safe_load), default=str, skipkeys=True))
+    snapshot = json.loads(json.dumps(_mapping(folder / CONFIG, yaml_file.parse), default=str, skipkeys=True))
     stated = {key: value for key, value in flatten(snapshot).items() if value is not None}
     config = {key: json.dumps(value) if isinstance(value, list) else value for key, value in stated.items()}
     if missing := [key for key in (*_LABELS.values(), "seed") if key not in config]:

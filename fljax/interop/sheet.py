@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import itertools
 import math
 import re
 from collections import Counter
@@ -12,12 +13,16 @@ from decimal import Decimal
 from pathlib import Path
 from typing import NoReturn
 
+import pandas as pd
+
 from fljax.errors import InputError, plain_name
 from fljax.report.csv_text import unguard
 
 _NOT_MEASURED = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "–", "—", "inf", "infinity")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,3})?", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?P<group>[.,' ])\d{3}((?P=group)\d{3})*(?!(?P=group))([.,]\d+)?")
+_LINE_END = re.compile(r"\r\n?|\n")
+_QUOTED = re.compile(r'(?<![^,;|\s])"(""|[^"])*"')
 _PERCENT_HEADER = re.compile(r"\s*[(\[]?\s*%\s*[)\]]?$")
 
 
@@ -105,25 +110,27 @@ def read_sheet(path: Path, required: Sequence[str], known: Collection[str], nume
     text = read_text(path)
     if "\0" in text:
         raise InputError(f"{path} is not a text file. Save the sheet as CSV (UTF-8).")
+
+    def lacking(fields: list[str]) -> list[str]:
+        names = set(map(column, fields))
+        return [name for name in required if name not in names]
+
     # The delimiter and the header are those of the line that names most of the required columns.
-    records, start, missing = [], 0, list(required)
-    for delimiter in ",;\t|":
-        candidates = _records(path, text, delimiter, strict=False)
-        for index, (_, fields) in enumerate(candidates[:100]):
-            names = set(map(column, fields))
-            if len(lacking := [name for name in required if name not in names]) < len(missing):
-                records, start, missing = _records(path, text, delimiter, strict=True), index, lacking
-    if missing:
-        where = f", line {records[start][0]}" if records else ""
-        raise InputError(f"{path}{where}: no column {', '.join(missing)}. The header must name {', '.join(required)}.")
-    line, header = records[start]
+    top = text.replace('"', "").splitlines()[:100] or [""]
+    delimiter = min(",;\t|", key=lambda sign: min(len(lacking(line.split(sign))) for line in top))
+    records = _records(path, text, delimiter)
+    start, header = min(list(records.items())[:100] or [(1, [])], key=lambda record: len(lacking(record[1])))
+    if missing := lacking(header):
+        raise InputError(
+            f"{path}, line {start}: no column {', '.join(missing)}. The header must name {', '.join(required)}."
+        )
     columns = [column(field) for field in header]
     if repeated := [name for name, count in Counter(columns).items() if name and count > 1]:
-        raise InputError(f"{path}, line {line}: two columns are named '{repeated[0]}'. Remove or rename one.")
+        raise InputError(f"{path}, line {start}: two columns are named '{repeated[0]}'. Remove or rename one.")
     in_percent = {name for name, field in zip(columns, header, strict=True) if name in known and "%" in field}
     sheet = Sheet(path, [name for name in columns if name], in_percent, [], set())
-    for line, fields in records[start + 1 :]:
-        if fields == header or not "".join(fields).strip():
+    for line, fields in records.items():
+        if line <= start or fields == header or not "".join(fields).strip():
             continue
         for place, field in enumerate(fields):
             row_number = place == 0 and field.strip().isdecimal()
@@ -139,15 +146,17 @@ def read_sheet(path: Path, required: Sequence[str], known: Collection[str], nume
     return sheet
 
 
-def _records(path: Path, text: str, delimiter: str, *, strict: bool) -> list[tuple[int, list[str]]]:
-    """Each record with the line on which it starts."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=strict)
-    records, line = [], 1
-    try:
-        for fields in reader:
-            records.append((line, fields))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        if strict:
-            raise InputError(f"{path}, line {line}: {error}. Check the quotes on that line.") from None
-    return records
+def _records(path: Path, text: str, delimiter: str) -> dict[int, list[str]]:
+    """The fields of each record, by the line on which it starts."""
+    width = 1 + max(line.count(delimiter) for line in _LINE_END.split(text + "\n" + _QUOTED.sub("", text)))
+    stream = io.StringIO(text, newline="")
+    as_text = dict(dtype=object, keep_default_na=False, skip_blank_lines=False, skipinitialspace=True)
+    try:  # only the Python engine refuses a stray quote
+        table = pd.read_csv(stream, sep=delimiter, names=range(width), engine="python", **as_text)
+    except (pd.errors.ParserError, csv.Error) as error:
+        lines = _LINE_END.split(text[: stream.tell()].rstrip())
+        line = max((number for number, line in enumerate(lines, 1) if line.count('"') % 2), default=len(lines))
+        raise InputError(f"{path}, line {line}: {error}. Check the quotes on that line.") from None
+    rows = table.fillna("").to_numpy().tolist()
+    starts = itertools.accumulate((len(_LINE_END.split(",".join(row))) for row in rows), initial=1)
+    return dict(zip(starts, rows, strict=False))

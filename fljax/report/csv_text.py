@@ -1,7 +1,6 @@
 """CSV that a spreadsheet opens safely and that reads back exactly."""
 
 import re
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,7 +8,8 @@ import pandas as pd
 # Text that already starts with apostrophes before such a sign gets one more, so that the guard can always be undone.
 # Space at either end is guarded too, since a reader strips it from other fields.
 _FORMULA = re.compile(r"'*[=+\-@\s]|.*\s\Z", re.DOTALL)
-_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
+# pandas quotes a field that shares a sign with the row's end. A spreadsheet may split fields or rows at any of these.
+_ROW_END = ";\t\r\n\uffff"
 
 
 def guard(text: str) -> str:
@@ -22,7 +22,7 @@ def unguard(text: str) -> str:
     return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
 
-def plain(value: Any) -> str:
+def plain(value: object) -> str:
     """A value as text: numbers at full precision, whole ones without `.0`, and nothing for what is missing."""
     if isinstance(value, str):
         return value
@@ -33,13 +33,8 @@ def plain(value: Any) -> str:
     return "" if value is None or value is pd.NA else str(value)
 
 
-def _field(value: Any) -> str:
-    # Python's csv module does not always quote a lone carriage return, at which a reader then ends the row.
-    text = guard(value) if isinstance(value, str) else plain(value)
-    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
-
-
 def to_csv(frame: pd.DataFrame) -> str:
     """A frame's columns as CSV, without its index."""
-    rows = [map(str, frame.columns), *frame.itertuples(index=False, name=None)]
-    return "".join(",".join(map(_field, row)) + "\n" for row in rows)
+    text = frame.astype(object).map(lambda value: guard(value) if isinstance(value, str) else plain(value))
+    header = [guard(str(name)) for name in frame.columns]
+    return text.to_csv(index=False, header=header, lineterminator=_ROW_END).replace(_ROW_END, "\n")

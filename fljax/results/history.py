@@ -1,23 +1,26 @@
 """A cell's rounds as CSV files."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import pandas as pd
+
 from fljax.results.columns import HISTORY_COLUMNS
 
-
-def number_table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
-    """CSV of numbers. What was not measured is empty."""
-    lines = [",".join("" if value is None or math.isnan(value) else repr(value) for value in row) for row in rows]
-    return "\n".join([",".join(header), *lines, ""])
+History = Sequence[Mapping[str, Any]]
+"""A record of each round: its metrics and diagnostics, and lists with an entry per client."""
 
 
-def rounds_csv(history: Sequence[Mapping[str, Any]]) -> str:
+def number_table(header: Iterable[str], rows: Iterable[Sequence[float | None]]) -> str:
+    """CSV of numbers, in which whole ones stay whole. What was not measured is empty."""
+    return pd.DataFrame(list(rows), columns=list(header), dtype=object).to_csv(index=False, lineterminator="\n")
+
+
+def rounds_csv(history: History) -> str:
     return number_table(HISTORY_COLUMNS, ([record.get(column) for column in HISTORY_COLUMNS] for record in history))
 
 
-def weights_csv(history: Sequence[Mapping[str, Any]]) -> str:
+def weights_csv(history: History) -> str:
     rows = (
         (
             record["round"],

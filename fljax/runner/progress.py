@@ -1,123 +1,101 @@
 """Progress on standard error: a bar in a terminal or a notebook, and plain lines in a log."""
 
 import contextlib
-import html
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from types import TracebackType
 from typing import Self
 
+import rich.progress
 from rich.console import Console
-from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
-from rich.progress import Progress as Bar
+from rich.text import Text
 
 LINE_SECONDS = 60
 """The longest silence in a log."""
 
 
-def error_console() -> Console:
+def _console() -> Console:
     return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def say(text: str) -> None:
-    error_console().print(text)
+    _console().print(text)
 
 
-class _TerminalBar:
-    def __init__(self, console: Console) -> None:
-        doing, left = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[left]}"))
-        columns = doing, BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), left
-        self._bar = Bar(*columns, console=console, transient=True, refresh_per_second=2)
-        self._task = self._bar.add_task("compiling", total=1, left="")
-        self._bar.start()
+class _TimeLeft(rich.progress.ProgressColumn):
+    """By the pace of the whole task. rich's own column looks at the last seconds, and rounds end in bursts."""
 
-    def show(self, doing: str, share: float, left: str) -> None:
-        self._bar.update(self._task, description=doing, completed=share, left=left)
-
-    def close(self) -> None:
-        self._bar.stop()
-
-
-class _NotebookBar:
-    """An output that is updated in place. Unlike rich's bar, it needs no widget extension."""
-
-    def __init__(self) -> None:
-        from IPython.display import display
-
-        self._output = display({"text/plain": "compiling"}, raw=True, display_id=True)
-        self._shown = 0.0
-
-    def show(self, doing: str, share: float, left: str) -> None:
-        if time.monotonic() - self._shown > 0.5:
-            self._shown = time.monotonic()
-            bar = f'<progress value="{share:.4f}"></progress> {html.escape(doing)} &nbsp; {left}'
-            self._output.update({"text/html": bar, "text/plain": f"{doing} {left}"}, raw=True)
-
-    def close(self) -> None:
-        self._output.update({"text/plain": ""}, raw=True)
+    def render(self, task: rich.progress.Task) -> Text:
+        if not task.completed:
+            return Text("time left unknown")
+        seconds = (task.elapsed or 0) * max(task.remaining or 0, 0) / task.completed
+        return Text(f"{timedelta(seconds=round(seconds))} left")
 
 
 class Progress:
     """Counts work in any unit, and estimates the time left from the work done since it began."""
 
     def __init__(self, total: float) -> None:
-        self._console = error_console()
-        self._bar: _TerminalBar | _NotebookBar | None = None
-        self._total, self._done = total, 0.0
-        self._began = self._spoke = time.monotonic()
+        console, self._left = _console(), _TimeLeft()
+        self._in_log = not (console.is_terminal or console.is_jupyter)
+        self._bar = rich.progress.Progress(
+            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.BarColumn(),
+            rich.progress.TaskProgressColumn(),
+            rich.progress.TimeElapsedColumn(),
+            self._left,
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+        )
+        self._bar.add_task("compiling", total=total)
+        self._task, self._shown = self._bar.tasks[0], time.monotonic()
 
     def __enter__(self) -> Self:
-        if self._console.is_jupyter:
-            self._bar = _NotebookBar()
-        elif self._console.is_terminal:
-            self._bar = _TerminalBar(self._console)
+        if self._bar.console.is_jupyter:  # rich's own live display would need a widget extension
+            from IPython.display import display
+
+            self._output = display(self._bar.make_tasks_table(self._bar.tasks), display_id=True)
+        elif not self._in_log:
+            self._bar.start()
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        if self._bar:
-            self._bar.close()
+    def __exit__(self, *error: object) -> None:
+        if self._bar.console.is_jupyter:
+            self._output.update({"text/plain": ""}, raw=True)
+        elif not self._in_log:
+            self._bar.stop()
 
-    def _show(self, doing: str, share: float, left: str) -> None:
-        if self._bar:
-            self._bar.show(doing, share, left)
-        elif time.monotonic() - self._spoke > LINE_SECONDS:
-            self._spoke = time.monotonic()
-            self._console.print(f"{doing} ({left})")
+    def _advance(self, task: rich.progress.Task, work: float) -> None:
+        self._bar.advance(task.id, work)
+        silence = time.monotonic() - self._shown
+        if self._in_log and silence > LINE_SECONDS:
+            self.note(f"{task.description} ({self._left.render(task)})", always=True)
+        elif self._bar.console.is_jupyter and silence > 0.5:
+            self._shown = time.monotonic()
+            self._output.update(self._bar.make_tasks_table(self._bar.tasks))
 
     def advance(self, work: float, doing: str) -> None:
-        self._done += work
-        self._show(doing, self._done / max(self._total, self._done), _left(self._began, self._done, self._total))
+        self._task.description = doing
+        self._advance(self._task, work)
 
     @contextlib.contextmanager
     def side_task(self, name: str, total: int) -> Iterator[Callable[[int], None]]:
         """Work with a count of its own, which the estimate for the rest does not cover."""
-        began, done = time.monotonic(), 0
-
-        def advance(work: int) -> None:
-            nonlocal done
-            done += work
-            self._show(name, done / total, _left(began, done, total))
-
+        self._bar.add_task(name, total=total)
+        task = self._bar.tasks[-1]
         try:
-            yield advance
+            yield lambda work: self._advance(task, work)
         finally:
-            self._began += time.monotonic() - began
+            self._task.start_time = (self._task.start_time or 0) + (task.elapsed or 0)
+            self._bar.remove_task(task.id)
 
     def skip(self, work: float) -> None:
         """Work that need not be done, and so says nothing about the pace."""
-        self._total -= work
+        self._bar.update(self._task.id, total=(self._task.total or 0) - work)
 
     def note(self, text: str, always: bool = False) -> None:
         """A line for the log. Beside a bar it is shown only if it is marked `always`."""
-        self._spoke = time.monotonic()
-        if always:
-            self._console.print(text)
-        elif not self._bar:
-            self._console.print(f"{text} ({_left(self._began, self._done, self._total)})")
-
-
-def _left(began: float, done: float, total: float) -> str:
-    if not done:
-        return "time left unknown"
-    return f"{timedelta(seconds=round((time.monotonic() - began) * max(total - done, 0) / done))} left"
+        if always or self._in_log:
+            self._shown = time.monotonic()
+            self._bar.console.print(text if always else f"{text} ({self._left.render(self._task)})")

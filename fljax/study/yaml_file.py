@@ -2,9 +2,17 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NoReturn
 
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
+from ruamel.yaml.error import MarkedYAMLError, StreamMark, YAMLError
+from ruamel.yaml.events import AliasEvent
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+from ruamel.yaml.resolver import VersionedResolver
+from ruamel.yaml.scanner import Scanner
+from ruamel.yaml.tokens import ScalarToken
 
 from fljax.errors import InputError
 
@@ -22,57 +30,58 @@ _SCALARS = {
 }
 
 
-class _Loader(yaml.SafeLoader):
-    """PyYAML follows version 1.1, in which `5e-4` is text, `010` is eight and `no` is false."""
+class _CoreSchema(VersionedResolver):
+    """ruamel.yaml's own schema would make a date of the label `2024-01-31`, and a number of `10_20`."""
 
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"^(?:{pattern})$")) for tag, pattern in _SCALARS.items()]
-    }
+    processing_version = (1, 2)
+    versioned_resolver = MappingProxyType(
+        {None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"^(?:{form})$")) for tag, form in _SCALARS.items()]}
+    )
 
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._depth = self._values = 0
+
+class _Scanner(Scanner):
+    """Reads `{seed:[1, 2]}`, in which ruamel.yaml takes the colon for a part of the key."""
+
+    def scan_plain(self) -> ScalarToken:
+        token, reader = super().scan_plain(), self.reader
+        in_mapping = self.flow_context[-1:] == ["{"]
+        if in_mapping and token.value[1:].endswith(":") and reader.peek(-1) == ":" and reader.peek() in ",[]{}":
+            token.value = token.value[:-1].rstrip()
+            reader.pointer, reader.index, reader.column = reader.pointer - 1, reader.index - 1, reader.column - 1
+        return token
+
+
+class _LimitedComposer(Composer):
+    """Refuses a file as soon as it passes a limit, or sets a key twice."""
+
+    def __init__(self, loader: YAML) -> None:
+        super().__init__(loader)
+        self.warn_double_anchors, self._values = False, 0
         self._sizes: dict[int, int] = {}
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        mark, alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
-        before = self._values
-        self._depth += 1
-        if self._depth > MAX_DEPTH:
-            raise _problem(f"values are nested more than {MAX_DEPTH} deep", mark)
+    def compose_node(self, parent: Node | None, index: object) -> Node:
+        mark, alias, before = self.parser.peek_event().start_mark, self.parser.check_event(AliasEvent), self._values
+        if self.depth >= MAX_DEPTH:
+            _refuse(mark, f"values are nested more than {MAX_DEPTH} deep")
         node = super().compose_node(parent, index)
-        self._depth -= 1
         if alias and id(node) not in self._sizes:
-            raise _problem("an alias refers to the value that contains it", mark)
+            _refuse(mark, "an alias refers to the value that contains it")
         self._values += self._sizes[id(node)] if alias else 1
         self._sizes[id(node)] = self._values - before
         if self._values > MAX_VALUES:
-            raise _problem(f"with its aliases expanded, the file holds more than {MAX_VALUES:,} values", mark)
-        if isinstance(node, yaml.MappingNode):
-            _check_keys(node)
+            _refuse(mark, f"with its aliases expanded, the file holds more than {MAX_VALUES:,} values")
+        lines: dict[str, int] = {}
+        for key, _ in node.value if isinstance(node, MappingNode) else ():
+            if not isinstance(key, ScalarNode):
+                _refuse(key.start_mark, "a key must be a plain word")
+            if key.value in lines:
+                _refuse(key.start_mark, f"'{key.value}' is also set on line {lines[key.value]}; keep one of them")
+            lines[key.value] = key.start_mark.line + 1
         return node
 
-    def fetch_flow_collection_start(self, TokenClass: Any) -> None:
-        if self.flow_level >= MAX_DEPTH:  # the scanner reads far ahead of the composer, in quadratic time
-            raise _problem(f"values are nested more than {MAX_DEPTH} deep", self.get_mark())
-        super().fetch_flow_collection_start(TokenClass)
 
-
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda loader, node: int(node.value))
-
-
-def _problem(text: str, mark: Any) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=text, problem_mark=mark)
-
-
-def _check_keys(node: yaml.MappingNode) -> None:
-    lines: dict[str, int] = {}
-    for key, _ in node.value:
-        if not isinstance(key, yaml.ScalarNode):
-            raise _problem("a key must be a plain word", key.start_mark)
-        if key.value in lines:
-            raise _problem(f"'{key.value}' is also set on line {lines[key.value]}; keep one of them", key.start_mark)
-        lines[key.value] = key.start_mark.line + 1
+def _refuse(mark: StreamMark, problem: str) -> NoReturn:
+    raise MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
 def _with_plain_spaces(text: str) -> str:
@@ -86,16 +95,15 @@ def _with_plain_spaces(text: str) -> str:
 
 
 def parse(text: str) -> Any:
+    text, yaml = _with_plain_spaces(text), YAML(typ="safe", pure=True)
+    yaml.Scanner, yaml.Resolver, yaml.Composer = _Scanner, _CoreSchema, _LimitedComposer  # type: ignore[assignment]
     try:
-        return yaml.load(_with_plain_spaces(text), _Loader)
-    except yaml.MarkedYAMLError as error:
+        return yaml.load(text)
+    except MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        begun = error.context_mark and error.context
-        context = f" ({error.context}, line {error.context_mark.line + 1})" if begun and error.context_mark else ""
+        context = f" ({error.context}, line {error.context_mark.line + 1})" if error.context_mark else ""
         raise InputError(f"{where}{error.problem}{context}.") from None
-    except InputError:
-        raise
-    except (yaml.YAMLError, ValueError) as error:
+    except (YAMLError, ValueError, LookupError, AssertionError) as error:  # the last two: `!!bool maybe`, `%YAML 1.9`
         raise InputError(f"this is not YAML text: {str(error).splitlines()[0]}.") from None
 
 

@@ -62,6 +62,8 @@ def test_a_csv_as_spreadsheets_save_it(tmp_path, content):
         (PLAIN.replace("0.07", ""), "line 3: accuracy is ''.*status"),
         (PLAIN.replace("0.07", "0,07"), "line 3: '1' is in column 9"),
         (PLAIN.replace("krum", '"krum'), "line 3.*quotes"),
+        (PLAIN.replace("Müller", '"a\nb"').replace("0.07", "7"), "line 4: accuracy is '7'"),
+        (PLAIN.replace("Müller", '"a').replace("krum", '"b"'), "line 2.*quotes"),
         (PLAIN.replace("x,2", "x,2.5"), "line 3: seed is '2.5'"),
         (GERMAN.replace("0,07", "0.07"), "line 2: loss is '1,234'.*decimals or thousands"),
         (PLAIN + PLAIN.splitlines()[1], "line 4.*on line 2 too"),

@@ -98,6 +98,7 @@ def test_labels_stay_text_in_markdown_and_csv(folder):
 def test_csv_numbers():
     frame = pd.DataFrame({"x": [0.1 + 0.2, 3.0, np.nan, -1e-20], "=y": ["-1", None, "'@", True]})
     assert to_csv(frame) == "x,'=y\n0.30000000000000004,'-1\n3,\n,''@\n-1e-20,true\n"
+    assert to_csv(pd.DataFrame({"x": ["a;=b", "a\t=b", "a\r=b"]})) == 'x\n"a;=b"\n"a\t=b"\n"a\r=b"\n'
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")

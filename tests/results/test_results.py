@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import fljax
-from fljax.results import store
+from fljax.results import history, store
 
 STORED = Path(__file__).parents[1] / "stored" / "format_1"
 DONE = "362c01f14777eb89"
@@ -63,3 +63,8 @@ def test_a_listing_takes_the_place_of_the_study_last_run(folder):
     first = store.Store(folder).study()["cells"][0]
     results = fljax.Results(folder, listing={"name": "mine", "axes": [], "cells": [{**first, "cell": None}]})
     assert (results.name, list(results.cells["cell"]), list(results.rounds["round"])) == ("mine", [DONE], [1, 2, 3])
+
+
+def test_stored_numbers_keep_their_form():
+    rows = [[1, 1.0, None], [2, 0.1 + 0.2, float("nan")], [2**60 + 1, 1e-7, 0]]
+    assert history.number_table("abc", rows) == f"a,b,c\n1,1.0,\n2,0.30000000000000004,\n{2**60 + 1},1e-07,0\n"

@@ -132,6 +132,12 @@ def test_files_as_editors_save_them(tmp_path, content):
     }
 
 
+def test_labels_stay_text_and_a_list_may_follow_its_colon():
+    labels = ["2024-01-31", "10_20", "0x1F", "1:30", "=", "off"]
+    assert yaml_file.parse(f"%YAML 1.1\n---\n[{', '.join(labels)}, 010, .5e3]") == [*labels, 10, 500.0]
+    assert yaml_file.parse("{seed:[1,2], clients:{lr: 1}}") == {"seed": [1, 2], "clients": {"lr": 1}}
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60))
 
 

@@ -8,6 +8,14 @@ import pandas as pd
 
 LONG_TABLE = 40
 """A LaTeX table with more rows than this runs over several pages."""
+_LONG = "{\\scriptsize\n%s}"
+_FITTED = r"""\begin{table}[htbp]
+\centering
+\caption{%s}
+\smallskip
+\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%%
+%s}
+\end{table}"""
 
 _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu o xi pi rho varsigma sigma tau upsilon"
 _LATEX = {
@@ -80,23 +88,13 @@ def latex_text(text: str) -> str:
 def to_latex(table: Table) -> str:
     blocks = ["% Needs \\usepackage{booktabs,graphicx,longtable}"]
     for subtitle, frame in table.parts:
-        header, *rows = [" & ".join(map(latex_text, row)) + r" \\" for row in text_rows(frame)]
-        title = latex_text(f"{table.title}: {subtitle}" if subtitle else table.title)
-        caption = f"\\caption{{{title}. {latex_text(table.caption)}}}"
-        columns, head = "l" + "r" * frame.shape[1], [r"\toprule", header, r"\midrule"]
+        header, *rows = [list(map(latex_text, row)) for row in text_rows(frame)]
+        style = pd.DataFrame(rows, columns=header).style.hide(axis="index")
+        layout = dict(column_format="l" + "r" * frame.shape[1], hrules=True)
+        title = f"{table.title}: {subtitle}" if subtitle else table.title
+        caption = latex_text(f"{title}. {table.caption}")
         if len(rows) > LONG_TABLE:
-            lines = [r"{\scriptsize", rf"\begin{{longtable}}{{{columns}}}", rf"{caption} \\", *head, r"\endfirsthead"]
-            lines += [*head, r"\endhead", *rows, r"\bottomrule", r"\end{longtable}}"]
+            blocks.append(_LONG % style.to_latex(environment="longtable", caption=caption, **layout).rstrip())
         else:
-            lines = [r"\begin{table}[htbp]", r"\centering", caption, r"\smallskip"]
-            lines += [r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]
-            lines += [
-                rf"\begin{{tabular}}{{{columns}}}",
-                *head,
-                *rows,
-                r"\bottomrule",
-                r"\end{tabular}}",
-                r"\end{table}",
-            ]
-        blocks.append("\n".join(lines))
+            blocks.append(_FITTED % (caption, style.to_latex(**layout).rstrip()))
     return "\n\n".join(blocks) + "\n"
