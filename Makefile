@@ -1,9 +1,10 @@
 # Every target sets up what it needs in $(VENV). Only Python 3.11+ and make are assumed.
 PYTHON ?= python3
 VENV ?= .venv
+CARDS ?= .venv-cards
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow lint docs bench clean
+.PHONY: demo test test-slow lint docs bench compile-check clean
 
 demo: $(VENV)/.base
 	$(BIN)/fljax run runs/quickstart.yaml
@@ -28,8 +29,13 @@ docs: $(VENV)/.docs
 bench: $(VENV)/.base
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# XLA's GPU compiler takes 1 GB and looks for a card whenever JAX starts, so it has an environment of its own.
+compile-check:
+	@$(MAKE) --no-print-directory VENV=$(CARDS) $(CARDS)/.cards
+	$(CARDS)/bin/python scripts/compile_check.py $(ARGS)
+
 clean:
-	rm -rf $(VENV) build dist
+	rm -rf $(VENV) $(CARDS) build dist
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fljax needs Python 3.11+: make PYTHON=python3.11")'
@@ -42,6 +48,10 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	@touch $@ $(VENV)/.base
+
+$(VENV)/.cards: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[cards]"
+	@touch $@
 
 $(VENV)/.docs: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[docs]"

@@ -1,0 +1,186 @@
+"""Compiles real rounds for NVIDIA cards on a machine that has none, and prints their memory and calls to cuDNN.
+
+It needs the `cards` extra. It fails if the compiler does, or if a kernel's gradient has become a forward convolution
+with a window as large as the image, for which cuDNN has no tuned code.
+"""
+
+import argparse
+import collections
+import dataclasses
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+import fljax
+from fljax.aggregators import AGGREGATORS, PRE_AGGREGATORS
+from fljax.attacks import ATTACKS
+from fljax.engine.client import only
+from fljax.engine.task import chunk_size
+from fljax.models import MODELS
+
+
+class Card(NamedTuple):
+    capability: tuple[int, int]
+    multiprocessors: int
+    float_units: int
+    threads: int
+    shared_bytes: int
+    gigahertz: float
+    gigabytes_per_second: int
+    cache_mib: int
+    memory_gib: int
+
+    def device(self) -> jax.Device:
+        """A device that programs can be compiled for, and not run on."""
+        facts = {
+            "core_count": self.multiprocessors,
+            "fpus_per_core": self.float_units,
+            "threads_per_core_limit": self.threads,
+            "threads_per_block_limit": 1024,
+            "threads_per_warp": 32,
+            "registers_per_core_limit": 2**16,
+            "registers_per_block_limit": 2**16,
+            "shared_memory_per_core": self.shared_bytes,
+            "shared_memory_per_block": 48 * 2**10,
+            "shared_memory_per_block_optin": self.shared_bytes - (1024 if self.capability >= (8, 0) else 0),
+            "block_dim_limit_x": 2**31 - 1,
+            "block_dim_limit_y": 2**16 - 1,
+            "block_dim_limit_z": 2**16 - 1,
+            "clock_rate_ghz": self.gigahertz,
+            "memory_bandwidth": self.gigabytes_per_second * 10**9,
+            "l2_cache_size": self.cache_mib * 2**20,
+            "device_memory_size": self.memory_gib * 2**30,
+            "cuda_compute_capability": "{{major: {} minor: {}}}".format(*self.capability),
+        }
+        described = " ".join(f"{name}: {value}" for name, value in facts.items())
+        config = f'platform_name: "CUDA" dnn_version_info {{major: 9 minor: 10}} gpu_device_info {{{described}}}'
+        return topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1").devices[0]
+
+
+CARDS = {
+    "h100": Card((9, 0), 132, 128, 2048, 228 * 2**10, 1.98, 3352, 50, 79),
+    "a100": Card((8, 0), 108, 64, 2048, 164 * 2**10, 1.41, 1555, 40, 39),
+    "t4": Card((7, 5), 40, 64, 1024, 64 * 2**10, 1.59, 320, 4, 15),
+}
+CALLS = {
+    "convForward": "forward",
+    "convBiasActivationForward": "forward",
+    "convBackwardInput": "input gradient",
+    "convBackwardFilter": "kernel gradient",
+}
+HEADER = "card | model | precision | lanes | conv | rule | attack | memory | cuDNN calls | compiling"
+
+
+class Case(NamedTuple):
+    card: str
+    model: str = "mlp"
+    precision: str = "float32"
+    lanes: int = 10
+    conv: str = "grouped"
+    rule: str = "fedavg"
+    """With any pre-aggregator before a `+`."""
+    attack: str = "badnets"
+
+
+def federation(case: Case) -> fljax.Federation:
+    """The case as an accelerator would run it, on images like CIFAR-10's."""
+    images, labels = np.random.default_rng(0).integers(0, 256, (6000, 32, 32, 3), np.uint8), np.arange(6000) % 10
+    *pre, rule = case.rule.split("+")
+    untrained = {"fit": {"rounds": 1, "steps": 0, "attacks": []}} if AGGREGATORS.find(rule).prepare else {}
+    made = fljax.federation(
+        dataset={"name": fljax.Dataset(images, labels, images[:2000], labels[:2000]), "augment": "crop_flip"},
+        model=case.model,
+        precision=case.precision,
+        aggregator={"name": rule, "pre": pre, **untrained},
+        attack=case.attack,
+        clients={"total": case.lanes, "per_round": case.lanes},
+        attackers={"count": 1},
+        execution={"lanes": case.lanes, "conv": case.conv},
+    )
+    task, lanes = dataclasses.replace(made.task, chunk=chunk_size("gpu")), made.lanes
+    return dataclasses.replace(made, task=task, lanes=dataclasses.replace(lanes, differentiable=False))
+
+
+def compile_case(case: Case) -> list[str]:
+    """The columns after the case's own."""
+    made, on_card = federation(case), jax.sharding.SingleDeviceSharding(CARDS[case.card].device())
+    arguments = made, made.first_state(), only(made.plans(1, 1))
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_card), arguments)
+    began = time.perf_counter()
+    with mock.patch("jax.default_backend", return_value="gpu"):
+        compiled = fljax.Federation.round.lower(*shapes).compile()
+    convolutions = re.findall(r'window=\{size=(\w+).*custom_call_target="__cudnn\$(\w+)"', compiled.as_text())
+    convolutions += [found[::-1] for found in re.findall(r'"__cudnn\$(\w+)".*window=\{size=(\w+)', compiled.as_text())]
+    widest = max((leaf.shape[0] for leaf in jax.tree.leaves(made.task.net.params.shapes) if leaf.ndim == 4), default=0)
+    if wide := sorted({window for window, _ in convolutions if max(map(int, window.split("x"))) > widest}):
+        sys.exit(f"image-sized windows: {', '.join(wide)}")
+    calls, memory = collections.Counter(CALLS.get(call, call) for _, call in convolutions), compiled.memory_analysis()
+    total = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
+    counted = ", ".join(f"{count} {call}" for call, count in sorted(calls.items())) or "none"
+    return [f"{total / 1e9:.2f} GB", counted, f"{time.perf_counter() - began:.0f} s"]
+
+
+def in_a_child(case: Case) -> bool:
+    """Print the case's row. A failed check in the compiler aborts its process."""
+    command = [sys.executable, __file__, "--case", json.dumps(case)]
+    child = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    fatal = [line for line in child.stderr.splitlines() if "Check failed" in line] or child.stderr.splitlines()[-1:]
+    columns = [f"FAILED ({child.returncode}): {''.join(fatal[:1])}"] if child.returncode else json.loads(child.stdout)
+    print(f"| {' | '.join(map(str, [*case, *columns]))} |", flush=True)
+    return not child.returncode
+
+
+def component_cases(card: str) -> list[Case]:
+    """Every rule, pre-aggregator and attack at least once."""
+    rules = [rule.name for rule in AGGREGATORS] + [f"{step.name}+trimmed_mean" for step in PRE_AGGREGATORS]
+    attacks = [attack.name for attack in ATTACKS]
+    pairs = itertools.islice(zip(*map(itertools.cycle, (rules, attacks)), strict=True), max(len(rules), len(attacks)))
+    return [Case(card, rule=rule, attack=attack) for rule, attack in pairs]
+
+
+def sample_cases() -> list[Case]:
+    return [
+        *(Case("h100", model.name) for model in MODELS),
+        Case("a100", "cnn4", "bfloat16", 40, "patches", "nnm+krum", "neurotoxin"),
+        Case("t4", "lenet", "bfloat16", 10, "per_lane", "fedpareto", "gaussian"),
+        Case("h100", rule="trimmed_mean", attack="adaptive"),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cards", nargs="+", choices=CARDS, default=list(CARDS))
+    parser.add_argument("--models", nargs="*", default=[model.name for model in MODELS])
+    parser.add_argument("--precisions", nargs="+", default=["float32", "bfloat16"])
+    parser.add_argument("--lanes", nargs="+", type=int, default=[10, 40])
+    parser.add_argument("--conv", nargs="+", default=["grouped"], help="strategies of execution.conv")
+    parser.add_argument("--no-components", action="store_true", help="leave out the rounds of every rule and attack")
+    parser.add_argument("--sample", action="store_true", help="every model for an H100, and a few other cases")
+    parser.add_argument("--jobs", type=int, default=2, help="compilers at once")
+    parser.add_argument("--case", type=json.loads, help=argparse.SUPPRESS)
+    asked = parser.parse_args()
+    if asked.case:
+        return print(json.dumps(compile_case(Case(*asked.case))))
+    cases = [
+        Case(*case) for case in itertools.product(asked.cards, asked.models, asked.precisions, asked.lanes, asked.conv)
+    ]
+    cases += [] if asked.no_components else [case for card in asked.cards for case in component_cases(card)]
+    print(f"| {HEADER} |\n{'|---' * len(HEADER.split('|'))}|", flush=True)
+    with ThreadPoolExecutor(asked.jobs) as pool:
+        passed = list(pool.map(in_a_child, sample_cases() if asked.sample else cases))
+    sys.exit(f"{passed.count(False)} of {len(passed)} failed." if not all(passed) else 0)
+
+
+if __name__ == "__main__":
+    main()
