@@ -47,7 +47,7 @@ def _drop_damaged_programs(folder: Path) -> None:
         try:
             if entry.stat().st_ctime_ns >= checked:
                 decompress_executable(entry.read_bytes())
-        except Exception:  # of whichever compression library JAX has chosen
+        except Exception:  # guards JAX's decompressor, whose errors depend on the library that it has found
             entry.unlink(missing_ok=True)
 
 

@@ -198,9 +198,13 @@ def verify(
 ) -> None:
     """Check the stored files against their hashes."""
     from fljax.results.store import Store
-    from fljax.runner.verification import verify as verify_store
+    from fljax.results.verification import verify as verify_store
 
-    verdict = verify_store(Store.existing(folder), replay)
+    verdict = verify_store(Store.existing(folder))
+    if replay:
+        from fljax.runner.replay import replay_all
+
+        replay_all(verdict)
     replayed = "".join(f", {count} replayed {how}" for how, count in verdict.replayed.items())
     counts = (
         f"{verdict.intact} cells intact{replayed}, {verdict.unfinished} unfinished, {len(verdict.problems)} problems."

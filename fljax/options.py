@@ -11,6 +11,8 @@ from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, Validati
 
 from fljax.errors import InputError, suggest
 
+__all__ = ["STATIC", "Count", "Decay", "Fraction", "Index", "NonNegative", "Positive"]
+
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]

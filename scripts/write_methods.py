@@ -12,6 +12,7 @@ from fljax.aggregators.base import Rule
 from fljax.aggregators.requires import describe
 from fljax.attacks import ATTACKS
 from fljax.attacks.base import Attack, DataAttack
+from fljax.inputs import TABLE, Taker
 from fljax.registry import Component
 
 PAGE = Path(__file__).parent.parent / "docs" / "methods.md"
@@ -27,7 +28,7 @@ server assumes that at most f are malicious. An update is a local model minus th
 In a study file, write a method as its name or as `{name: NAME, OPTION: VALUE}`. In Python, import it from
 `fljax.aggregators` or `fljax.attacks`; the examples leave that import out. The tests run every example.
 
-"Is given" lists what the engine [supplies](extending.md#aggregators) to the function. "Exempt from" names a property of
+"Is given" lists what the engine [supplies](#inputs) to the function. "Exempt from" names a property of
 `fljax check` that the method is not meant to have."""
 
 UPDATE_ATTACKS = """\
@@ -37,6 +38,11 @@ out the invalid ones. With one honest update the deviation is 0; with none, the 
 DATA_ATTACKS = """\
 A data attack changes each batch of a malicious client, after augmentation and before normalisation. In a study,
 `then:` adds an update attack."""
+
+INPUTS = """\
+A function asks for one of these by naming it as a parameter, and the engine computes only what is asked for. An
+"update" is shaped like one client's update: a pytree, or under `flat=True` a vector. A kind marked † gets the input
+only in a parameter without a default, as it will every input of a later release, so that no option is ever captured."""
 
 
 def _text(docstring: str) -> str:
@@ -90,6 +96,17 @@ def _chapter(title: str, opening: str, components: Iterable[Component]) -> list[
     return [f"## {title}", opening, f"| name | summary |\n|---|---|\n{index}", *entries]
 
 
+def _inputs() -> list[str]:
+    def kinds(takers: Taker, mark: str) -> list[str]:
+        return [str(taker.name).lower().replace("pre_", "pre-").replace("_", " ") + mark for taker in takers]
+
+    lines = ["| parameter | type | value | given to | extra cost |", "|---|---|---|---|---|"]
+    for name, row in TABLE.items():
+        takers = ", ".join(kinds(row.always, "") + kinds(row.if_required, "†"))
+        lines.append(f"| `{name}` | `{row.type}` | {row.meaning} | {takers} | {row.cost} |")
+    return ["## Inputs", INPUTS, "\n".join(lines)]
+
+
 def page() -> str:
     blocks = [
         OPENING,
@@ -97,6 +114,7 @@ def page() -> str:
         *_chapter("Pre-aggregators", "An aggregator takes a chain of these, as in `pre: [arc, nnm]`.", PRE_AGGREGATORS),
         *_chapter("Update attacks", UPDATE_ATTACKS, (a for a in ATTACKS if isinstance(a, Attack))),
         *_chapter("Data attacks", DATA_ATTACKS, (a for a in ATTACKS if isinstance(a, DataAttack))),
+        *_inputs(),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
 

@@ -12,6 +12,7 @@ from fljax import tree
 from fljax.aggregators import requires as requirements
 from fljax.aggregators.preparation import Preparation
 from fljax.errors import InputError
+from fljax.inputs import Input, Taker, supplied_to
 from fljax.registry import Component, Registry, call_by_name
 from fljax.tree import PyTree, Supplied, Update, Updates
 
@@ -63,7 +64,6 @@ class Rule(Component):
     """What aggregators and pre-aggregators share: a condition on n and f, and protection from invalid rows."""
 
     positional = 1
-    supplied_if_required = frozenset({"trainable"})
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class Rule(Component):
                 supplied[name] = jnp.asarray(supplied[name])
                 if supplied[name].shape != (n,):
                     raise ValueError(f"{self}: {name} has shape {supplied[name].shape}, but there are {n} updates")
-        if "client_ids" in supplied and "num_clients" in self.needs:
+        if "client_ids" in supplied and Input.NUM_CLIENTS in self.needs:
             supplied.update(self._population(given))
         valid = tree.valid_rows(updates) & supplied.get("valid", True)
         supplied = {
@@ -129,17 +129,14 @@ class Aggregator(Rule):
     """A function from stacked updates to one update. See `aggregator`."""
 
     kind = "aggregator"
-    supplied = frozenset(
-        {"f", "num_samples", "valid", "client_ids", "num_clients", "key", "global_params"}
-        | {"root_update", "evidence", "reported_evidence", "state"}
-    )
+    supplied, supplied_if_required = supplied_to(Taker.AGGREGATOR)
 
     def __init__(
         self, fn: Function, *, init: Function | None = None, prepare: Preparation | None = None, **settings: Any
     ) -> None:
         super().__init__(fn, **settings)
         self.init, self.prepare = init, prepare
-        if (init is None) == ("state" in self.needs):
+        if (init is None) == (Input.STATE in self.needs):
             raise InputError(f"{self}: a stateful rule takes `state` and declares `init=`; this one has only one.")
         asked_by_init = set(inspect.signature(init).parameters) if init else set()
         self._only_for_init = (asked_by_init & self.supplied) - self.needs
@@ -178,9 +175,7 @@ class PreAggregator(Rule):
     """A function from stacked updates to new rows for an aggregator. See `pre_aggregator`."""
 
     kind = "pre-aggregator"
-    supplied = frozenset(
-        {"f", "num_samples", "valid", "client_ids", "num_clients", "key", "global_params", "root_update"}
-    )
+    supplied, supplied_if_required = supplied_to(Taker.PRE_AGGREGATOR)
 
     def __call__(self, updates: Updates, **given: PyTree) -> Mixed:  # type: ignore[override]
         updates = tree.as_updates(updates)
@@ -205,18 +200,9 @@ def aggregator(**settings: Any) -> Callable[[Function], Aggregator]: ...
 def aggregator(fn: Function | None = None, /, **settings: Any) -> object:
     """Make `fn(updates, *, ...)` an aggregator, and register it under its name. Use it bare or with settings.
 
-    `updates` are stacked, with invalid rows zeroed. A keyword parameter with one of the names below is supplied by the
-    engine, or by the caller of a rule called alone. Any other is an option, which needs a default.
-
-    - `f`: the number of attackers to assume; static under `jit`.
-    - `valid`: `(n,)`, False for a row that had a non-finite entry or a norm above 1e15.
-    - `num_samples`: `(n,)`, each client's training examples; 0 for an invalid row.
-    - `client_ids`, `num_clients`: each row's client, and how many there are in all.
-    - `key`: a random key for this round.
-    - `global_params`, `root_update`: the global model, and the server's own update on its root set.
-    - `evidence`, `reported_evidence`: the `Evidence` of global + submitted update, and of the model before an attack.
-    - `state`: what the rule returned last round, or what `init` made.
-    - `trainable`: True for parameters and False for batch-norm statistics; only for a parameter without a default.
+    `updates` are stacked, with invalid rows zeroed. A keyword parameter that is named in the manual's table of inputs,
+    such as `f`, `valid`, `num_samples` or `root_update`, is supplied by the engine, or by the caller of a rule called
+    alone. Any other is an option, which needs a default.
 
     Args:
         fn: Returns an `Aggregate`, or a bare update.
@@ -253,8 +239,7 @@ def pre_aggregator(**settings: Any) -> Callable[[Function], PreAggregator]: ...
 def pre_aggregator(fn: Function | None = None, /, **settings: Any) -> object:
     """Make `fn(updates, *, ...)` a pre-aggregator, which turns the updates into new rows for an aggregator.
 
-    It may ask for `f`, `valid`, `num_samples`, `client_ids`, `num_clients`, `key`, `global_params`, `root_update` and
-    `trainable`, which `aggregator` describes. Any other keyword parameter is an option, which needs a default.
+    It takes inputs and options as an `aggregator` does, but no state and no evidence.
 
     Args:
         fn: Returns `Mixed`, or bare stacked updates whose rows keep their identity.

@@ -8,11 +8,9 @@ import jax.numpy as jnp
 from fljax import tree
 from fljax.aggregators.base import Aggregate, Aggregator, PreAggregator
 from fljax.errors import InputError
+from fljax.inputs import PER_CLIENT
 from fljax.registry import Configured
 from fljax.tree import PyTree, Supplied, Updates
-
-PER_CLIENT = frozenset({"client_ids", "evidence", "reported_evidence"})
-"""Supplied values that lose their meaning once rows are mixed."""
 
 
 @jax.tree_util.register_dataclass

@@ -14,6 +14,10 @@ Condition: TypeAlias = str | Callable[..., bool]
 Requires: TypeAlias = Condition | Sequence[Condition]
 
 
+class TooManyAttackers(InputError):
+    """A rule is not defined for this f among n clients."""
+
+
 def _names(condition: Condition) -> list[str]:
     if callable(condition):
         return list(inspect.signature(condition).parameters)
@@ -63,6 +67,5 @@ def enforce(owner: str, requires: Requires, n: int, f: int | None, options: Mapp
         here = ", ".join(f"{name} = {values[name]}" for name in shown if values.get(name) is not None)
         legal = [k for k in range(n + 1) if all(_holds(c, {**values, "f": k}) for c in conditions(requires))]
         remedy = f"The largest legal f is {legal[-1]}." if legal else "No f is legal here."
-        raise InputError(
-            f"{owner} requires {_describe(condition)}, but {here}. {remedy if 'f' in shown else ''}".strip()
-        )
+        problem = f"{owner} requires {_describe(condition)}, but {here}."
+        raise TooManyAttackers(f"{problem} {remedy}") if "f" in shown else InputError(problem)

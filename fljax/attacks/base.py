@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from fljax import tree
 from fljax.aggregators.base import Aggregate, Function
 from fljax.errors import InputError
+from fljax.inputs import Input, Taker, supplied_to
 from fljax.registry import Component, Registry, call_by_name
 from fljax.tree import PyTree, Supplied, Update, Updates
 
@@ -30,8 +31,7 @@ class Attack(Component):
 
     kind = "attack"
     positional = 1
-    supplied = frozenset({"malicious", "key", "round", "state", "global_params", "previous_update", "f", "defence"})
-    supplied_if_required = frozenset({"client_ids", "trainable", "server_lr", "attacker_loss"})
+    supplied, supplied_if_required = supplied_to(Taker.ATTACK)
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Attack(Component):
         self.init = init
         self.flat = flat
         self.after = after
-        if (init is None) == ("state" in self.needs):
+        if (init is None) == (Input.STATE in self.needs):
             raise InputError(f"{self}: a stateful attack takes `state` and declares `init=`; this one has only one.")
 
     def _prepare(
@@ -112,7 +112,7 @@ class DataAttack(Component):
 
     kind = "attack"
     positional = 2
-    supplied = frozenset({"key", "round", "num_classes", "attacker_index", "count", "pixel_mean", "pixel_std"})
+    supplied, supplied_if_required = supplied_to(Taker.DATA_ATTACK)
 
     def __init__(
         self,
@@ -173,21 +173,9 @@ def attack(**settings: Any) -> Callable[[Function], Attack]: ...
 def attack(fn: Function | None = None, /, **settings: Any) -> object:
     """Make `fn(updates, *, malicious, ...)` an attack on updates, and register it under its name.
 
-    `updates` are stacked. A keyword parameter with one of the names below is supplied by the engine, or by the caller
-    of an attack called alone. Any other is an option, which needs a default.
-
-    - `malicious`: the `(n,)` mask of the attackers' rows.
-    - `key`, `round`: a random key for this round, and its number, from 1.
-    - `global_params`, `previous_update`: the global model, and its last step.
-    - `f`: the number of attackers that the rule assumes.
-    - `defence`: `defence(rows) -> Aggregate`, the cell's pre-aggregators and rule. Calling it advances no state.
-    - `state`: what the attack returned last round, or what `init` made.
-
-    These are supplied only to a parameter without a default:
-
-    - `client_ids`, `trainable`: as for an `aggregator`.
-    - `server_lr`: the rate by which the server multiplies the aggregate.
-    - `attacker_loss`: `attacker_loss(update)`, the loss on the attackers' data after the server applies that aggregate.
+    `updates` are stacked. A keyword parameter that is named in the manual's table of inputs, such as `malicious`,
+    `key` or `defence`, is supplied by the engine, or by the caller of an attack called alone. Any other is an option,
+    which needs a default.
 
     Args:
         fn: Returns stacked updates, one update for all attackers, or `Attacked`. Only malicious rows are taken from it.
@@ -214,14 +202,8 @@ def data_attack(**settings: Any) -> Callable[[Function], DataAttack]: ...
 def data_attack(fn: Function | None = None, /, **settings: Any) -> object:
     """Make `fn(images, labels, *, ...)` an attack on a malicious client's batches, and register it under its name.
 
-    `images` are augmented NHWC floats in [0, 1], and `labels` are class numbers. A keyword parameter with one of the
-    names below is supplied. Any other is an option, which needs a default.
-
-    - `key`, `round`: a random key for this batch, and the round's number, from 1.
-    - `num_classes`: how many classes the dataset has.
-    - `attacker_index`: which of the attackers this client is, from 0.
-    - `count`: how many examples are real. They come first, and the rest are filler.
-    - `pixel_mean`, `pixel_std`: each channel's statistics, by which the images are normalised afterwards.
+    `images` are augmented NHWC floats in [0, 1], and `labels` are class numbers. A keyword parameter that is named in
+    the manual's table of inputs, such as `key` or `num_classes`, is supplied. Any other is an option with a default.
 
     Args:
         fn: Returns `(images, labels)` of the same shapes.

@@ -13,6 +13,7 @@ from fljax.aggregators.base import Rule
 from fljax.check import samples
 from fljax.check.samples import finite, nest, require, require_close, unnest
 from fljax.errors import InputError
+from fljax.inputs import Input
 from fljax.tree import PyTree, Supplied
 
 MOST_CLIENTS = 100
@@ -63,7 +64,7 @@ class RuleTrial:
 
         rows = samples.honest_rows(n, seed)
         rows[samples.marked(n, f)] *= -np.linspace(1.5, 2.5, f)[:, None]
-        if "state" not in self.rule.needs:
+        if Input.STATE not in self.rule.needs:
             return inputs(rows, seed)
         earlier = self._call(inputs(samples.honest_rows(n, seed + 10), seed + 10), f)
         return {**inputs(rows, seed), "state": earlier.state}
@@ -125,7 +126,7 @@ class RuleTrial:
 
     def invalid_rows(self) -> None:
         rows, bad = samples.honest_rows(self.n, 0), samples.marked(self.n, max(self.f, 1))
-        robust = self.f > 0 and ("f" in self.rule.needs or bool(self.rule.requires))
+        robust = self.f > 0 and (Input.F in self.rule.needs or bool(self.rule.requires))
 
         def error(result: Aggregate | Mixed) -> float:
             """How far the aggregate, or the furthest row that an honest client has a part in, is from their mean."""
@@ -149,7 +150,7 @@ class RuleTrial:
                 )
 
     def smallest_n(self) -> None:
-        for f in self._values_of_f(0, 1) if "f" in self.rule.needs else (0,):
+        for f in self._values_of_f(0, 1) if Input.F in self.rule.needs else (0,):
             if n := self._first_legal(range(f + 1, MOST_CLIENTS), f):
                 case, remedy = f"At n = {n} and f = {f}", "If it needs more clients, say so in `requires`."
                 try:

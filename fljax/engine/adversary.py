@@ -20,6 +20,7 @@ from fljax.engine.planning.plan import Cast
 from fljax.engine.planning.streams import Stream, as_key
 from fljax.engine.server import Received, Server, ServerState, first_or_kept, optimise, strongly_typed
 from fljax.engine.task import Layout, Task, cross_entropy, to_unit
+from fljax.inputs import Input
 from fljax.registry import Configured
 from fljax.tree import PyTree, Supplied, Update, Updates
 
@@ -35,7 +36,7 @@ class Probe(NamedTuple):
     def defence(self, task: Task) -> Callable[[jax.Array], Aggregate]:
         """The aggregate for any rows, under a key that is not the server's."""
         server, model, honest = self.server, self.state.model, self.received
-        if "evidence" in server.defence.needs:
+        if Input.EVIDENCE in server.defence.needs:
             models = honest.models(model)
             honest = honest._replace(evidence=evaluation.evidence(task, self.splits, models, honest.cast.clients))
         rule_state = server.rule_state(self.state, honest, Stream.PROBE)
@@ -115,7 +116,9 @@ class Adversary:
             "server_lr": self.fixed_server_lr or self.server_lr,
             "attacker_loss": attacker_loss,
         }
-        wanted = self.attack.needs | ({"key", "global_params", "f"} if self.attack.component.init else set())
+        wanted = self.attack.needs | (
+            {Input.KEY, Input.GLOBAL_PARAMS, Input.F} if self.attack.component.init else set()
+        )
         asked = {name: value for name, value in supplied.items() if name in wanted}
         return view(known.updates), {**asked, "malicious": cast.malicious, **self.attack.options}
 

@@ -20,6 +20,7 @@ from fljax.engine.planning.plan import blank_cast
 from fljax.engine.server import Received, Server, ServerState
 from fljax.engine.settings import Clients, Settings
 from fljax.engine.task import Layout, Task
+from fljax.inputs import Input
 from fljax.registry import Component, Configured
 from fljax.tree import PyTree
 
@@ -74,7 +75,7 @@ def float_options(settings: Settings) -> tuple[Options, list[str]]:
     """Every option that could be data, and the keys of those that a user's function reads."""
     options = {f"clients.{name}": getattr(settings.clients, name) for name in RATES} | {SERVER_LR: settings.server_lr}
     attack = settings.update_attack
-    users = [SERVER_LR] if attack and not attack.component.builtin and "server_lr" in attack.needs else []
+    users = [SERVER_LR] if attack and not attack.component.builtin and Input.SERVER_LR in attack.needs else []
 
     def collect(key: str, configured: Configured[Component]) -> Configured[Component]:
         own = {f"{key}.{name}": value for name, value in configured.float_options().items()}
@@ -131,10 +132,10 @@ class Parties(NamedTuple):
         clients, defence, poison = settings.clients, settings.defence, settings.data_attack
         layout, lr = task.net.shared(settings.server.buffers), options.get(SERVER_LR, np.float32(settings.server_lr))
         rates: list[PyTree] = [options[f"clients.{name}"] for name in RATES]
-        asks = "root_update" in defence.needs, "reported_evidence" in defence.needs
+        asks = Input.ROOT_UPDATE in defence.needs, Input.REPORTED_EVIDENCE in defence.needs
         adversary = None
         if attack := settings.update_attack:
-            f = settings.assumed_f if "f" in attack.needs or attack.component.init else 0
+            f = settings.assumed_f if Input.F in attack.needs or attack.component.init else 0
             adversary = Adversary(attack, lr, None if SERVER_LR in options else settings.server_lr, layout, f)
         trigger = poison if settings.backdoor else None
         if settings.clean and min(task.x_train.shape[1:3]) >= attacks.badnets.options["trigger_size"].default:
@@ -151,8 +152,8 @@ class Parties(NamedTuple):
     def knowledge(self, state: State, received: Received) -> Knowledge:
         """What the update attack asks for."""
         needs = self.adversary.attack.needs if self.adversary else set()
-        probe = Probe(self.server, state.server, received, self.evaluator.splits) if "defence" in needs else None
-        optimizer = (self.server.optimizer, state.optimizer) if "attacker_loss" in needs else None
+        probe = Probe(self.server, state.server, received, self.evaluator.splits) if Input.DEFENCE in needs else None
+        optimizer = (self.server.optimizer, state.optimizer) if Input.ATTACKER_LOSS in needs else None
         return Knowledge(
             received.cast, received.updates, state.model, state.previous_update, state.attack, probe, optimizer
         )
@@ -166,7 +167,7 @@ class Parties(NamedTuple):
 
         evidence = Evidence(shaped(n, anchor, task.num_classes), shaped(anchor, dtype=np.int32), shaped(n))
         optional = {"root_update": shaped(size), "evidence": evidence, "reported_evidence": evidence}
-        cast = blank_cast(n, self.adversary is not None and "attacker_loss" in self.adversary.attack.needs)
+        cast = blank_cast(n, self.adversary is not None and Input.ATTACKER_LOSS in self.adversary.attack.needs)
         asked: dict[str, PyTree] = {name: value for name, value in optional.items() if name in needs}
         return Received(cast, shaped(n, size), shaped(n, task.net.whole.size - size), **asked)
 
@@ -175,7 +176,7 @@ class Parties(NamedTuple):
         server, adversary, received = self.server, self.adversary, self.blank_round(task, n)
         zeros: PyTree = np.zeros(server.layout.size, np.float32)
         masked = self.data_attack and self.data_attack.component.gradient_mask
-        remembered = masked or (adversary and "previous_update" in adversary.attack.needs)
+        remembered = masked or (adversary and Input.PREVIOUS_UPDATE in adversary.attack.needs)
         algorithm = self.training.algorithm().init(self.training.total, task.net.params.size)
         done: PyTree = np.int32(0)
         state = State(done, model, zeros if remembered else None, server.optimizer().init(zeros), algorithm, None, None)

@@ -22,6 +22,7 @@ from fljax.engine.parties import LocalTraining, Parties, State
 from fljax.engine.planning.plan import Cast, Plan
 from fljax.engine.server import Diagnostics, Received
 from fljax.engine.task import Task
+from fljax.inputs import Input
 from fljax.registry import Configured
 from fljax.tree import PyTree
 
@@ -204,7 +205,7 @@ def _settle(training: LocalTraining, state: PyTree, trained: Trained, heeded: ja
 def defend(task: Task, team: Parties, state: State, trained: Trained) -> tuple[State, Diagnostics]:
     """The server's step. Outside `jit`, this uses up the client algorithm's part of `state`."""
     received, algorithm = trained.received, state.algorithm
-    if "evidence" in team.server.defence.needs:
+    if Input.EVIDENCE in team.server.defence.needs:
         models = _submitted_models(received, state.model)
         received = received._replace(evidence=_evidence(task, team.evaluator.splits, models, received.cast.clients))
     (model, optimizer, rule), step, heeded, diagnostics = _serve(task, team.server, state.server, received)

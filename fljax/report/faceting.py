@@ -48,6 +48,9 @@ def facets(data: StudyData) -> list[Facet]:
 
     A cell to which an axis does not apply is in every facet of that axis. So are clean cells that were run at only
     one value of an `attackers.*` or `attack.*` axis. Cells that nothing else tells apart are numbered as variants.
+
+    Args:
+        data: From `Results.data`.
     """
     cells, axes = with_facts(data), varied_axes(data)
     for axis in shared_baselines(cells, axes):

@@ -23,7 +23,10 @@ _SUFFIXES = {"tables": (".csv", ".md", ".tex"), "figures": (".pdf", ".png")}
 def write_report(data: StudyData, folder: Path, *, versus: str | None = None) -> Path:
     """Write `index.html`, `tables/` and `figures/` in the folder, and return the page's path.
 
-    Tables and figures that an earlier report left there are removed. `versus` names a rule to compare all others with.
+    Args:
+        data: From `Results.data`.
+        folder: Where to write. Tables and figures that an earlier report left there are removed.
+        versus: A rule to compare all others with.
     """
     from fljax.report.figures.gallery import draw_all  # matplotlib is slow to import, and `headline` does without it
 

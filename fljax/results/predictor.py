@@ -22,6 +22,11 @@ BATCH = 256
 class Predictor:
     """A trained model that takes images as a dataset holds them, and normalises them as in training.
 
+    Args:
+        network: The architecture.
+        state: Its `params` and `buffers`.
+        notes: The dataset's `class_names`, `image_shape`, `mean` and `std`.
+
     Attributes:
         params: The weights, as nested dictionaries.
         buffers: The batch-norm statistics, likewise.
@@ -41,7 +46,11 @@ class Predictor:
         self._forward = jax.jit(forward)
 
     def probabilities(self, images: Any) -> np.ndarray:
-        """(images, classes), for a batch in any form that `fljax.Dataset` takes."""
+        """Each image's probability of each class.
+
+        Args:
+            images: A batch in any form that `fljax.Dataset` takes.
+        """
         [images] = clean_images({"images": images})
         if images.shape[1:] != self.image_shape:
             raise InputError(f"the model takes images of shape {self.image_shape}, not {images.shape[1:]}.")
@@ -49,7 +58,11 @@ class Predictor:
         return np.concatenate([self._forward(self.params, self.buffers, part) for part in parts])
 
     def predict(self, images: Any) -> np.ndarray:
-        """Each image's label, an index into `class_names`."""
+        """Each image's label, an index into `class_names`.
+
+        Args:
+            images: A batch in any form that `fljax.Dataset` takes.
+        """
         return self.probabilities(images).argmax(axis=-1)
 
 

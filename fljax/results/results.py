@@ -181,7 +181,11 @@ class Results:
         return {cell: stored.state for cell, stored in self._stored.items()}
 
     def weights(self, cell: str) -> pd.DataFrame | None:
-        """A cell's `round`, `client`, `malicious` and `weight`; None if they were not recorded."""
+        """A cell's `round`, `client`, `malicious` and `weight`; None if they were not recorded.
+
+        Args:
+            cell: A name from the column `cell`.
+        """
         table = self._cell(cell).table(store.WEIGHTS)
         return None if table is None else table.astype({"malicious": bool})
 
@@ -202,7 +206,12 @@ class Results:
         return self._cell(cell).table(store.CLIENT_ACCURACY)
 
     def model(self, cell: str, model: Any = None) -> "Predictor":
-        """A done cell's final model. Give `model` if the study was given a live module, or if its plugin has moved."""
+        """A done cell's final model.
+
+        Args:
+            cell: A name from the column `cell`.
+            model: Needed if the study was given a live module, or if its plugin has moved.
+        """
         from fljax.results.predictor import load_predictor
 
         stored = self._cell(cell)
@@ -220,14 +229,22 @@ class Results:
         return None if table is None else table.filter(like="class_").to_numpy()
 
     def data(self, rounds: bool = True) -> "StudyData":
-        """What the functions of `fljax.report` take."""
+        """What the functions of `fljax.report` take.
+
+        Args:
+            rounds: Whether to read each cell's rounds too.
+        """
         rows = [stored.facts() for stored in self._stored.values()]
         facts = pd.DataFrame(rows, index=pd.Index(self._stored, name="cell"), columns=list(FACT_COLUMNS))
         by_round = self.rounds if rounds else pd.DataFrame(columns=[*ROUND_COLUMNS, *self.axes])
         return _report().StudyData(self.name, self.cells, by_round, facts, self.axes, self._class_mix, self.weights)
 
     def report(self, versus: str | None = None) -> Path:
-        """Write `report/` in the result folder, and return the path of its `index.html`."""
+        """Write `report/` in the result folder, and return the path of its `index.html`.
+
+        Args:
+            versus: A rule to compare all others with.
+        """
         return _report().write_report(self.data(), self.path / "report", versus=versus)
 
     def __repr__(self) -> str:
@@ -260,5 +277,10 @@ def _named(entries: list[dict[str, Any]], folder: Store) -> list[dict[str, Any]]
 
 
 def load(path: str | os.PathLike[str], *, all: bool = False) -> Results:
-    """The study last run in a result folder or, with `all`, every cell there."""
+    """Open stored results.
+
+    Args:
+        path: The folder that `fljax run` wrote.
+        all: Take every cell in the folder, not only the study last run.
+    """
     return Results(path, all=all)

@@ -12,6 +12,7 @@ from fljax.data import Dataset
 from fljax.engine.loops import Lanes, Loop
 from fljax.engine.task import Task, chunk_size, flat_network
 from fljax.errors import InputError
+from fljax.inputs import Input
 from fljax.models.tuned.strategies import Strategy
 from fljax.study.cells import Cell
 from fljax.study.execution import MAX_SHARED_CELLS, Execution
@@ -61,9 +62,9 @@ def _vectors(cell: Cell) -> tuple[int, int, int]:
     """Model-sized vectors that a cell holds through a round, keeps for its clients, and needs while it aggregates."""
     settings, clients = cell.settings, cell.settings.clients
     remembered = sum(leaf.size for leaf in jax.tree.leaves(clients.algorithm().init(clients.total, 1)))
-    if settings.defence.needs >= {"state", "num_clients"}:
+    if settings.defence.needs >= {Input.STATE, Input.NUM_CLIENTS}:
         remembered += 2 * clients.total  # at worst, such a rule keeps a row for every client, before and after
-    probing = 2 if "defence" in settings.attack_needs else 1
+    probing = 2 if Input.DEFENCE in settings.attack_needs else 1
     return 2 * clients.per_round + 6, remembered, 4 * clients.per_round * probing
 
 

@@ -19,9 +19,9 @@ from fljax.errors import Damaged
 from fljax.files import PARTIAL, write_atomically
 from fljax.models.tuned.strategies import Strategy
 from fljax.results import history, provenance, store
+from fljax.results.checkpoint import from_arrays, to_arrays
 from fljax.results.columns import METRICS
 from fljax.results.store import CellFolder, Claim
-from fljax.runner.checkpoint import from_arrays, to_arrays
 from fljax.runner.lockstep import Record, Trajectory, plain
 from fljax.study.cells import Cell
 

@@ -14,6 +14,7 @@ from fljax.engine.parties import float_options, structure
 from fljax.engine.planning.population import share_of_rounds_over
 from fljax.engine.settings import Eval, Settings
 from fljax.engine.task import flat_network
+from fljax.inputs import SLOW, Input
 from fljax.registry import Configured
 from fljax.runner.allocation import Allocation, allocate, by_task
 from fljax.runner.calibration import calibrated
@@ -22,9 +23,6 @@ from fljax.runner.session import round_cost
 from fljax.study.cells import Cell
 from fljax.study.checks import check_study
 from fljax.study.study import Study
-
-COSTLY = frozenset({"evidence", "reported_evidence", "defence"})
-"""What a rule or an attack can ask for that may cost as much as the training."""
 
 
 def _count(number: int, noun: str) -> str:
@@ -40,7 +38,7 @@ def _compilations(tasks: list[tuple[list[Cell], Allocation]]) -> str:
             poisons = {settings.data_attack for settings in group if settings.data_attack}
             inside = {attack for attack in poisons if allocation.loop == "device" or attack.component.gradient_mask}
             algorithms = {settings.clients.algorithm for settings in group}
-            sizes = {s.root_training[0] for s in group if "root_update" in s.defence.needs} | {
+            sizes = {s.root_training[0] for s in group if Input.ROOT_UPDATE in s.defence.needs} | {
                 group[0].clients.batch_size
             }
             steps |= {(network, size, frozenset(inside), frozenset(algorithms)) for size in sizes}
@@ -48,7 +46,7 @@ def _compilations(tasks: list[tuple[list[Cell], Allocation]]) -> str:
             shape = network, settings.server.buffers, settings.clients.per_round
             rules.add(rule := (*shape, settings.defence, settings.f, settings.clients.total))
             if attack := settings.update_attack:
-                attacks.add((attack, rule if "defence" in attack.needs else shape))
+                attacks.add((attack, rule if Input.DEFENCE in attack.needs else shape))
     counts = (
         _count(len(steps), "training step"),
         _count(len(rules), "aggregator"),
@@ -108,7 +106,7 @@ def _hours(cells: list[Cell], allocation: Allocation) -> float:
     kinds = defaultdict(list)
     for cell in cells:
         needs = cell.settings.defence.needs | cell.settings.attack_needs
-        kinds[COSTLY & needs if allocation.cells == 1 else None].append(cell)
+        kinds[SLOW & needs if allocation.cells == 1 else None].append(cell)
     return sum(_seconds(own, allocation) for own in kinds.values()) / 3600
 
 

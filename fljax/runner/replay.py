@@ -11,6 +11,7 @@ from fljax.arrays import read_arrays
 from fljax.engine.federation import federate
 from fljax.errors import InputError
 from fljax.results import history, provenance, store
+from fljax.results.verification import Verdict
 from fljax.runner.allocation import allocate
 from fljax.runner.attempt import model_arrays
 from fljax.runner.lockstep import Lockstep, Record, Trajectory
@@ -96,3 +97,14 @@ def replay(folder: store.CellFolder, progress: Progress) -> str:
         if old.keys() != new.keys() or not all(np.array_equal(old[name], new[name]) for name in old):
             raise Differs(f"every round's numbers agree, but the final model differs{elsewhere}")
     return EXACTLY if exact else CLOSELY
+
+
+def replay_all(verdict: Verdict) -> None:
+    """Replay a verified folder's cells, and add what is found to its verdict."""
+    verdict.replayed[EXACTLY] = 0
+    with Progress(sum(verdict.trained.values())) as progress:
+        for folder in verdict.trained:
+            try:
+                verdict.replayed[replay(folder, progress)] += 1
+            except Differs as problem:
+                verdict.problems.append(f"cell {folder.id}: {problem}")

@@ -59,7 +59,11 @@ class Cell:
 
     @property
     def hashed(self) -> Plain:
-        return {**self.identity, "dataset": {"content": self.source.dataset.digest, "augment": self.augmentation}}
+        """The identity, with what only the data can tell: its content, and the flags by which a model is trained."""
+        hashed = {**self.identity, "dataset": {"content": self.source.dataset.digest, "augment": self.augmentation}}
+        if not self.entries["model"].configured.component.builtin and (modes := self.network.corrections):
+            hashed["model"] = {**hashed["model"], "modes": list(modes)}
+        return hashed
 
     @functools.cached_property
     def id(self) -> str:

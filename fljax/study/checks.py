@@ -14,12 +14,15 @@ import numpy as np
 
 import fljax
 from fljax.aggregators import fedavg
+from fljax.aggregators.requires import TooManyAttackers
 from fljax.engine.evaluation import Splits, triggered
 from fljax.engine.parties import Parties
 from fljax.engine.planning.population import EVALUATION_SHARE, Population
 from fljax.engine.rehearsal import rehearse, rehearse_poisoning, traceable_options
 from fljax.engine.task import Pixels, Task, flat_network
 from fljax.errors import InputError
+from fljax.files import fingerprint
+from fljax.inputs import Input
 from fljax.registry import Configured
 from fljax.study.cells import Cell
 from fljax.study.entries import under
@@ -53,9 +56,9 @@ def _sizes(cell: Cell) -> None:
             f"root_size {server.root_size} and anchor_size {server.anchor_size} leave the clients none of "
             f"{cell.labels['dataset']}'s {total:,} training examples. Lower server.root_size and server.anchor_size."
         )
-    if "root_update" in needs and not server.root_size:
+    if Input.ROOT_UPDATE in needs and not server.root_size:
         raise InputError(f"{cell.labels['aggregator']} needs a root update. Set server.root_size above 0.")
-    if needs & {"evidence", "reported_evidence"} and not server.anchor_size:
+    if needs & {Input.EVIDENCE, Input.REPORTED_EVIDENCE} and not server.anchor_size:
         raise InputError(f"{cell.labels['aggregator']} needs an anchor set. Set server.anchor_size above 0.")
 
 
@@ -104,9 +107,8 @@ def _defence(cell: Cell) -> None:
     try:
         with _bad_input_only():
             count = settings.defence.check(rows, settings.f, settings.clients.total)
-    except InputError as error:
-        remedy = " Set server.f, or give the rule its own f; n is clients.per_round." if "legal" in str(error) else ""
-        raise InputError(f"{error}{remedy}") from None
+    except TooManyAttackers as error:
+        raise InputError(f"{error} Set server.f, or give the rule its own f; n is clients.per_round.") from None
     if preparation := settings.defence.rule.component.prepare:
         preparation.check(cell.outline, count, settings.defence.rule.value)
 
@@ -174,7 +176,7 @@ def _failure(error: Exception) -> str:
 
 def _update_attack(cell: Cell) -> None:
     attack, n = cell.settings.update_attack, cell.settings.clients.per_round
-    if attack is None or not attack.component.flat or "defence" in attack.needs:
+    if attack is None or not attack.component.flat or Input.DEFENCE in attack.needs:
         return
     with _bad_input_only():
         jax.eval_shape(lambda: attack(jnp.zeros((n, 8)), malicious=jnp.ones(n, bool), key=jax.random.key(0)))
@@ -219,6 +221,7 @@ def check_study(study: Study, load: bool, rehearse_users: bool = False) -> None:
 def _load(study: Study) -> None:
     owners: dict[str, Cell] = {}
     for cell in study.cells:
-        if (other := owners.setdefault(cell.id, cell)) is not cell:
+        name = fingerprint([cell.identity, cell.source.dataset.digest, cell.augmentation])
+        if (other := owners.setdefault(name, cell)) is not cell:
             names = f"{other.labels['dataset']} and {cell.labels['dataset']}"
             raise InputError(f"{names} hold the same data. Remove one from the matrix.")

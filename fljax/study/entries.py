@@ -22,6 +22,7 @@ from fljax.engine.optimizers import OPTIMIZERS
 from fljax.engine.schedules import SCHEDULES
 from fljax.errors import InputError, plain_name, suggest
 from fljax.files import fingerprint, sha256
+from fljax.inputs import Input
 from fljax.models import MODELS, Model, as_model
 from fljax.options import Index, Option, to_json
 from fljax.registry import Component, Configured, Registry
@@ -208,7 +209,7 @@ class Resolver:
         """The keys that an entry of this component may have."""
         component = self.find(key, source)[1]
         known = {"name", "label", *(component.options if component else ())}
-        if isinstance(component, Rule) and ("f" in component.needs or component.requires):
+        if isinstance(component, Rule) and (Input.F in component.needs or component.requires):
             known.add("f")
         if component and not _is_builtin(key, component):
             known.add("version")

@@ -11,6 +11,7 @@ from fljax.engine.planning.population import Population
 from fljax.engine.planning.streams import Stream, generator, key_bits
 from fljax.engine.planning.timetable import Capacity, Timetable, batch_orders
 from fljax.engine.settings import Settings
+from fljax.inputs import Input
 from fljax.tree import PyTree
 
 Array: TypeAlias = PyTree
@@ -109,12 +110,12 @@ class Planner:
         self._cells, self._draws = cells, [shared[_Draws.key(settings)] for settings in cells]
         self.populations = [draws.population for draws in self._draws]
         self._one_batch = [settings.clients.algorithm().one_batch for settings in cells]
-        self._sampled = ["attacker_loss" in settings.attack_needs for settings in cells]
+        self._sampled = [Input.ATTACKER_LOSS in settings.attack_needs for settings in cells]
         self._work: dict[int, list[tuple[int, bool]]] = {}
         """By batch size: a cell, and whether its root run or its clients are meant."""
         for cell, settings in enumerate(cells):
             self._work.setdefault(settings.clients.batch_size, []).append((cell, False))
-            if "root_update" in settings.defence.needs:
+            if Input.ROOT_UPDATE in settings.defence.needs:
                 self._work.setdefault(settings.root_training[0], []).append((cell, True))
         self._capacities = [
             Capacity.of(

@@ -38,7 +38,12 @@ def _count(status: np.ndarray) -> list[int]:
 
 
 def task_means(cells: pd.DataFrame, metric: str = "accuracy") -> pd.DataFrame:
-    """Each task, condition and rule over all of its own finished seeds, with Student's t interval."""
+    """Each task, condition and rule over all of its own finished seeds, with Student's t interval.
+
+    Args:
+        cells: One facet's cells.
+        metric: The column to compare.
+    """
     keys = ["dataset", "model", *_RULE]
     values, status = scores(cells, metric), cells["status"].to_numpy()
     rows = [(*key, *t_interval(values[at]), *_count(status[at])) for key, at in _groups(cells, keys).items()]
@@ -50,6 +55,10 @@ def macro_means(cells: pd.DataFrame, metric: str = "accuracy") -> pd.DataFrame:
 
     `runs` counts the tasks and seeds compared, and `dropped` the rule's finished cells that were left out because
     another rule lacks them. The last four columns count all of the rule's cells by status.
+
+    Args:
+        cells: One facet's cells.
+        metric: The column to compare.
     """
     conditions, status, rows = pair(cells, metric), cells["status"].to_numpy(), []
     finished = (status == "diverged") | ~np.isnan(scores(cells, metric))
@@ -87,6 +96,10 @@ def mean_ranks(cells: pd.DataFrame, metric: str = "accuracy") -> pd.DataFrame:
     """By condition and rule: the rank within a task and seed, averaged over seeds and then tasks, and the tasks won.
 
     Ties share a rank. The best mean over seeds wins a task, and a tie splits the win. Reference rules are not ranked.
+
+    Args:
+        cells: One facet's cells.
+        metric: The column to compare.
     """
     rows = [(attack, *row) for attack, paired in pair(cells, metric).items() for row in _rank_rows(paired)]
     return pd.DataFrame(rows, columns=["attack", *_RANK_COLUMNS])
@@ -104,17 +117,31 @@ def _ranks_of_parts(cells: pd.DataFrame, by: str, *, keep: bool) -> pd.DataFrame
 
 
 def ranks_by(cells: pd.DataFrame, by: Literal["dataset", "model"]) -> pd.DataFrame:
-    """`mean_ranks` of accuracy within each dataset, or within each architecture."""
+    """`mean_ranks` of accuracy within each dataset, or within each architecture.
+
+    Args:
+        cells: One facet's cells.
+        by: What groups the tasks.
+    """
     return _ranks_of_parts(cells, by, keep=True)
 
 
 def leave_one_out(cells: pd.DataFrame, by: Literal["dataset", "model"]) -> pd.DataFrame:
-    """`mean_ranks` of accuracy `without` each dataset, or each architecture, in turn."""
+    """`mean_ranks` of accuracy `without` each dataset, or each architecture, in turn.
+
+    Args:
+        cells: One facet's cells.
+        by: What groups the tasks.
+    """
     return _ranks_of_parts(cells, by, keep=False)
 
 
 def attack_change(cells: pd.DataFrame) -> pd.DataFrame:
-    """Accuracy under attack minus accuracy when clean, matched by rule, task and seed, as a macro mean."""
+    """Accuracy under attack minus accuracy when clean, matched by rule, task and seed, as a macro mean.
+
+    Args:
+        cells: One facet's cells.
+    """
     conditions, rows = pair(cells), []
     clean = [attack for attack in cells["attack"][flag(cells, "clean")].unique() if attack in conditions]
     for attack in [attack for attack in conditions if clean and attack not in clean]:
@@ -131,6 +158,10 @@ def pairwise(cells: pd.DataFrame, versus: str | None = None) -> pd.DataFrame:
 
     `wins`, `ties` and `losses` count tasks. `probability` is the chance that the rule beats the other on a task and
     seed drawn from the study; a tie counts as a half. A reference rule takes part only as `versus`.
+
+    Args:
+        cells: One facet's cells.
+        versus: The one rule to compare with; by default, every pair is compared.
     """
     if versus is not None:
         require_rule(cells, versus)
@@ -161,6 +192,9 @@ def worst_case(cells: pd.DataFrame) -> pd.DataFrame:
 
     `attack` is the one that is worst on most tasks. Only tasks and seeds finished under every attack count. A rule
     that lacks one of the `attacks` has no `rank`, and nor has a reference rule.
+
+    Args:
+        cells: One facet's cells.
     """
     attacked = pair(cells[~flag(cells, "clean")])
     runs, rows = shared_runs(list(attacked.values())) if attacked else [], []
@@ -186,7 +220,12 @@ def worst_case(cells: pd.DataFrame) -> pd.DataFrame:
 
 
 def beside_accuracy(cells: pd.DataFrame, metrics: tuple[str, ...] = ("ece", "worst_client_accuracy")) -> pd.DataFrame:
-    """Macro means of accuracy and of other metrics side by side, each followed by its `_margin`."""
+    """Macro means of accuracy and of other metrics side by side, each followed by its `_margin`.
+
+    Args:
+        cells: One facet's cells.
+        metrics: The other columns.
+    """
     table = macro_means(cells)[[*_RULE, "dropped", *STATUSES]]
     for metric in ("accuracy", *metrics):
         table[[metric, f"{metric}_margin"]] = macro_means(cells, metric)[["mean", "margin"]]
@@ -198,6 +237,9 @@ def backdoor_defences(cells: pd.DataFrame) -> pd.DataFrame:
 
     A diverged cell has no success rate and ranks last. Where only TTLR was measured, the rank is `ranked_by` that.
     The clean cells measure a trigger, so an attack without one, such as a directed label flip, has no baseline.
+
+    Args:
+        cells: One facet's cells.
     """
     clean, metrics = cells[flag(cells, "clean")], success_metrics(cells)
     table = beside_accuracy(cells[cells["attack"].isin(metrics)], ("asr", "ttlr"))

@@ -20,6 +20,9 @@ class Estimate(NamedTuple):
 def t_interval(values: ArrayLike) -> Estimate:
     """The mean of one task's seeds, with Student's t interval. NaNs are left out.
 
+    Args:
+        values: One for each seed.
+
     >>> round(t_interval([0.80, 0.82, 0.84]).margin, 4)
     0.0497
     """
@@ -40,6 +43,10 @@ def bootstrap_interval(values: ArrayLike, tasks: ArrayLike) -> Estimate:
     Percentiles of so few seeds cover far less than 95%, which two corrections repair: a task's deviations are scaled
     by sqrt(n / (n - 1)), and the bootstrap's standard error is multiplied by Student's quantile at the
     Welch-Satterthwaite degrees of freedom. One task gives `t_interval`. A task with one seed gives no interval.
+
+    Args:
+        values: One for each task and seed.
+        tasks: Each value's task, under any label.
     """
     sample = np.asarray(values, float)
     measured = ~np.isnan(sample)

@@ -15,6 +15,9 @@ def headline(data: StudyData) -> list[tuple[str, pd.DataFrame]]:
 
     Entries are final accuracy in percent, with a 95% interval when there are several seeds. An attack with a
     success rate adds a column for it.
+
+    Args:
+        data: From `Results.data`.
     """
     tables = []
     for facet in facets(data) if len(data.cells) else []:

@@ -4,8 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from fljax.errors import Damaged
-from fljax.results.store import STUDY, Store
-from fljax.runner.progress import Progress
+from fljax.results.store import STUDY, CellFolder, Store
 
 
 @dataclass
@@ -15,11 +14,13 @@ class Verdict:
     """How many cells came back, by how closely they were compared."""
     unfinished: int = 0
     problems: list[str] = field(default_factory=list)
+    trained: dict[CellFolder, int] = field(default_factory=dict)
+    """The intact cells that were trained here, and so can be replayed, with their rounds."""
 
 
-def verify(store: Store, replay: bool = False) -> Verdict:
-    """Check every finished cell's files and, with `replay`, train those that were trained here again."""
-    verdict, trained = Verdict(), {}
+def verify(store: Store) -> Verdict:
+    """Check every finished cell's files."""
+    verdict = Verdict()
     try:
         if store.study() is None:
             verdict.problems.append(f"{STUDY} is missing")
@@ -31,17 +32,7 @@ def verify(store: Store, replay: bool = False) -> Verdict:
         elif summary := folder.summary():
             verdict.intact += 1
             if summary["status"] != "failed" and summary["provenance"] != "summary_only":
-                trained[folder] = summary["rounds"]
+                verdict.trained[folder] = summary["rounds"]
         else:
             verdict.unfinished += 1
-    if replay:
-        from fljax.runner import replay as replays
-
-        verdict.replayed[replays.EXACTLY] = 0
-        with Progress(sum(trained.values())) as progress:
-            for folder in trained:
-                try:
-                    verdict.replayed[replays.replay(folder, progress)] += 1
-                except replays.Differs as problem:
-                    verdict.problems.append(f"cell {folder.id}: {problem}")
     return verdict

@@ -1,0 +1,150 @@
+"""The table of inputs: all that a rule or an attack can ask for by naming it as a parameter.
+
+The engine computes an input only for a cell that asks for it. A new one is a row here, and a value in its `source`.
+"""
+
+import enum
+from typing import NamedTuple
+
+
+class Taker(enum.Flag):
+    """The kinds of function that can be given an input."""
+
+    AGGREGATOR = enum.auto()
+    PRE_AGGREGATOR = enum.auto()
+    ATTACK = enum.auto()
+    DATA_ATTACK = enum.auto()
+    RULE = AGGREGATOR | PRE_AGGREGATOR
+
+
+NOBODY = Taker(0)
+
+
+class Row(NamedTuple):
+    type: str
+    source: str
+    """The module of `fljax.engine` that makes it."""
+    meaning: str
+    always: Taker = NOBODY
+    if_required: Taker = NOBODY
+    """These get it only in a parameter without a default. New takers go here, so that no option is ever captured."""
+    cost: str = ""
+    """What asking for it adds to a round, if that is worth a thought."""
+    slow: bool = False
+    """Whether that can take as long as the clients' training."""
+    per_client: bool = False
+    """Whether it loses its meaning once rows are mixed."""
+
+
+class Input(enum.StrEnum):
+    """A parameter's name, which it equals as a string."""
+
+    F = enum.auto()
+    VALID = enum.auto()
+    NUM_SAMPLES = enum.auto()
+    CLIENT_IDS = enum.auto()
+    NUM_CLIENTS = enum.auto()
+    MALICIOUS = enum.auto()
+    KEY = enum.auto()
+    ROUND = enum.auto()
+    STATE = enum.auto()
+    GLOBAL_PARAMS = enum.auto()
+    PREVIOUS_UPDATE = enum.auto()
+    TRAINABLE = enum.auto()
+    SERVER_LR = enum.auto()
+    ROOT_UPDATE = enum.auto()
+    EVIDENCE = enum.auto()
+    REPORTED_EVIDENCE = enum.auto()
+    DEFENCE = enum.auto()
+    ATTACKER_LOSS = enum.auto()
+    NUM_CLASSES = enum.auto()
+    ATTACKER_INDEX = enum.auto()
+    COUNT = enum.auto()
+    PIXEL_MEAN = enum.auto()
+    PIXEL_STD = enum.auto()
+
+
+TABLE = {
+    Input.F: Row("int, static", "parties", "The number of attackers that the rule assumes.", Taker.RULE | Taker.ATTACK),
+    Input.VALID: Row(
+        "(n,) bool", "server", "False for a row with a non-finite entry or a norm above 1e15.", Taker.RULE
+    ),
+    Input.NUM_SAMPLES: Row("(n,)", "planning", "Each client's training examples; 0 for an invalid row.", Taker.RULE),
+    Input.CLIENT_IDS: Row("(n,) int", "planning", "Each row's client.", Taker.RULE, Taker.ATTACK, per_client=True),
+    Input.NUM_CLIENTS: Row("int, static", "parties", "How many clients there are in all.", Taker.RULE),
+    Input.MALICIOUS: Row("(n,) bool", "planning", "The attackers' rows.", Taker.ATTACK),
+    Input.KEY: Row("random key", "planning", "A key for this round, or for a data attack this batch.", ~NOBODY),
+    Input.ROUND: Row("int", "planning", "The round's number, from 1.", Taker.ATTACK | Taker.DATA_ATTACK),
+    Input.STATE: Row(
+        "pytree",
+        "parties",
+        "What the function returned last round, or what its `init` made.",
+        Taker.AGGREGATOR | Taker.ATTACK,
+    ),
+    Input.GLOBAL_PARAMS: Row("update", "server", "The global model.", Taker.RULE | Taker.ATTACK),
+    Input.PREVIOUS_UPDATE: Row("update", "server", "The global model's last step.", Taker.ATTACK),
+    Input.TRAINABLE: Row(
+        "update of bool",
+        "task",
+        "False for batch-norm statistics under `buffers: joint`.",
+        if_required=Taker.RULE | Taker.ATTACK,
+    ),
+    Input.SERVER_LR: Row("float", "parties", "The server's factor on the aggregate.", if_required=Taker.ATTACK),
+    Input.ROOT_UPDATE: Row(
+        "update",
+        "round",
+        "The update that the server gets by training on its root set.",
+        Taker.RULE,
+        cost="one more client",
+    ),
+    Input.EVIDENCE: Row(
+        "Evidence",
+        "evaluation",
+        "How global model + submitted update behaves.",
+        Taker.AGGREGATOR,
+        cost="n passes over the anchor set",
+        slow=True,
+        per_client=True,
+    ),
+    Input.REPORTED_EVIDENCE: Row(
+        "Evidence",
+        "evaluation",
+        "How the local model behaves, before an attack changed its update.",
+        Taker.AGGREGATOR,
+        cost="n passes over the anchor set",
+        slow=True,
+        per_client=True,
+    ),
+    Input.DEFENCE: Row(
+        "rows -> Aggregate",
+        "adversary",
+        "The cell's real pre-aggregators and rule over their live state, which probing never advances.",
+        Taker.ATTACK,
+        cost="the rule's, at each call",
+        slow=True,
+    ),
+    Input.ATTACKER_LOSS: Row(
+        "update -> float",
+        "adversary",
+        "The loss on the attackers' examples after the server applies that aggregate.",
+        if_required=Taker.ATTACK,
+        cost="a pass over 256 examples, at each call",
+    ),
+    Input.NUM_CLASSES: Row("int, static", "client", "How many classes the dataset has.", Taker.DATA_ATTACK),
+    Input.ATTACKER_INDEX: Row("int", "client", "Which of the attackers this is, from 0.", Taker.DATA_ATTACK),
+    Input.COUNT: Row("int", "client", "How many of the batch's examples are real. They come first.", Taker.DATA_ATTACK),
+    Input.PIXEL_MEAN: Row("(channels,)", "client", "Taken from the images after the attack.", Taker.DATA_ATTACK),
+    Input.PIXEL_STD: Row("(channels,)", "client", "Divides the images after that.", Taker.DATA_ATTACK),
+}
+
+
+def supplied_to(taker: Taker) -> tuple[frozenset[str], frozenset[str]]:
+    """The names that this kind of function always gets, and those that it gets only without a default."""
+    return (
+        frozenset(name.value for name, row in TABLE.items() if taker in row.always),
+        frozenset(name.value for name, row in TABLE.items() if taker in row.if_required),
+    )
+
+
+PER_CLIENT = frozenset(name.value for name, row in TABLE.items() if row.per_client)
+SLOW = frozenset(name.value for name, row in TABLE.items() if row.slow)
