@@ -50,6 +50,7 @@ nav:
   - Manual:
       - study-file.md
       - extending.md
+      - federation.md
       - methods.md
       - models.md
       - datasets.md

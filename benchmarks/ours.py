@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 import warnings
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from benchmarks import work
 from fljax.backend import describe_devices, start_jax
 from fljax.engine.federation import federate
 from fljax.models.layers import adaptive_average
-from fljax.runner.allocation import Allocation
+from fljax.runner.allocation import Allocation, allocate
 from fljax.runner.calibration import calibrated
 from fljax.runner.lockstep import Lockstep, Trajectory
 from fljax.study.cells import Cell
@@ -82,6 +83,32 @@ def training(
     return {**work.timed(round, repeats), "examples": examples, "peak": _peak()}
 
 
+def launches(seeds: int, clients: int, lanes: int) -> dict[str, Any]:
+    """The quick start's 20 cells for each seed, trained together as on an accelerator: what a round costs the host."""
+    execution = {"loop": "device", "lanes": lanes, "cells": 20 * seeds, "devices": 1}
+    crowd = {"total": 2 * clients, "per_round": clients}
+    study = load_study("quickstart", {"seed": list(range(seeds)), "clients": crowd, "execution": execution})
+    [lockstep], rounds = _locksteps(allocate(study.execution, study.cells), study.cells), study.cells[0].settings.eval.every
+
+    def cycle() -> float:
+        """The host's own time for a round, over the rounds from one evaluation to the next."""
+        began = time.thread_time()
+        for _ in range(rounds):
+            lockstep.advance()
+            lockstep.read()
+        return (time.thread_time() - began) / rounds
+
+    cycle()
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            cycle()
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    events = [event.name for plane in profile.planes for line in plane.lines for event in line.events]
+    if not (count := sum("Executable::ExecuteHelper" in name for name in events)):
+        raise RuntimeError("this JAX's profiler has another name for a launch")
+    return {"launches": count / rounds, "seconds": statistics.median(cycle() for _ in range(3))}
+
+
 def matrix_product(side: int) -> dict[str, Any]:
     """Every device multiplies matrices at once, at JAX's default precision. The best turn is the rate."""
     matrices = [jax.device_put(np.ones((side, side), np.float32), device) for device in jax.local_devices()]
@@ -124,4 +151,4 @@ def study(settings: dict[str, Any], examples: int | None = None) -> dict[str, An
 
 if __name__ == "__main__":
     start_jax()
-    work.serve(training, matrix_product, aggregation, study)
+    work.serve(training, launches, matrix_product, aggregation, study)

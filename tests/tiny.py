@@ -53,6 +53,17 @@ class Normed(nnx.Module):
         return self.out(self.drop(nnx.relu(self.norm(self.hidden(x.reshape(len(x), -1))))))
 
 
+@dataclasses.dataclass
+class Card:
+    """Stands in for a GPU where only its memory is asked for."""
+
+    bytes_limit: float
+    platform = "gpu"
+
+    def memory_stats(self):
+        return {"bytes_limit": self.bytes_limit}
+
+
 def study(**changes):
     """A study as a dictionary. A section in `changes` adds to the tiny one's."""
     merged = {key: SETTINGS.get(key, {}) | value for key, value in changes.items() if key in ("clients", "server")}

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fljax.aggregators import attending, attention
+from fljax.aggregators import attention
+from fljax.aggregators.learned import attention as attending
 from fljax.aggregators.learned.attention import Fitting, attend
 from fljax.aggregators.learned.encoder import Encoder, initial_weights
 from fljax.aggregators.learned.features import PROFILE, features_of, pca_features, profiles

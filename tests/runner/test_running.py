@@ -120,13 +120,7 @@ def test_running_out_of_memory_halves_the_lanes(tmp_path, fljax_cli, monkeypatch
 
 
 def test_an_accelerator_takes_as_many_cells_and_lanes_as_fit(monkeypatch):
-    class Card:
-        platform = "gpu"
-
-        def memory_stats(self):
-            return {"bytes_limit": 80e9}
-
-    monkeypatch.setattr(jax, "local_devices", lambda: [Card()])
+    monkeypatch.setattr(jax, "local_devices", lambda: [tiny.Card(80e9)])
     cells = load_study("quickstart", {"model": "cnn2"}).cells
     roomy = allocate(Execution(), cells)
     assert (roomy.cells, roomy.lanes) == (20, 200)

@@ -193,8 +193,8 @@ def test_labels_say_what_differs(kind, expected):
 
 def test_tied_weights_are_not_equal_weights():
     def pair(tied):
-        first = Dropping()
-        return nnx.Sequential(first, first if tied else Dropping())
+        first, second = (nnx.Linear(64, 64, rngs=nnx.Rngs(0)) for _ in range(2))
+        return nnx.Sequential(lambda x: x.reshape(len(x), -1), first, first if tied else second, Dropping())
 
     assert cell_id(version=1, model=pair(True)) == cell_id(version=1, model=pair(True))
     assert cell_id(version=1, model=pair(True)) != cell_id(version=1, model=pair(False))

@@ -1,0 +1,33 @@
+"""Setting JAX up on different machines."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from fljax import backend, malloc
+
+
+@pytest.mark.parametrize("accelerator", [None, "jax_plugins", "libtpu", "nvidia-smi"])
+def test_malloc_is_left_alone_on_a_machine_with_an_accelerator(monkeypatch, accelerator):
+    tuned = []
+    monkeypatch.setattr(malloc, "keep_freed_memory", tuned.append)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: name == accelerator)
+    monkeypatch.setattr(backend, "_has_nvidia_gpu", lambda: accelerator == "nvidia-smi")
+    backend.start_jax()
+    assert bool(tuned) == (accelerator is None)
+
+
+def test_a_truncated_program_is_compiled_again_without_a_warning(tmp_path):
+    def errors():
+        program = "import jax, fljax.backend; fljax.backend.start_jax(); jax.jit(lambda x: x * 3)(1.0)"
+        variables = os.environ | {"FLJAX_CACHE_DIR": str(tmp_path)}
+        return subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True, check=True).stderr
+
+    errors()
+    [entry] = tmp_path.glob("compiled/*lambda*-cache")
+    whole = entry.read_bytes()
+    entry.write_bytes(whole[:50])
+    assert b"Warning" not in errors()
+    assert len(entry.read_bytes()) > len(whole) / 2
