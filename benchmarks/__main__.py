@@ -82,6 +82,12 @@ class Bench:
         [again] = alternate([self._training(self._size(models[-1]) | {"repeats": 2})])
         yield Row(f"{models[-1]} again, warm cache", _pace(again), compiling=f"{again['first']:.1f} s")
 
+    def host(self) -> Iterator[Row]:
+        for seeds, clients in ((1, 10), (3, 10), (1, 100)):
+            ours = self.ours("launches", seeds=seeds, clients=clients, lanes=200)
+            figure = f"{ours['launches']:.0f} launches, {ours['seconds'] * 1e3:.0f} ms"
+            yield Row(f"the host's part of a round: {20 * seeds} mlp cells of {clients} clients on 200 lanes", figure)
+
     def aggregation(self) -> Iterator[Row]:
         ours = self.ours("aggregation", repeats=15)
         [byzfl] = alternate([self.others.turns("byzfl_aggregation", repeats=1 if self.quick else 3)])
@@ -131,7 +137,7 @@ class Bench:
 
 
 def main() -> None:
-    parts = ("small", "deep", "aggregation", "peers", "scaling")
+    parts = ("small", "deep", "aggregation", "host", "peers", "scaling")
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, help="run these parts only")
     parser.add_argument("--models", nargs="+", choices=work.DEEP, help="time these deep networks only")

@@ -88,15 +88,20 @@ def launches(seeds: int, clients: int, lanes: int) -> dict[str, Any]:
     execution = {"loop": "device", "lanes": lanes, "cells": 20 * seeds, "devices": 1}
     crowd = {"total": 2 * clients, "per_round": clients}
     study = load_study("quickstart", {"seed": list(range(seeds)), "clients": crowd, "execution": execution})
-    [lockstep], rounds = _locksteps(allocate(study.execution, study.cells), study.cells), study.cells[0].settings.eval.every
+    [lockstep], rounds = (
+        _locksteps(allocate(study.execution, study.cells), study.cells),
+        study.cells[0].settings.eval.every,
+    )
 
     def cycle() -> float:
         """The host's own time for a round, over the rounds from one evaluation to the next."""
-        began = time.thread_time()
-        for _ in range(rounds):
-            lockstep.advance()
-            lockstep.read()
-        return (time.thread_time() - began) / rounds
+        seconds = 0.0
+        for action in [lockstep.advance, lockstep.read] * rounds:
+            began = time.thread_time()
+            action()
+            seconds += time.thread_time() - began
+            jax.block_until_ready(jax.live_arrays())
+        return seconds / rounds
 
     cycle()
     with tempfile.TemporaryDirectory() as folder:

@@ -40,7 +40,8 @@ class Network:
         shapes: (params, buffers) as trees of `jax.ShapeDtypeStruct`.
         variances: A tree like the buffers, True where the leaf is a running variance.
         convolves: Whether it holds a convolution.
-        corrections: The mode flags that probing found, as `name=value in training`. They belong in a cell's name, since
+        tuned: Whether all its layers are fljax's own.
+        corrections: The mode flags that probing found, as `name=value in training`. They count in a cell's name, since
             a cell that was trained without them was trained in the wrong mode.
         notes: What probing found that the user should know.
     """
@@ -51,7 +52,7 @@ class Network:
 
         self._dtype = _DTYPES[precision]
         self._num_classes = num_classes
-        self._tuned = model.component.builtin
+        self.tuned = model.component.builtin
         images = jax.ShapeDtypeStruct((_PROBE_BATCH, *input_shape), jnp.float32)
         self._adapter = adapt(create, images)
         probe = None if model.component.builtin else ModeProbe(self._adapter, images)
@@ -109,7 +110,7 @@ class Network:
         images = jnp.asarray(images, self._dtype)
         forward = functools.partial(self._adapter.apply, params, buffers, images, train, mask, key)
         # Tuned layers have no forward-mode derivative, which a user's attack may take of their model's inference.
-        logits, buffers = call_retuned(forward) if train and not self._tuned else forward()
+        logits, buffers = call_retuned(forward) if train and not self.tuned else forward()
         wanted = (images.shape[0], self._num_classes)
         if getattr(logits, "shape", None) != wanted:
             found = f"shape {logits.shape}" if hasattr(logits, "shape") else f"a {type(logits).__name__}"

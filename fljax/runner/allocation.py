@@ -13,6 +13,7 @@ from fljax.engine.loops import Lanes, Loop
 from fljax.engine.task import Task, chunk_size, flat_network
 from fljax.errors import InputError
 from fljax.inputs import Input
+from fljax.models import Network
 from fljax.models.tuned.strategies import Strategy
 from fljax.study.cells import Cell
 from fljax.study.execution import MAX_SHARED_CELLS, Execution
@@ -21,6 +22,10 @@ USABLE = 0.8
 """The share of a device's memory that a group may fill."""
 PROCESS_BYTES = 450_000_000
 """Python, JAX and its compiler, which on a CPU share the memory of the arrays."""
+FEW_TENSORS = 20
+"""A network with more counts as deep."""
+ROUNDS_APART = 250
+"""The rounds for each core from which cells train on a core each."""
 
 
 def by_task(cells: Iterable[Cell]) -> list[list[Cell]]:
@@ -129,6 +134,18 @@ def _memory(device: jax.Device, count: int) -> float:
     return (device.memory_stats() or {}).get("bytes_limit", math.inf)
 
 
+def _loop_on_cpu(network: Network) -> Loop:
+    """In a compiled loop, a stock convolution's gradient is slow. A deep network gains little, and delays Ctrl-C."""
+    shallow = len(jax.tree.leaves(network.shapes[0])) <= FEW_TENSORS
+    return "device" if not network.convolves or (network.tuned and shallow) else "host"
+
+
+def _repays_a_core_each(cells: Sequence[Cell], cores: int) -> bool:
+    """With a cell of its own, no core waits for the server's work. But each core compiles for itself."""
+    rounds = sum(cell.settings.rounds for cell in cells)
+    return not cells[0].network.convolves and len(cells) >= 4 * cores and rounds >= ROUNDS_APART * cores
+
+
 def allocate(execution: Execution, cells: Sequence[Cell], footprint: Footprint | None = None) -> Allocation:
     """The allocation for cells of one task, by an estimate of their memory unless a better `footprint` is known."""
     local, clients = jax.local_devices(), cells[0].settings.clients.per_round
@@ -158,8 +175,12 @@ def allocate(execution: Execution, cells: Sequence[Cell], footprint: Footprint |
     lanes = lanes_for(together)
     while execution.lanes is None and lanes > 1 and footprint.bytes(lanes, together) > available:
         lanes -= 1
-    loop = execution.loop or ("host" if on_cpu and cells[0].network.convolves else "device")
+    loop = execution.loop or (_loop_on_cpu(cells[0].network) if on_cpu else "device")
     conv = "grouped" if execution.conv == "auto" else execution.conv
+    free = on_cpu and not (execution.devices or execution.lanes or execution.cells)
+    apart = Allocation(tuple((device,) for device in local), 1, 1, loop, footprint, available, conv)
+    if free and _repays_a_core_each(cells, len(local)) and apart.bytes <= available:
+        return apart
     return Allocation((tuple(local[:count]),), lanes * count, together, loop, footprint, available, conv)
 
 

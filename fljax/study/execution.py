@@ -22,7 +22,7 @@ class Execution(Section):
     devices: Several | None = None
     """Local devices that the lanes are spread over; by default all. Each CPU core, up to 8, is a device."""
     loop: Loop | None = None
-    """Whether a round's local steps are one compiled loop; by default `device`, but for convolutions on a CPU."""
+    """`device` compiles a round's steps as one loop. It is the default, but for deep or users' CNNs on a CPU."""
     conv: Literal["auto", Strategy] = "auto"
     """How convolutions are computed on several lanes; `auto` times each way once, and keeps the fastest."""
     memory_gb: Annotated[float, Field(gt=0)] | None = None

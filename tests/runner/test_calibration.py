@@ -6,9 +6,10 @@ import time
 from dataclasses import replace
 
 import pytest
+from flax import linen
 
 import fljax
-from fljax.runner import calibration, plan
+from fljax.runner import allocation, calibration, plan
 from fljax.runner.allocation import allocate
 from fljax.runner.lockstep import Lockstep
 from fljax.study.execution import Execution
@@ -74,7 +75,7 @@ def test_the_compilers_memory_takes_the_estimates_place(monkeypatch):
     monkeypatch.setattr("jax.local_devices", lambda: [tiny.Card(estimate.bytes(20, 4) / 0.8 + 1)])
     assert allocate(execution, cells).lanes == 20
     for factor, lanes in [(4, 5), (None, 20)]:
-        told = lambda allocation, _, k=factor: k and k * estimate.per_lane * allocation.lanes  # noqa: E731
+        told = lambda own, _, k=factor: k and k * estimate.per_lane * own.lanes  # noqa: E731
         monkeypatch.setattr(calibration, "_training_bytes", told)
         assert calibration.calibrated(execution, cells).lanes == lanes
 
@@ -93,3 +94,26 @@ def test_the_hours_follow_from_the_rounds_that_are_timed(tmp_path, monkeypatch, 
     assert re.search(r"on this machine: 1 hours \(1:00:00\)", fljax_cli("plan", path, "--time").stdout)
     assert now[0] == 120
     assert not list(tmp_path.glob("**/cells"))
+
+
+def test_a_cpu_compiles_the_loop_unless_convolutions_would_be_slow_in_it():
+    class Stock(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.Dense(10)(linen.Conv(2, (2, 2))(x).reshape(len(x), -1))
+
+    models = {"mlp": "device", "cnn2": "device", Stock: "host", "shufflenet_v2": "host"}
+    assert {m: allocate(Execution(), load_study({"model": m}).cells).loop for m in models} == models
+
+
+def test_a_long_study_gives_each_core_its_own_cells_and_changes_no_bit(tmp_path, monkeypatch, fljax_cli):
+    path = tiny.study_file(tmp_path, attack="sign_flip", matrix={"seed": list(range(8))})
+    fljax.run(path, tmp_path / "shared")
+    monkeypatch.setattr(allocation, "ROUNDS_APART", 12)
+    assert len(allocate(Execution(), load_study(path).cells).places) == 2
+    with monkeypatch.context() as patch:
+        interrupt_in_round(patch, 3)
+        assert fljax_cli("run", path, "--out", tmp_path / "apart").returncode == 130
+    assert "2 interrupted" in fljax_cli("status", tmp_path / "apart").stdout
+    fljax.run(path, tmp_path / "apart")
+    assert tiny.result_bits(tmp_path / "apart") == tiny.result_bits(tmp_path / "shared")

@@ -10,7 +10,9 @@ from tests import tiny
 
 
 @pytest.mark.parametrize(("round", "shift", "passes"), [(2, 0.01, True), (2, 0.05, False), (6, 0.3, True)])
-def test_off_the_cpu_early_rounds_are_compared_within_a_tolerance(tmp_path, fljax_cli, monkeypatch, round, shift, passes):
+def test_off_the_cpu_early_rounds_are_compared_within_a_tolerance(
+    tmp_path, fljax_cli, monkeypatch, round, shift, passes
+):
     out = tmp_path / "out"
     cells = fljax.run(tiny.study_file(tmp_path, rounds=6, execution={"lanes": 3, "devices": 1}), out).cells
     folder = store.Store(out).cell(cells["cell"][0])

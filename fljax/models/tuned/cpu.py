@@ -15,6 +15,8 @@ from jax import Array, lax
 Tap = tuple[int, int]
 """A row and a column within a window."""
 BLOCK_POSITIONS = 2048
+LEAST_POSITIONS = 16
+"""On a smaller map, a loop over images costs more than it saves."""
 
 
 def add(terms: Iterable[Array]) -> Array:
@@ -132,11 +134,21 @@ def _depthwise_forward(x: Array, kernel: Array, stride: int) -> tuple[Array, tup
 def _depthwise_backward(stride: int, saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
     x, kernel = saved
     size, g = len(kernel), g.astype(jnp.float32)
-    windows = _windows(x.astype(jnp.float32), size, stride, 0)
-    dx = _overlap_add({(i, j): g * kernel[i, j, 0] for i, j in windows}, x.shape, size, stride)
-    unused = jnp.zeros_like(g, shape=g.shape[-1:])
-    taps = [(i, j) for i in range(size) for j in range(size)]
-    dkernel = jnp.stack([_channel_sum(windows[tap] * g) if tap in windows else unused for tap in taps])
+    taps = list(itertools.product(*(_live_taps(side, size, stride) for side in x.shape[1:3])))
+    dx = _overlap_add({(i, j): g * kernel[i, j, 0] for i, j in taps}, x.shape, size, stride)
+
+    def products(x: Array, g: Array) -> dict[Tap, Array]:
+        return {tap: window * g for tap, window in _windows(x.astype(jnp.float32), size, stride, 0).items()}
+
+    def add_image(totals: dict[Tap, Array], pair: tuple[Array, Array]) -> tuple[dict[Tap, Array], None]:
+        return jax.tree.map(jnp.add, totals, products(*pair)), None
+
+    if g.shape[1] * g.shape[2] < LEAST_POSITIONS:
+        totals = products(x, g)
+    else:  # one image's products stay in the cache
+        totals = lax.scan(add_image, dict.fromkeys(taps, jnp.zeros_like(g[:1])), (x[:, None], g[:, None]))[0]
+    unused, every = jnp.zeros_like(g, shape=g.shape[-1:]), itertools.product(range(size), repeat=2)
+    dkernel = jnp.stack([_channel_sum(totals[tap]) if tap in totals else unused for tap in every])
     return dx.astype(x.dtype), dkernel.reshape(kernel.shape).astype(kernel.dtype)
 
 
@@ -267,6 +279,11 @@ def _real(x: Array, mask: Array | None) -> Array:
     return x if mask is None else jnp.where(mask[:, None, None, None], x, 0)
 
 
+def _real_sum(x: Array, mask: Array | None) -> Array:
+    """Each channel's sum over the real examples. Masking an example's sums is less work than masking its values."""
+    return _channel_sum(_real(x.sum((1, 2), jnp.float32, keepdims=True), mask))
+
+
 def real_count(x: Array, mask: Array | None) -> Array:
     """How many values of each channel belong to real examples."""
     examples = jnp.float32(len(x)) if mask is None else mask.sum(dtype=jnp.float32)
@@ -281,8 +298,8 @@ def batch_norm(x: Array, scale: Array, bias: Array, mask: Array | None, eps: flo
     scaled by the statistics of a few real examples, they could otherwise grow from layer to layer until they overflow.
     """
     count = jnp.maximum(real_count(x, mask), 1)
-    mean = _channel_sum(_real(x, mask)) / count
-    variance = _channel_sum(jnp.square(_real(x - mean, mask))) / count
+    mean = _real_sum(x, mask) / count
+    variance = _real_sum(jnp.square(x - mean), mask) / count
     y = (x - mean) * (scale * lax.rsqrt(variance + eps)) + bias
     return _real(y, mask).astype(x.dtype), mean, variance
 
@@ -295,8 +312,8 @@ def _batch_norm_forward(x: Array, scale: Array, bias: Array, mask: Array | None,
 def _batch_norm_backward(eps: float, saved: tuple, cotangents: tuple) -> tuple[Array, Array, Array, None]:
     x, scale, mask, mean, inverse = saved
     count = jnp.maximum(real_count(x, mask), 1)
-    g, centred = _real(cotangents[0], mask), _real(x - mean, mask)
-    dbias, dscale = _channel_sum(g), _channel_sum(g * centred) * inverse
+    g, centred = cotangents[0].astype(jnp.float32), x - mean
+    dbias, dscale = _real_sum(g, mask), _real_sum(g * centred, mask) * inverse
     dx = (g - dbias / count - centred * (dscale * inverse / count)) * (scale * inverse)
     return _real(dx, mask).astype(x.dtype), dscale, dbias, None
 
