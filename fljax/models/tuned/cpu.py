@@ -134,7 +134,7 @@ def _depthwise_forward(x: Array, kernel: Array, stride: int) -> tuple[Array, tup
 def _depthwise_backward(stride: int, saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
     x, kernel = saved
     size, g = len(kernel), g.astype(jnp.float32)
-    taps = list(itertools.product(*(_live_taps(side, size, stride) for side in x.shape[1:3])))
+    taps = list(itertools.product(_live_taps(x.shape[1], size, stride), _live_taps(x.shape[2], size, stride)))
     dx = _overlap_add({(i, j): g * kernel[i, j, 0] for i, j in taps}, x.shape, size, stride)
 
     def products(x: Array, g: Array) -> dict[Tap, Array]:
