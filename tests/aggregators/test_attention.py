@@ -124,6 +124,7 @@ def test_statistics_are_weighed_but_not_looked_at():
     np.testing.assert_allclose(result.update["s"], result.weights @ joint["s"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_training_learns_a_mark_that_an_untrained_encoder_misses():
     def marked(seed):
         rng = np.random.default_rng(seed)

@@ -36,6 +36,7 @@ def test_a_scan_gives_the_numbers_of_a_study(tmp_path):
     chex.assert_trees_all_close(federation.params(state), results.model(results.cells["cell"][0]).params, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_rounds_can_be_planned_in_parts_and_taken_one_by_one():
     federation = fljax.federation(tiny.study(attackers={"sampling": "random"}, attack="sign_flip"))
     whole, last = federation.plans(1, 3), federation.plans(3, 3)
@@ -46,6 +47,7 @@ def test_rounds_can_be_planned_in_parts_and_taken_one_by_one():
     assert federation.evaluate(state)["loss"] == pytest.approx(float(loss_after(federation, whole)), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_one_program_serves_every_option_and_seed_and_holds_no_data():
     federations = [
         fljax.federation(tiny.study(attack={"name": "sign_flip", "scale": scale}, clients={"lr": lr}), seed=seed)
@@ -80,9 +82,10 @@ class BuiltInLayers(nnx.Module):
     ("key", "cell"),
     [
         ("attack.scale", {"model": BuiltInLayers, "attack": "sign_flip", "clients": {"lr": 0.01}}),
-        (
+        pytest.param(
             "clients.lr",
             {"model": BuiltInLayers, "clients": {"lr": 0.01}, "execution": {"lanes": 2, "conv": "per_lane"}},
+            marks=pytest.mark.slow,
         ),
     ],
 )

@@ -68,6 +68,7 @@ def test_cells_of_one_seed_are_paired_until_the_attack_starts():
     assert [record["attackers"] for record in attacked] == [0, 0, 1, 0]
 
 
+@pytest.mark.slow
 def test_draws_depend_on_neither_lanes_nor_devices_nor_evaluation():
     noisy = {"model": tiny.Normed, "attack": {"name": "badnets", "then": "gaussian"}, "rounds": 2}
     noisy["dataset"] = {"name": tiny.dataset(), "augment": "crop_flip"}
@@ -113,6 +114,7 @@ def test_bfloat16_learns_with_float32_weights():
     assert done.history[-1]["accuracy"] == pytest.approx(tiny.simulate().history[-1]["accuracy"], abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_directed_flip_succeeds_as_far_as_its_source_is_read_as_its_target():
     flip = {"name": "label_flip", "mode": "directed", "source_label": 1, "target_label": 2}
     done = tiny.simulate(attack=flip, attackers={"fraction": 0.8}, partition="iid")

@@ -96,7 +96,10 @@ class Tempered(nnx.Module):
         return self.out(self.norm(x.reshape(len(x), -1))) / self.temperature[...]
 
 
-@pytest.mark.parametrize(("lanes", "devices", "loop"), [(2, 2, "device"), (7, 1, "device"), (4, 2, "host")])
+@pytest.mark.parametrize(
+    ("lanes", "devices", "loop"),
+    [(7, 1, "device"), (4, 2, "host"), pytest.param(2, 2, "device", marks=pytest.mark.slow)],
+)
 def test_cells_of_every_kind_share_lanes_and_agree_with_single_ones(lanes, devices, loop):
     cells = [
         {"clients": {"lr": 1e30}},

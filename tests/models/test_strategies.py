@@ -63,6 +63,7 @@ class Assorted(nnx.Module):
         return self.line(x.reshape(len(x), 2, -1).swapaxes(1, 2)).mean(axis=1)
 
 
+@pytest.mark.slow
 @EACH
 @pytest.mark.parametrize("model", [as_model(Assorted), MODELS.find("cnn2")], ids=str)
 def test_whole_networks(strategy, model):

@@ -52,6 +52,7 @@ def test_the_fastest_strategy_is_timed_once_and_only_where_it_matters(timings):
     assert sorted(timings[1]) == ["grouped", "patches", "per_lane"]
 
 
+@pytest.mark.slow
 def test_a_resumed_or_replayed_cell_keeps_its_strategy(timings, tmp_path, monkeypatch, fljax_cli):
     path, out = tiny.study_file(tmp_path, **CONVOLVING), tmp_path / "out"
     with monkeypatch.context() as patch:
@@ -106,6 +107,7 @@ def test_a_cpu_compiles_the_loop_unless_convolutions_would_be_slow_in_it():
     assert {m: allocate(Execution(), load_study({"model": m}).cells).loop for m in models} == models
 
 
+@pytest.mark.slow
 def test_a_long_study_gives_each_core_its_own_cells_and_changes_no_bit(tmp_path, monkeypatch, fljax_cli):
     path = tiny.study_file(tmp_path, attack="sign_flip", matrix={"seed": list(range(8))})
     fljax.run(path, tmp_path / "shared")

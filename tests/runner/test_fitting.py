@@ -18,6 +18,7 @@ QUICK = {
 }
 
 
+@pytest.mark.slow
 def test_fit_use_and_refusals(tmp_path, fljax_cli):
     path = tiny.study_file(tmp_path, aggregator={**QUICK, "encoder": "encoder.safetensors"}, attack="omniscient")
     fitted = fljax_cli("fit", path, "--out", tmp_path / "encoder.safetensors")

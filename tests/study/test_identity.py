@@ -164,6 +164,7 @@ def test_live_objects_that_differ_get_two_names_and_two_labels(kind):
         assert max(len(first), len(second)) < 50
 
 
+@pytest.mark.slow
 def test_another_process_gives_the_same_names():
     script = "from tests.study.test_identity import names; print(*names())"
     root, environment = Path(__file__).parents[2], os.environ | {"PYTHONHASHSEED": "7"}
@@ -218,6 +219,7 @@ def test_a_changed_global_is_traced_again(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_training_changes_no_name_though_the_objects_count_their_calls(tmp_path):
     seen, counts, calls = [], {"n": 0}, 0
 
@@ -293,6 +295,7 @@ def study_of(folder, kind, scale, changes):
     return tiny.study(version=1, rounds=1, execution={"devices": 1}, **changes)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(
     st.sampled_from([*PLUGINS, "option's file", "data file", "setting"]) | st.sampled_from([*RULES, "factory"]),
