@@ -38,7 +38,7 @@ def stack(clients: Iterable[Update]) -> Updates:
     Args:
         clients: Arrays, or pytrees of one structure, such as Flower's lists of layers or PyTorch's state dicts.
 
-    Example:
+    Examples:
         >>> stack([{"w": np.ones(3)}, {"w": np.zeros(3)}])["w"].shape
         (2, 3)
     """

@@ -53,7 +53,7 @@ def _text(docstring: str) -> str:
 
 def _sections(component: Component) -> dict[str, str]:
     """The docstring's prose under "", and its indented sections under their titles."""
-    pattern = r"^(Args|Example):\n((?:(?:    .*)?(?:\n|\Z))+)"
+    pattern = r"^(Args|Examples):\n((?:(?:    .*)?(?:\n|\Z))+)"
     docstring = inspect.getdoc(component.fn) or ""
     found = {title: textwrap.dedent(body).strip() for title, body in re.findall(pattern, docstring, re.MULTILINE)}
     return {"": re.sub(pattern, "", docstring, flags=re.MULTILINE).strip(), **found}
@@ -84,7 +84,7 @@ def _facts(component: Component) -> str:
 
 def _entry(component: Component) -> list[str]:
     sections = _sections(component)
-    example = f"```pycon\n{sections['Example']}\n```" if "Example" in sections else ""
+    example = f"```pycon\n{sections['Examples']}\n```" if "Examples" in sections else ""
     options = _options(component, sections.get("Args", ""))
     return [f"### {component.name}", _text(sections[""]), _facts(component), options, example]
 

@@ -17,7 +17,7 @@ def fedavg(updates: jax.Array, *, num_samples: jax.Array) -> Aggregate:
 
     Reference: McMahan et al., AISTATS 2017.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> fedavg(jnp.array([[0.0], [4.0]]), num_samples=[1, 3]).update.tolist()
         [3.0]
@@ -51,7 +51,7 @@ def rlr(
         threshold: θ, the least margin of agreeing signs; f + 1 by default, which needs n > 2f.
         server_lr: η, the rate.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> rlr(jnp.array([[1.0, 4.0], [1.0, 4.0], [1.0, -2.0], [1.0, -2.0]]), f=1).update.tolist()
         [1.0, -1.0]

@@ -220,7 +220,7 @@ def aggregator(fn: Function | None = None, /, **settings: Any) -> object:
               and should read only the shapes of `updates`.
             - `prepare`: a `fljax.aggregators.preparation.Preparation`, whose work a study does once for each task.
 
-    Example:
+    Examples:
         >>> def first_state(updates, *, num_clients):
         ...     return jnp.zeros(num_clients)
         >>> @aggregator(flat=True, init=first_state)

@@ -23,7 +23,7 @@ def geometric_median(updates: jax.Array, *, valid: jax.Array, nu: Positive = 1e-
         nu: ν, which covers z landing on an update. Once all distances are below it, the rule is a plain mean.
         iterations: The number of steps.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> round(geometric_median(jnp.array([[1.0], [2.0], [100.0]]), iterations=50).update.item(), 3)
         2.0
@@ -62,7 +62,7 @@ def centered_clipping(
         tau: τ, the radius. The customary 100 clips nothing at ordinary update sizes, so tune it.
         iterations: The number of iterations in a round.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> centered_clipping(jnp.array([[1.0], [1.0], [2.0], [64.0]]), tau=2.0).update.tolist()
         [1.5]
@@ -100,7 +100,7 @@ def norm_clipping(
         max_norm: M, the longest that an update may be.
         noise_std: σ, the noise's deviation; 0.025 is the usual weak DP. Above 0, a call needs `key`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> norm_clipping(jnp.array([[1.0], [64.0]]), max_norm=2.0).update.tolist()
         [1.5]

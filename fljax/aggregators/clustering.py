@@ -39,7 +39,7 @@ def signguard(
         upper: The longest length allowed, as a multiple of M.
         fraction: The window's share of the coordinates. Static under `jit`. Below 1, a call needs `key`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> signguard(jnp.array([[3.0, 4.0], [4.0, 3.0], [-3.0, -4.0]]), fraction=1.0).update.tolist()
         [3.5, 3.5]
@@ -123,7 +123,7 @@ def flame(
     Args:
         noise_lambda: λ, the noise's deviation as a multiple of S. Above 0, a call needs `key`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> updates = jnp.array([[1.0, 0.0], [1.0, 0.5], [-9.0, 9.0]])
         >>> flame(updates, global_params=jnp.ones(2), noise_lambda=0.0).weights.tolist()

@@ -24,7 +24,7 @@ def median(updates: jax.Array, *, lower: bool = False) -> jax.Array:
     Args:
         lower: Take the lower of the two central values, as RobustFL-Bench does. This biases the result downward.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> median(jnp.array([[1.0], [2.0], [3.0], [100.0]])).update.tolist()
         [2.5]
@@ -50,7 +50,7 @@ def trimmed_mean(
     Args:
         trim_ratio: Drop ⌊trim_ratio · n⌋ values at each end, whatever f is. Static under `jit`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> trimmed_mean(jnp.array([[-50.0], [1.0], [2.0], [100.0]]), f=1).update.tolist()
         [1.5]
@@ -69,7 +69,7 @@ def meamed(updates: jax.Array, *, f: int, valid: jax.Array) -> jax.Array:
 
     Reference: Xie, Koyejo and Gupta, arXiv 1802.10116.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> meamed(jnp.array([[1.0], [2.0], [3.0], [6.0], [100.0]]), f=1).update.tolist()
         [3.0]

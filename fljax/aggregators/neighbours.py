@@ -31,7 +31,7 @@ def krum(updates: jax.Array, *, f: int, valid: jax.Array) -> Aggregate:
 
     Reference: Blanchard et al., NeurIPS 2017.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> krum(jnp.array([[0.0], [5.0], [6.0], [10.0], [14.0], [15.0]]), f=1).update.tolist()
         [5.0]
@@ -51,7 +51,7 @@ def multi_krum(updates: jax.Array, *, f: int, valid: jax.Array, m: Count | None 
     Args:
         m: How many updates to average; n − f by default.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> multi_krum(jnp.array([[1.0], [2.0], [3.0], [4.0], [100.0]]), f=1).update.tolist()
         [2.5]
@@ -71,7 +71,7 @@ def bulyan(updates: jax.Array, *, f: int, valid: jax.Array) -> jax.Array:
 
     Reference: El Mhamdi, Guerraoui and Rouault, ICML 2018.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> updates = jnp.array([[1.0], [2.0], [3.0], [4.0], [5.0], [50.0], [100.0]])
         >>> round(bulyan(updates, f=1).update.item(), 3)
@@ -109,7 +109,7 @@ def monna(updates: jax.Array, *, f: int, valid: jax.Array, index: Index = 0) -> 
     Args:
         index: The pivot's position among the round's updates.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> monna(jnp.array([[1.0], [100.0], [2.0]]), f=1).update.tolist()
         [1.5]

@@ -89,7 +89,7 @@ def fedpareto(
         reliability_momentum: μ, the share of a client's reliability that a round keeps.
         ece_bins: Bins of the calibration error.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from fljax import Evidence
         >>> evidence = Evidence(jnp.array([[[0.9, 0.1]], [[0.1, 0.9]]]), jnp.array([0]), jnp.array([0.8, 0.8]))
@@ -144,7 +144,7 @@ def fedpareto_verified(
         reliability_momentum: μ, the share of a client's reliability that a round keeps.
         ece_bins: Bins of the calibration error.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from fljax import Evidence
         >>> evidence = Evidence(jnp.array([[[0.9, 0.1]], [[0.1, 0.9]]]), jnp.array([0]), jnp.array([0.8, 0.8]))

@@ -32,7 +32,7 @@ def bucketing(updates: jax.Array, *, key: jax.Array, valid: jax.Array, bucket_si
     Args:
         bucket_size: s, the updates in a group.
 
-    Example:
+    Examples:
         >>> import jax
         >>> bucketing(jax.numpy.ones((5, 8)), key=jax.random.key(0)).updates.shape
         (3, 8)
@@ -50,7 +50,7 @@ def nnm(updates: jax.Array, *, f: int, valid: jax.Array) -> Mixed:
 
     Reference: Allouah et al., AISTATS 2023.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> nnm(jnp.array([[1.0], [2.0], [100.0]]), f=1).updates.tolist()
         [[1.5], [1.5], [51.0]]
@@ -66,7 +66,7 @@ def arc(updates: jax.Array, *, f: int, valid: jax.Array) -> Mixed:
 
     Reference: Allouah et al., arXiv 2405.14432.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> arc(jnp.array([[1.0], [2.0], [-64.0]]), f=1).updates.tolist()
         [[1.0], [2.0], [-2.0]]
@@ -88,7 +88,7 @@ def static_clipping(updates: jax.Array, *, max_norm: Positive = 2.0) -> Mixed:
     Args:
         max_norm: c, the longest that an update may be.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> static_clipping(jnp.array([[1.0], [-64.0]])).updates.tolist()
         [[1.0], [-2.0]]

@@ -27,7 +27,7 @@ def fltrust(
         fallback: When no client is trusted, take a `zero` step, or average the rescaled updates with `uniform` weights
             as RobustFL-Bench does.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> fltrust(jnp.array([[4.0, 0.0], [-5.0, 0.0]]), root_update=jnp.array([1.0, 0.0])).update.tolist()
         [1.0, 0.0]
@@ -66,7 +66,7 @@ def foolsgold(
     Args:
         kappa: κ, the confidence.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> foolsgold(jnp.array([[1.0, 0.0], [0.0, 1.0], [0.0, 1.0]])).weights.tolist()
         [1.0, 0.0, 0.0]

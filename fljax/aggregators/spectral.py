@@ -31,7 +31,7 @@ def caf(updates: jax.Array, *, f: int, valid: jax.Array) -> Aggregate:
 
     Reference: Allouah, Guerraoui and Stephan, ICML 2025.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> round(caf(jnp.array([[1.0], [1.0], [1.0], [100.0]]), f=1).update.item(), 3)
         1.0
@@ -87,7 +87,7 @@ def dnc(
         iterations: The number of draws.
         subsample: Coordinates in a draw. If the updates have more, a call needs `key`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> dnc(jnp.array([[1.0, 0.0], [2.0, 0.0], [90.0, 90.0]]), f=1).update.tolist()
         [1.5, 0.0]

@@ -63,7 +63,7 @@ def mda(updates: jax.Array, *, f: int, valid: jax.Array) -> Aggregate:
 
     Reference: El Mhamdi et al., PODC 2020.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> mda(jnp.array([[1.0], [100.0], [2.0]]), f=1).update.tolist()
         [1.5]
@@ -80,7 +80,7 @@ def smea(updates: jax.Array, *, f: int, valid: jax.Array) -> Aggregate:
 
     Reference: Allouah et al., ICML 2023.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> smea(jnp.array([[1.0], [100.0], [2.0]]), f=1).update.tolist()
         [1.5]

@@ -29,7 +29,7 @@ def ipm(updates: jax.Array, *, malicious: jax.Array, tau: float = 2.0) -> jax.Ar
     Args:
         tau: τ, the multiple of the honest mean.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> ipm(jnp.array([[1.0], [3.0], [0.0]]), malicious=jnp.array([False, False, True])).updates.tolist()
         [[1.0], [3.0], [-4.0]]
@@ -59,7 +59,7 @@ def alie(updates: jax.Array, *, malicious: jax.Array, tau: float | Literal["auto
     Args:
         tau: τ, the shift in deviations, or `auto`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> updates = jnp.array([[1.0], [3.0], [5.0], [0.0]])
         >>> round(alie(updates, malicious=jnp.arange(4) == 3).updates[3].item(), 3)
@@ -85,7 +85,7 @@ def min_max(updates: jax.Array, *, malicious: jax.Array, perturbation: Perturbat
     Args:
         perturbation: The direction p: `std`, `unit` or `sign`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> updates = jnp.array([[1.0], [2.0], [6.0], [0.0]])
         >>> round(min_max(updates, malicious=jnp.arange(4) == 3).updates[3].item(), 3)
@@ -113,7 +113,7 @@ def min_sum(updates: jax.Array, *, malicious: jax.Array, perturbation: Perturbat
     Args:
         perturbation: The direction p: `std`, `unit` or `sign`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> updates = jnp.array([[2.0], [3.0], [7.0], [0.0]])
         >>> round(min_sum(updates, malicious=jnp.arange(4) == 3).updates[3].item(), 3)
@@ -136,7 +136,7 @@ def mimic(updates: jax.Array, *, malicious: jax.Array, index: Index = 0) -> jax.
     Args:
         index: Which of the round's honest updates to copy, from 0.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> mimic(jnp.array([[0.0], [1.0], [2.0]]), malicious=jnp.array([True, False, False])).updates.tolist()
         [[1.0], [1.0], [2.0]]

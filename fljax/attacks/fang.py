@@ -35,7 +35,7 @@ def fang_trimmed_mean(
     Args:
         b: The factor by which a value may pass the honest extreme.
 
-    Example:
+    Examples:
         >>> import jax
         >>> import jax.numpy as jnp
         >>> updates = jnp.array([[2.0], [3.0], [0.0]])
@@ -74,7 +74,7 @@ def fang_krum(updates: jax.Array, *, malicious: jax.Array, f: int | None = None)
     Reference: Fang, Cao, Jia and Gong, "Local Model Poisoning Attacks to Byzantine-Robust Federated Learning",
     USENIX Security 2020.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> updates = jnp.array([[-1.0], [3.0], [7.0], [0.0], [0.0]])
         >>> fang_krum(updates, malicious=jnp.arange(5) >= 3, f=1).updates[3:].tolist()

@@ -66,7 +66,7 @@ def opt_ipm(
         delta: The first step.
         ratio: The factor on the step once a try has been rejected.
 
-    Example:
+    Examples:
         >>> import jax
         >>> import jax.numpy as jnp
         >>> from fljax.aggregators import fedavg
@@ -102,7 +102,7 @@ def opt_alie(
         delta: The first step.
         ratio: The factor on the step once a try has been rejected.
 
-    Example:
+    Examples:
         >>> import jax
         >>> import jax.numpy as jnp
         >>> from fljax.aggregators import fedavg

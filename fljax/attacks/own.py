@@ -17,7 +17,7 @@ def sign_flip(updates: jax.Array, *, scale: Positive = 1.0) -> jax.Array:
     Args:
         scale: The factor on the reversed update.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> sign_flip(jnp.array([[1.0, 2.0], [3.0, 4.0]]), malicious=jnp.array([False, True])).updates.tolist()
         [[1.0, 2.0], [-3.0, -4.0]]
@@ -37,7 +37,7 @@ def gaussian(
     Args:
         std: The noise's deviation in each coordinate.
 
-    Example:
+    Examples:
         >>> import jax
         >>> import jax.numpy as jnp
         >>> sent = gaussian(jnp.zeros((2, 10_000)), malicious=jnp.array([False, True]), key=jax.random.key(0)).updates
@@ -63,7 +63,7 @@ def omniscient(updates: jax.Array, *, trainable: jax.Array, scale: Positive = 1.
     Args:
         scale: The factor on the reversed update.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> trainable = jnp.array([True, False])
         >>> omniscient(jnp.ones((2, 2)), malicious=jnp.array([False, True]), trainable=trainable).updates.tolist()
@@ -88,7 +88,7 @@ def model_replacement(
     Args:
         scale: The factor on the update; by default the one that replaces the global model.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> model_replacement(jnp.ones((4, 1)), malicious=jnp.array([False, False, True, True])).updates.tolist()
         [[1.0], [1.0], [2.0], [2.0]]
@@ -104,7 +104,7 @@ def nan(updates: jax.Array) -> jax.Array:
 
     A fault more than an attack: it shows how a rule does when f rows are invalid.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> nan(jnp.ones((2, 1)), malicious=jnp.array([False, True])).updates.tolist()
         [[1.0], [nan]]
@@ -118,7 +118,7 @@ def inf(updates: jax.Array) -> jax.Array:
 
     A fault more than an attack: it shows how a rule does when f rows are invalid.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> inf(jnp.ones((2, 1)), malicious=jnp.array([False, True])).updates.tolist()
         [[1.0], [inf]]

@@ -88,7 +88,7 @@ def badnets(
         patch_value: The square's value, in the units of `space`.
         space: `pixel` for values in [0, 1], or `normalized` for deviations from the mean.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> images, labels = badnets(jnp.zeros((4, 8, 8, 1)), jnp.array([5, 6, 7, 8]), poison_fraction=0.5)
         >>> images.sum(axis=(1, 2, 3)).tolist(), labels.tolist()
@@ -158,7 +158,7 @@ def dba(
         offset: Pixels between the trigger and the top left corner, down and across.
         patch_value: The bars' value, where 1 is white.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> images, _ = dba(jnp.zeros((1, 3, 5, 1)), jnp.array([4]), attacker_index=1, bar_length=2, gap=1)
         >>> images[0, :, :, 0].astype(int).tolist()
@@ -215,7 +215,7 @@ def neurotoxin(
         patch_value: The square's value, in the units of `space`.
         space: `pixel` for values in [0, 1], or `normalized` for deviations from the mean.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> neurotoxin.mask(jnp.array([0.1, -5.0, 0.3, -0.2]), keep_ratio=0.75).tolist()
         [1.0, 0.0, 1.0, 1.0]
@@ -262,7 +262,7 @@ def label_flip(
         source_label: The class that `directed` relabels.
         target_label: The label that it gets.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> label_flip(jnp.zeros((3, 8, 8, 1)), jnp.array([0, 1, 9]), num_classes=10)[1].tolist()
         [9, 8, 0]

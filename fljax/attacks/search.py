@@ -199,7 +199,7 @@ def adaptive(
     Args:
         budget: Evaluations of the defence in each round.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from fljax.aggregators import median
         >>> updates = jnp.array([[1.0], [2.0], [3.0], [10.0], [0.0]])

@@ -45,7 +45,7 @@ def check(components: Iterable[Component], options: Mapping[str, Mapping[str, ob
         components: The decorated functions.
         options: By component name, option values to use in place of the defaults.
 
-    Example:
+    Examples:
         >>> from fljax.aggregators import monna
         >>> [(finding.property, finding.outcome) for finding in check([monna]) if finding.outcome != "passed"]
         [('client order', 'exempt')]

@@ -63,7 +63,7 @@ def attention(
         layer_sizes: Splits the rows into tensors of these sizes, for updates that are one matrix.
         fit: The `attacks`, `rounds`, `steps`, `lr`, `caution`, `evenness` and `profiles` of fitting.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from fljax.aggregators.attention_encoder import Encoder, initial_weights
         >>> untrained = Encoder(initial_weights(2, False, np.random.default_rng(0)))
