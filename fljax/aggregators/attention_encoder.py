@@ -1,5 +1,5 @@
 """The attention rule's encoder, under its documented import path."""
 
-from fljax.aggregators.learned.encoder import Encoder, initial_weights
+from fljax.aggregators.learned.encoder import Encoder, encode, initial_weights, is_shared
 
-__all__ = ["Encoder", "initial_weights"]
+__all__ = ["Encoder", "encode", "initial_weights", "is_shared"]
