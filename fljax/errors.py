@@ -1,8 +1,10 @@
 """The exceptions for bad input and for damaged files, and help with misspelt names."""
 
 import difflib
+import importlib
 import re
 from collections.abc import Iterable
+from types import ModuleType
 
 
 class InputError(ValueError):
@@ -25,3 +27,13 @@ def suggest(name: object, known: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean '{names[nearest[0]]}'?"
     return f"Choose from: {', '.join(sorted(names.values()))}." if names else "There are none."
+
+
+def optional(module: str, extra: str) -> ModuleType:
+    """A library that comes with one of fljax's extras."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"this needs {error.name}, which is not installed. Install the extra fljax[{extra}]."
+        ) from None
