@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
+Shown = np.ndarray | list[str]
+"""Inputs for the eye: uint8 pictures (count, height, width, channels), or a string for each."""
+
 
 @dataclass
 class StudyData:
@@ -22,6 +25,10 @@ class StudyData:
         axes: The other axes' columns. NaN there means that the axis does not apply, so the cell is in every facet.
         class_mix: Gives a cell's training examples by client and class.
         client_weights: Gives a cell's `round`, `client`, `malicious` and `weight`, a row per round and client present.
+        trigger: Gives a few test inputs of a cell with a backdoor: as they are, and with its final trigger.
+        tuning: A row per task, rule and tuned key: `dataset`, `model`, any axes, `aggregator`, `key`, the chosen
+            `value`, the list of `candidates`, the chosen one's worst `val_accuracy` over the attacks, whether it lies
+            `at_edge` of a range, and whether the candidates' cells are `complete`. `cells` has the chosen ones only.
     """
 
     title: str
@@ -31,3 +38,5 @@ class StudyData:
     axes: list[str] = field(default_factory=list)
     class_mix: Callable[[str], np.ndarray | None] = lambda cell: None
     client_weights: Callable[[str], pd.DataFrame | None] = lambda cell: None
+    trigger: Callable[[str], tuple[Shown, Shown] | None] = lambda cell: None
+    tuning: pd.DataFrame | None = None
