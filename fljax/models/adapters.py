@@ -12,6 +12,7 @@ import numpy as np
 from flax import linen, nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 from flax.typing import Key
+from jax.typing import DTypeLike
 
 from fljax.errors import InputError
 from fljax.tree import PyTree
@@ -20,6 +21,38 @@ Tree = dict[str, PyTree]
 Path = tuple[Key, ...]
 Module = nnx.Module | linen.Module
 Create = Callable[[jax.Array], Module]
+
+FROZEN = "frozen_weights"
+"""The Linen collection of frozen weights."""
+
+
+class Frozen(nnx.Variable):
+    """A weight of an NNX module that is not trained. All clients share one copy, which no rule or attack sees.
+
+    Args:
+        *args: The array. Every cell takes the value that the weight has under seed 0.
+        **kwargs: Metadata, as for `nnx.Param`.
+    """
+
+
+class FrozenBody(NamedTuple):
+    """A model of which only the head is trained, so that the features of an input need be computed only once.
+
+    Args:
+        body: A module from inputs to features. It keeps the weights that it has under seed 0, and is never in training.
+        head: A module from features to logits.
+    """
+
+    body: Module
+    head: Module
+
+
+class Weights(NamedTuple):
+    """A module's floating-point variables."""
+
+    params: Tree
+    buffers: Tree
+    frozen: Tree
 
 
 class Flag(NamedTuple):
@@ -35,9 +68,9 @@ Flags = dict[Flag, tuple[bool, bool]]
 
 
 class Adapter(Protocol):
-    """A module as pure functions of (params, buffers). `apply` gives new buffers in training, or to `observe` them."""
+    """A module as pure functions of its weights. `apply` gives new buffers in training, or to `observe` them."""
 
-    shapes: tuple[Tree, Tree]
+    shapes: Weights
     has_dropout: bool
     candidates: list[Flag]
     """What could be a mode under an unusual name."""
@@ -46,29 +79,34 @@ class Adapter(Protocol):
 
     def driving(self, flags: Flags) -> "Adapter": ...
 
-    def init(self, key: jax.Array) -> tuple[Tree, Tree]: ...
+    def init(self, key: jax.Array) -> Weights: ...
 
     def apply(
         self,
-        params: Tree,
-        buffers: Tree,
-        images: jax.Array,
+        weights: Weights,
+        inputs: jax.Array,
         train: bool,
         mask: jax.Array | None,
         key: jax.Array | None,
+        dtype: DTypeLike = jnp.float32,
         observe: bool = False,
     ) -> tuple[jax.Array, Tree]: ...
 
 
-def adapt(create: Create, example: jax.ShapeDtypeStruct) -> Adapter:
-    """The adapter for the module that `create` makes from a key. Unless it holds constants, no weights are computed."""
-    adapters: list[Adapter] = []
+def adapt(create: Create, example: jax.ShapeDtypeStruct) -> Adapter | None:
+    """The adapter for the module that `create` makes from a key, or None if it makes a `FrozenBody`.
+
+    Unless the module holds constants, no weights are computed.
+    """
+    adapters: list[Adapter | None] = []
 
     def inspect_abstractly() -> None:
-        module = create(jax.random.key(0))
-        if not isinstance(module, Module):
+        module: object = create(jax.random.key(0))
+        if isinstance(module, FrozenBody):
+            adapters.append(None)
+        elif not isinstance(module, Module):
             raise InputError(f"it must return a Flax NNX or Linen module, not {type(module).__name__}.")
-        if isinstance(module, nnx.Module) and not _holds_constants(module):
+        elif isinstance(module, nnx.Module) and not _holds_constants(module):
             adapters.append(NnxAdapter(create, module))
 
     jax.eval_shape(inspect_abstractly)
@@ -91,11 +129,11 @@ def _holds_constants(module: nnx.Module) -> bool:
     )
 
 
-def _role(leaf: PyTree) -> Literal["param", "buffer", "stream", "constant"]:
+def _role(leaf: PyTree) -> Literal["param", "buffer", "frozen", "stream", "constant"]:
     if isinstance(leaf, nnx.RngState):
         return "stream"
     if isinstance(leaf, nnx.Variable) and _floating(leaf.get_value()):
-        return "param" if isinstance(leaf, nnx.Param) else "buffer"
+        return "param" if isinstance(leaf, nnx.Param) else "frozen" if isinstance(leaf, Frozen) else "buffer"
     return "constant"
 
 
@@ -107,7 +145,7 @@ def _floating(leaf: PyTree) -> bool:
     return isinstance(leaf, float) or (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating))
 
 
-def _shapes(trees: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
+def _shapes(trees: Weights) -> Weights:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf), jnp.float32), trees)
 
 
@@ -117,7 +155,7 @@ def _mode(train: bool) -> dict[str, bool]:
 
 
 def _parameters(module: Module) -> dict[str, inspect.Parameter]:
-    """Those of its call, after the images."""
+    """Those of its call, after the inputs."""
     parameters = list(inspect.signature(type(module).__call__).parameters.values())[2:]
     return {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
@@ -168,7 +206,7 @@ def _layers(module: nnx.Module) -> list[nnx.Module]:
 
 
 class NnxAdapter:
-    """Params are `nnx.Param`s and buffers the other floating-point variables. Random streams restart from each key."""
+    """Buffers are the floating-point variables other than `nnx.Param` and `Frozen`. Streams restart from each key."""
 
     def __init__(self, create: Create, module: nnx.Module) -> None:
         self._create = create
@@ -176,12 +214,10 @@ class NnxAdapter:
         leaves: dict[str, dict[Path, PyTree]] = collections.defaultdict(dict)
         for path, leaf in nnx.to_flat_state(state):
             leaves[_role(leaf)][path] = _value(leaf)
-        self._params, self._buffers = (
-            {path: tuple(map(str, path)) for path in leaves[role]} for role in ("param", "buffer")
-        )
+        self._names = [{path: tuple(map(str, path)) for path in leaves[role]} for role in ("param", "buffer", "frozen")]
         self._streams = {path: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for path, leaf in leaves["stream"].items()}
         self._constants = leaves["constant"]
-        self.shapes = _shapes(self._trees(leaves["param"] | leaves["buffer"]))
+        self.shapes = _shapes(self._trees(leaves["param"] | leaves["buffer"] | leaves["frozen"]))
         layers = _layers(module)
         self.has_dropout = any(isinstance(layer, nnx.Dropout) and layer.rate != 0 for layer in layers)
         self.candidates = [*_arguments(module), *{f.name: f for layer in layers for f in _attributes(layer)}.values()]
@@ -196,19 +232,15 @@ class NnxAdapter:
     def _values(module: Module) -> dict[Path, PyTree]:
         return {path: _value(leaf) for path, leaf in nnx.to_flat_state(nnx.state(module))}
 
-    def _trees(self, values: dict[Path, PyTree]) -> tuple[Tree, Tree]:
-        params, buffers = (
-            unflatten_dict({name: values[path] for path, name in names.items()})
-            for names in (self._params, self._buffers)
-        )
-        return params, buffers
+    def _trees(self, values: dict[Path, PyTree]) -> Weights:
+        return Weights(*(unflatten_dict({name: values[path] for path, name in names.items()}) for names in self._names))
 
-    def init(self, key: jax.Array) -> tuple[Tree, Tree]:
+    def init(self, key: jax.Array) -> Weights:
         return self._trees(self._values(self._create(key)))
 
-    def _restore(self, params: Tree, buffers: Tree, key: jax.Array) -> nnx.Module:
+    def _restore(self, weights: Weights, key: jax.Array) -> nnx.Module:
         values = dict(self._constants)
-        for names, tree in ((self._params, params), (self._buffers, buffers)):
+        for names, tree in zip(self._names, weights, strict=True):
             flat = flatten_dict(tree)
             values |= {path: jnp.asarray(flat[name]) for path, name in names.items()}
         for index, (path, like) in enumerate(self._streams.items()):
@@ -220,36 +252,37 @@ class NnxAdapter:
 
     def apply(
         self,
-        params: Tree,
-        buffers: Tree,
-        images: jax.Array,
+        weights: Weights,
+        inputs: jax.Array,
         train: bool,
         mask: jax.Array | None,
         key: jax.Array | None,
+        dtype: DTypeLike = jnp.float32,
         observe: bool = False,
     ) -> tuple[jax.Array, Tree]:
         if train and key is None and self._streams:
             raise InputError("this model draws random numbers in training. Pass a key.")
-        module = self._restore(params, buffers, jax.random.key(0) if key is None else key)
+        module = self._restore(weights, jax.random.key(0) if key is None else key)
         module.train() if train else module.eval()
         for name, value in _settings(self.flags, train, arguments=False).items():
             for layer in _layers(module):
                 if isinstance(vars(layer).get(name), bool):
                     setattr(layer, name, value)
-        if images.dtype != jnp.float32:
+        if dtype != jnp.float32:
             for layer in _layers(module):
                 if getattr(layer, "dtype", "absent") is None:
-                    layer.dtype = images.dtype  # type: ignore[attr-defined]
+                    layer.dtype = dtype  # type: ignore[attr-defined]
         arguments = _asked_for(module, {**_mode(train), "mask": mask, "key": key, "rngs": None})
         # Newer releases of Flax hide Sequential's `rngs` in **kwargs.
         if key is not None and ("rngs" in arguments or type(module).__call__ is nnx.Sequential.__call__):
             arguments["rngs"] = nnx.Rngs(jax.random.fold_in(key, 0))
-        logits = module(images, **arguments, **_settings(self.flags, train, arguments=True))  # type: ignore[operator]
-        return logits, self._trees(self._values(module))[1] if (train or observe) and self._buffers else buffers
+        logits = module(inputs, **arguments, **_settings(self.flags, train, arguments=True))  # type: ignore[operator]
+        changed = (train or observe) and self.shapes.buffers
+        return logits, self._trees(self._values(module)).buffers if changed else weights.buffers
 
 
 class LinenAdapter:
-    """Params are the `params` collection, and buffers the floating-point leaves of the others, by collection."""
+    """Params are the `params` collection, and buffers the floating-point leaves of the others but `FROZEN`."""
 
     def __init__(self, module: linen.Module, example: jax.ShapeDtypeStruct, flags: Flags) -> None:
         self._module, self._example, self.flags = module, example, flags
@@ -284,32 +317,32 @@ class LinenAdapter:
     def _initial_variables(self, key: jax.Array) -> Tree:
         weights, noise = jax.random.split(key)
         module, arguments = self._in_mode(True, jnp.ones(self._example.shape[:1], bool), noise)
-        return dict(module.init({"params": weights, "dropout": noise}, jnp.zeros(self._example.shape), **arguments))
+        return dict(module.init({"params": weights, "dropout": noise}, jnp.zeros_like(self._example), **arguments))
 
     @staticmethod
-    def _trees(variables: Tree) -> tuple[Tree, Tree]:
+    def _trees(variables: Tree) -> Weights:
         flat = flatten_dict(linen.meta.unbox(variables))
         trees = unflatten_dict({path: leaf for path, leaf in flat.items() if _floating(leaf)})
-        return trees.pop("params", {}), trees
+        return Weights(params=trees.pop("params", {}), frozen=trees.pop(FROZEN, {}), buffers=trees)
 
-    def init(self, key: jax.Array) -> tuple[Tree, Tree]:
+    def init(self, key: jax.Array) -> Weights:
         return self._trees(self._variables(key))
 
     def apply(
         self,
-        params: Tree,
-        buffers: Tree,
-        images: jax.Array,
+        weights: Weights,
+        inputs: jax.Array,
         train: bool,
         mask: jax.Array | None,
         key: jax.Array | None,
+        dtype: DTypeLike = jnp.float32,
         observe: bool = False,
     ) -> tuple[jax.Array, Tree]:
-        params = jax.tree.map(lambda leaf: leaf.astype(images.dtype), params)
-        variables = unflatten_dict(flatten_dict({"params": params, **buffers}) | self._constants)
+        fixed = jax.tree.map(lambda leaf: leaf.astype(dtype), {"params": weights.params, FROZEN: weights.frozen})
+        variables = unflatten_dict(flatten_dict(fixed | weights.buffers) | self._constants)
         module, arguments = self._in_mode(train, mask, key)
         # Linen serves any stream that is not named here from `params`.
         rngs = {} if key is None else {"params": jax.random.fold_in(key, 0), "dropout": jax.random.fold_in(key, 1)}
-        mutable = [collection for collection in variables if collection != "params"]
-        logits, changed = module.apply(variables, images, rngs=rngs, mutable=mutable, **arguments)
-        return logits, self._trees(dict(changed))[1] if train or observe else buffers
+        mutable = [collection for collection in variables if collection not in fixed]
+        logits, changed = module.apply(variables, inputs, rngs=rngs, mutable=mutable, **arguments)
+        return logits, self._trees(dict(changed)).buffers if train or observe else weights.buffers

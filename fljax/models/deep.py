@@ -110,7 +110,7 @@ def _inverted_stages(style: Style, stages: Sequence[tuple[int, int, int]], excit
     yield ConvNorm(style, inputs, 1280)
 
 
-@model
+@model(kinds=["images"])
 def resnet18(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: Norm = "batch") -> nnx.Module:
     """ResNet-18 (He et al., 2016) for small images: a 3×3 first convolution and no max-pool.
 
@@ -124,7 +124,7 @@ def resnet18(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: Norm = 
     return Classifier(features, Dense(style.weights, 512, num_classes))
 
 
-@model
+@model(kinds=["images"])
 def mobilenet_v2(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: Norm = "batch") -> nnx.Module:
     """MobileNetV2 (Sandler et al., 2018).
 
@@ -136,7 +136,7 @@ def mobilenet_v2(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: Nor
     return Classifier(features, Dense(style.weights, 1280, num_classes, normal(0.01), zero_bias=True), dropout=0.2)
 
 
-@model
+@model(kinds=["images"])
 def mobilenet_v3_small(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: Norm = "batch") -> nnx.Module:
     """MobileNetV3-Small (Howard et al., 2019).
 
@@ -157,7 +157,7 @@ def mobilenet_v3_small(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, nor
     return Classifier(features, logits, hidden=hidden, dropout=0.2)
 
 
-@model
+@model(kinds=["images"])
 def efficientnet_b0(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: Norm = "batch") -> nnx.Module:
     """EfficientNet-B0 (Tan and Le, 2019).
 
@@ -171,7 +171,7 @@ def efficientnet_b0(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: 
     return Classifier(features, logits, dropout=0.2, stochastic_depth=0.2)
 
 
-@model
+@model(kinds=["images"])
 def shufflenet_v2(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: Norm = "batch") -> nnx.Module:
     """ShuffleNetV2 ×1.0 (Ma et al., 2018).
 
@@ -187,7 +187,7 @@ def shufflenet_v2(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: No
     return Classifier(features, Dense(style.weights, 1024, num_classes))
 
 
-@model
+@model(kinds=["images"])
 def densenet121(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: Norm = "batch") -> nnx.Module:
     """DenseNet-121 (Huang et al., 2017); smaller images are padded to 32×32.
 

@@ -151,7 +151,8 @@ class Dense(nnx.Module):
         self.bias = weights.bias(self.kernel, zero_bias)
 
     def __call__(self, x: Array) -> Array:
-        return cpu.matmul(x, self.kernel.get_value().astype(x.dtype)) + self.bias.get_value().astype(x.dtype)
+        rows = cpu.matmul(x.reshape(-1, x.shape[-1]), self.kernel.get_value().astype(x.dtype))
+        return (rows + self.bias.get_value().astype(x.dtype)).reshape(*x.shape[:-1], -1)
 
 
 class Conv(nnx.Module):

@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, jaxpr_as_fun, subjaxp
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from fljax.errors import InputError
-from fljax.models.adapters import Adapter, Flag, Flags
+from fljax.models.adapters import Adapter, Flag, Flags, Weights
 
 _TRAINING = re.compile(r"_?(i[sn]_?)?train(ing)?(_?(mode|phase|flag))?", re.IGNORECASE)
 _INFERENCE = re.compile(
@@ -30,7 +30,7 @@ class Behaviour(NamedTuple):
     """What a model's traced program depends on. Buffers go by their position among the leaves."""
 
     updated: frozenset[int]
-    """The buffers that follow the images."""
+    """The buffers that follow the inputs."""
     read: frozenset[int]
     """The buffers that the output depends on."""
     random: bool
@@ -62,8 +62,8 @@ class ModeProbe:
         notes: What the user should be told.
     """
 
-    def __init__(self, adapter: Adapter, images: jax.ShapeDtypeStruct) -> None:
-        self._adapter, self._images = adapter, images
+    def __init__(self, adapter: Adapter, inputs: jax.ShapeDtypeStruct) -> None:
+        self._adapter, self._inputs = adapter, inputs
         self._trace = functools.cache(self._traced)
         self.flags: Flags = dict(adapter.flags)
         self.notes: list[str] = []
@@ -76,13 +76,13 @@ class ModeProbe:
     def _traced(self, train: bool, values: frozenset[tuple[Flag, bool]]) -> Behaviour:
         adapter = copy.copy(self._adapter)
         adapter.flags = {flag: (value, value) for flag, value in values}
-        mask = jnp.ones(self._images.shape[0], bool)
+        mask = jnp.ones(self._inputs.shape[0], bool)
 
-        def forward(images: jax.Array, key: jax.Array, buffers: dict, params: dict) -> tuple[dict, jax.Array]:
-            return adapter.apply(params, buffers, images, train, mask, key, observe=True)[::-1]
+        def forward(inputs: jax.Array, key: jax.Array, buffers: dict, params: dict, frozen: dict) -> tuple:
+            return adapter.apply(Weights(params, buffers, frozen), inputs, train, mask, key, observe=True)[::-1]
 
-        params, buffers = adapter.shapes
-        jaxpr = jax.make_jaxpr(forward)(self._images, jax.random.key(0), buffers, params).jaxpr
+        params, buffers, frozen = adapter.shapes
+        jaxpr = jax.make_jaxpr(forward)(self._inputs, jax.random.key(0), buffers, params, frozen).jaxpr
         count, outputs = len(jax.tree.leaves(buffers)), range(len(jaxpr.outvars))
         _, random, *read = dce_jaxpr(jaxpr, [output >= count for output in outputs])[1]
         changed = (i for i in range(count) if jaxpr.outvars[i] is not jaxpr.invars[2 + i])
@@ -157,8 +157,15 @@ class ModeProbe:
             yield f"its dropout stays off in training, and no flag switches it. {remedy}"
 
 
+def _noise(random: np.random.Generator, like: jax.core.ShapedArray) -> np.ndarray:
+    """Normal draws, or else the first two tokens at random."""
+    if np.issubdtype(like.dtype, np.integer):
+        return random.integers(2, size=like.shape, dtype=np.int32)
+    return random.standard_normal(like.shape, np.float32)
+
+
 def squashed_outputs(traced: ClosedJaxpr, num_buffers: int) -> Iterator[str]:
-    """A note if a program of (images, params, buffers) gives values in [0, 1] whatever its weights are.
+    """A note if a program of (inputs, weights, buffers) gives values in [0, 1] whatever its weights are.
 
     Only a program that holds an exponential or a sigmoid is run.
     """
@@ -166,15 +173,15 @@ def squashed_outputs(traced: ClosedJaxpr, num_buffers: int) -> Iterator[str]:
         return
     random, forward = np.random.default_rng(0), jax.jit(jaxpr_as_fun(traced))
     shapes = [value.shape for value in traced.in_avals]
-    images, *params = shapes[: len(shapes) - num_buffers]
+    _, *params = shapes[: len(shapes) - num_buffers]
     buffers = [np.ones(shape, np.float32) for shape in shapes[len(shapes) - num_buffers :]]
     sums = []
     for _ in range(_DRAWS):
         weights = [np.float32(random.standard_normal(shape) / math.sqrt(math.prod(shape[:-1]))) for shape in params]
-        outputs = np.asarray(forward(random.standard_normal(images, np.float32), *weights, *buffers)[0])
+        outputs = np.asarray(forward(_noise(random, traced.in_avals[0]), *weights, *buffers)[0])
         if not ((outputs >= 0) & (outputs <= 1.001)).all():
             return
-        sums.append(outputs.sum(axis=1))
+        sums.append(outputs.sum(axis=-1))
     layer = "softmax" if np.allclose(sums, 1, atol=0.02) else "sigmoid"
     yield (
         f"it returns probabilities, as a final {layer} does, but fljax takes them for logits and applies a softmax to "

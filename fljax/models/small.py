@@ -59,25 +59,25 @@ class PlainCnn(nnx.Module):
         return self.head(adaptive_average(x, 4))
 
 
-@model
-def mlp(input_shape: Shape, num_classes: int, rngs: nnx.Rngs) -> nnx.Module:
+@model(kinds=["images", "tables"])
+def mlp(input_shape: tuple[int, ...], num_classes: int, rngs: nnx.Rngs) -> nnx.Module:
     """Two hidden layers of 256 and 128 units."""
     return Perceptron(WeightSampler(rngs), math.prod(input_shape), 256, 128, num_classes)
 
 
-@model
+@model(kinds=["images"])
 def lenet(input_shape: Shape, num_classes: int, rngs: nnx.Rngs) -> nnx.Module:
     """LeNet with 3×3 convolutions (Wan and Chen, 2021); smaller images are padded to 32×32."""
     return LeNet(WeightSampler(rngs), input_shape, num_classes)
 
 
-@model(aliases=["simple_cnn"])
+@model(kinds=["images"], aliases=["simple_cnn"])
 def cnn2(input_shape: Shape, num_classes: int, rngs: nnx.Rngs) -> nnx.Module:
     """Convolutions of 32 and 64 channels and a hidden layer of 128 units."""
     return PlainCnn(WeightSampler(rngs), input_shape, num_classes, (32, 64))
 
 
-@model
+@model(kinds=["images"])
 def cnn4(input_shape: Shape, num_classes: int, rngs: nnx.Rngs) -> nnx.Module:
     """cnn2 with each convolution doubled."""
     return PlainCnn(WeightSampler(rngs), input_shape, num_classes, (32, 32, 64, 64))

@@ -1,0 +1,98 @@
+"""Layers over sequences of tokens, which the text models and the pretrained transformers share.
+
+Activations are (batch, length, width). A text is padded on the right with negative ids.
+"""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from fljax.models.blocks import Activation
+
+UNSEEN = -1e30
+"""The score of a position that attention may not see. It is finite, so that an empty text gives no NaN."""
+
+
+class Embedding(nnx.Module):
+    """Rows of a table, times a gain, which under SGD multiplies the table's learning rate by its square."""
+
+    def __init__(self, table: nnx.Variable, gain: float = 1.0) -> None:
+        self.table, self.gain = table, gain
+        self.dtype: DTypeLike | None = None
+
+    def __call__(self, tokens: Array) -> Array:
+        return (jnp.take(self.table.get_value(), tokens, axis=0, mode="clip") * self.gain).astype(self.dtype)
+
+
+@functools.partial(jax.jit, static_argnames="eps")
+def standardise(x: Array, eps: float = 1e-5) -> Array:
+    """Mean 0 and variance 1 along the last axis, computed in float32."""
+    centred = x.astype(jnp.float32) - x.mean(-1, jnp.float32, keepdims=True)
+    return (centred * lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + eps)).astype(x.dtype)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, scale: nnx.Variable, bias: nnx.Variable, eps: float = 1e-5) -> None:
+        self.scale, self.bias, self.eps = scale, bias, eps
+
+    def __call__(self, x: Array) -> Array:
+        return (standardise(x, self.eps) * self.scale.get_value() + self.bias.get_value()).astype(x.dtype)
+
+
+def token_mean(x: Array, real: Array, power: float = 1.0) -> Array:
+    """The sum over a text's real tokens, divided by a power of their number. An empty text gives zeros."""
+    shares = real / jnp.maximum(real.sum(-1, keepdims=True), 1) ** power
+    return jnp.einsum("bl,blw->bw", shares.astype(x.dtype), x)
+
+
+def visible(real: Array, causal: bool) -> Array:
+    """What to add to attention's scores, (batch, head, query, key), to hide the padding or else the future."""
+    seen = jnp.tri(real.shape[1], dtype=bool)[None, None] if causal else real[:, None, None, :]
+    return jnp.where(seen, np.float32(0), np.float32(UNSEEN))
+
+
+@functools.partial(jax.jit, static_argnames="heads")
+def attend(projected: Array, bias: Array, heads: int) -> Array:
+    """Scaled dot-product attention of queries, keys and values that lie side by side on the last axis."""
+    batch, length, _ = projected.shape
+    query, key, value = projected.reshape(batch, length, 3, heads, -1).transpose(2, 0, 3, 1, 4)
+    scores = jnp.einsum("bhqd,bhkd->bhqk", query / math.sqrt(query.shape[-1]), key)
+    shares = jax.nn.softmax(scores.astype(jnp.float32) + bias).astype(value.dtype)
+    return (shares @ value).transpose(0, 2, 1, 3).reshape(batch, length, -1)
+
+
+class Attention(nnx.Module):
+    def __init__(self, project: nnx.Module, out: nnx.Module, heads: int) -> None:
+        self.project, self.out, self.heads = project, out, heads
+
+    def __call__(self, x: Array, bias: Array) -> Array:
+        return self.out(attend(self.project(x), bias, self.heads))
+
+
+class FeedForward(nnx.Module):
+    def __init__(self, expand: nnx.Module, out: nnx.Module, activation: Activation) -> None:
+        self.expand, self.out, self.activation = expand, out, activation
+
+    def __call__(self, x: Array) -> Array:
+        return self.out(self.activation(self.expand(x)))
+
+
+class Block(nnx.Module):
+    """A transformer's layer. It normalises each branch's input, as GPT-2 does, or else each sum, as BERT does."""
+
+    def __init__(
+        self, attention: Attention, feed: FeedForward, norms: tuple[LayerNorm, LayerNorm], *, norm_first: bool
+    ) -> None:
+        self.attention, self.feed, self.norms, self.norm_first = attention, feed, nnx.List(norms), norm_first
+
+    def __call__(self, x: Array, bias: Array) -> Array:
+        branches: list[Activation] = [functools.partial(self.attention, bias=bias), self.feed]
+        for branch, norm in zip(branches, self.norms, strict=True):
+            x = x + branch(norm(x)) if self.norm_first else norm(x + branch(x))
+        return x
