@@ -148,10 +148,10 @@ def status(folder: Folder, every: Every = False) -> None:
     counts = collections.Counter(states.values())
     shown = [state for position, state in enumerate(STATES) if position < 5 or counts[state]]
     print(f"{results.name}: {len(states)} cells: " + ", ".join(f"{counts[state]} {state}" for state in shown))
-    errors = results.data(rounds=False).facts["error"].fillna("")
-    names = ["dataset", "model", "aggregator", "attack", "seed", *results.axes, "rounds"]
+    errors, tuned = results.errors(), [] if results.tuning is None else results.tuning["key"]
+    names = list(dict.fromkeys(["dataset", "model", "aggregator", "attack", "seed", *results.axes, *tuned, "rounds"]))
     rows = [
-        [cell, *row.astype(object).fillna(""), states[cell], errors[cell]]
+        [cell, *row.astype(object).fillna(""), states[cell], errors.get(cell, "")]
         for cell, row in results.cells.set_index("cell")[names].iterrows()
         if states[cell] not in ("done", "missing")
     ]
@@ -163,6 +163,7 @@ def status(folder: Folder, every: Every = False) -> None:
 def export(
     folder: Folder,
     rounds: Annotated[bool, typer.Option("--rounds", help="A row per cell and round.")] = False,
+    clients: Annotated[bool, typer.Option("--clients", help="A row per cell, round and client.")] = False,
     every: Every = False,
     tensorboard: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the curves there for TensorBoard.")
@@ -173,11 +174,14 @@ def export(
     from fljax.report.csv_text import to_csv
     from fljax.results.results import Results
 
+    if clients and (rounds or tensorboard):
+        raise InputError("--clients is a table of its own. Leave out --rounds and --tensorboard.")
     results = Results(folder, all=every)
     if tensorboard:
         print(f"Wrote {write_tensorboard(results, tensorboard)} runs to {tensorboard}.")
     else:
-        sys.stdout.buffer.write(to_csv(results.rounds if rounds else results.cells).encode())
+        table = results.clients if clients else results.rounds if rounds else results.cells
+        sys.stdout.buffer.write(to_csv(table).encode())
         sys.stdout.flush()
 
 

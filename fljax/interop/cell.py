@@ -13,7 +13,7 @@ class ForeignCell:
     status: str
     rounds: int | None
     metrics: dict[str, float | None]
-    """Every one of `METRICS`, and None for what was not measured."""
+    """Of `FIGURES`, with None for what was not measured."""
     history: list[dict[str, Any]]
     """`round`, `METRICS` and `DIAGNOSTICS` for each round, where these are known."""
     facts: dict[str, Any]

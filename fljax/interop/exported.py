@@ -8,21 +8,27 @@ from fljax.errors import InputError, suggest
 from fljax.files import sha256
 from fljax.interop.cell import ForeignCell
 from fljax.interop.sheet import Row, Sheet, read_sheet
-from fljax.results.columns import CELL_COLUMNS, FACT_COLUMNS, METRICS, STATUSES
+from fljax.results.columns import CELL_COLUMNS, CHOSEN, FACT_COLUMNS, FIGURES, STATUSES
 from fljax.study.flat import ROUNDS_AXIS
 
 _LABELS = ("dataset", "model", "aggregator", "attack")
 _FLAGS = ("clean", "backdoor", "reference", "seen_in_fitting")
-_KNOWN = (*CELL_COLUMNS, *FACT_COLUMNS, "round")
+_KNOWN = (*CELL_COLUMNS, *FACT_COLUMNS, "round", CHOSEN)
+_COUNTS = {"num_classes": 2, "f": 0, "attack_start": 1, "attack_stop": 1, "attack_every": 1, "eval_every": 1}
+"""The facts that are whole numbers, with the least of each."""
 _DOES_NOT_APPLY = ("", "NA", "N/A", "#N/A", "NaN", "nan")
-_RATES = [metric for metric in METRICS if metric != "loss"]
+_RATES = [name for name in FIGURES if name not in ("loss", "perplexity", "lifespan", "lifespan_censored")]
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_TRUTH |= {"1.0": True, "0.0": False}
 
 
 def read_exported(path: Path) -> list[ForeignCell]:
-    sheet = read_sheet(path, (*_LABELS, "accuracy"), _KNOWN, METRICS)
+    sheet = read_sheet(path, (*_LABELS, "accuracy"), _KNOWN, FIGURES)
     if "round" in sheet.columns:
         raise InputError(f"{path} has a row per round. Import takes a row per cell: export without --rounds.")
+    if CHOSEN in sheet.columns:  # a tuned study: the tuned keys, which follow that column, are no axes
+        sheet.rows = [row for row in sheet.rows if _flag(row, CHOSEN) is not False]
+        sheet.columns = sheet.columns[: sheet.columns.index(CHOSEN)] + [n for n in sheet.columns if n in _KNOWN]
     if not sheet.rows:
         raise InputError(f"{path} has a header but no rows. Add a row for each cell.")
     _require_one_unit(sheet)
@@ -82,30 +88,37 @@ def _require_one_unit(sheet: Sheet) -> None:
                 row.refuse(column, f", but line {signed[0].line} has a percent sign. Use one unit in a column.")
 
 
+def _flag(row: Row, column: str) -> bool | None:
+    if row.text(column) and row.text(column).lower() not in _TRUTH:
+        row.refuse(column, ", but must be true, false or empty.")
+    return _TRUTH.get(row.text(column).lower())
+
+
 def _cell(row: Row, source: dict[str, Any]) -> ForeignCell:
     labels: dict[str, Any] = {name: row.text(name) for name in _LABELS}
     labels["seed"] = row.whole("seed") if "seed" in row.sheet.columns else 1
     for name, label in labels.items():
         if label in ("", None):
             row.refuse(name, ", but every row needs one. Fill it in, or remove the row if it is not a result.")
-    metrics = {name: row.rate(name) if name in _RATES else row.number(name) for name in METRICS}
+    readers = dict.fromkeys(_RATES, Row.rate) | {"lifespan_censored": _flag}
+    metrics = {name: readers.get(name, Row.number)(row, name) for name in FIGURES}
+    if metrics["lifespan"] is not None and metrics["lifespan_censored"] is None:
+        row.refuse("lifespan", ", but lifespan_censored does not say whether the backdoor fell. Give true or false.")
     status = row.text("status").lower().replace("missing", "incomplete") or "done"
     if status not in STATUSES:
         row.refuse("status", f". {suggest(status, STATUSES)}")
     if status == "done" and metrics["accuracy"] is None:
         row.refuse("accuracy", ". Fill it in, or give the row a status: diverged, failed or incomplete.")
-    facts: dict[str, Any] = {"num_classes": row.whole("num_classes", 2), "f": row.whole("f")}
+    facts: dict[str, Any] = {name: row.whole(name, least) for name, least in _COUNTS.items()}
+    facts |= {name: row.rate(name) for name in ("lifespan_threshold", "majority_share")}
     facts |= {name: row.text(name) or None for name in ("error", "environment")}
-    for name in _FLAGS:
-        facts[name] = _TRUTH.get(row.text(name).lower())
-        if facts[name] is None and row.text(name):
-            row.refuse(name, ", but must be true, false or empty.")
+    facts |= {name: _flag(row, name) for name in _FLAGS}
     return ForeignCell(
         labels=labels,
         axes={},
         status=status,
         rounds=row.whole("rounds"),
-        metrics=metrics if status == "done" else dict.fromkeys(METRICS),
+        metrics=metrics if status == "done" else dict.fromkeys(FIGURES),
         history=[],
         facts={name: value for name, value in facts.items() if value is not None},
         source=source,

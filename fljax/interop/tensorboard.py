@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from fljax.errors import InputError
-from fljax.results.columns import DIAGNOSTICS, KEYS, METRICS
+from fljax.results.columns import CHOSEN, DIAGNOSTICS, KEYS, METRICS, ROUND_COLUMNS
 from fljax.results.results import Results
 
 
@@ -17,9 +17,10 @@ def write_tensorboard(results: Results, folder: Path) -> int:
     except ImportError:
         raise InputError("TensorBoard export needs fljax's `tensorboard` extra, which installs tensorboardX.") from None
     cells = results.rounds.groupby("cell", sort=False)
+    settings = results.rounds.columns.difference([*ROUND_COLUMNS, CHOSEN], sort=False)
     for cell, rounds in cells:
         first = rounds.iloc[0]
-        parts = [*first[list(KEYS[1:5])], *(f"{a}={first[a]}" for a in results.axes if pd.notna(first[a]))]
+        parts = [*first[list(KEYS[1:5])], *(f"{a}={first[a]}" for a in settings if pd.notna(first[a]))]
         names = [re.sub(r"[^\w=+.,()-]+|^\.", "_", str(part))[:80] for part in parts]
         run = folder.joinpath(*names, f"seed{first['seed']}-{cell}")
         for earlier in run.glob("events.out.tfevents.*"):

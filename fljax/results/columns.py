@@ -1,11 +1,28 @@
 """The columns of the result tables. Stored files are read by name, so a result that lacks a later column opens."""
 
 KEYS = ("cell", "dataset", "model", "aggregator", "attack", "seed")
-METRICS = ("accuracy", "loss", "ece", "worst_client_accuracy", "asr", "ttlr")
+METRICS = (
+    *("accuracy", "loss", "ece", "worst_client_accuracy", "asr", "ttlr"),
+    *("asr_unattacked", "val_accuracy", "balanced_accuracy", "macro_f1", "auc", "perplexity"),
+)
+"""What an evaluation measures."""
+DETECTION = ("tpr", "fpr", "clean_fpr")
+OUTCOMES = (*DETECTION, "peak_asr", "lifespan", "lifespan_censored")
+"""What a cell's rounds tell together."""
+FIGURES = (*METRICS, *OUTCOMES)
 DIAGNOSTICS = ("attackers", "attacker_weight", "invalid_rows", "weight_entropy")
 
-CELL_COLUMNS = (*KEYS, "status", "provenance", "rounds", *METRICS)
+CELL_COLUMNS = (*KEYS, "status", "provenance", "rounds", *FIGURES)
 HISTORY_COLUMNS = ("round", *METRICS, *DIAGNOSTICS)
 ROUND_COLUMNS = (*KEYS, *HISTORY_COLUMNS)
-FACT_COLUMNS = ("num_classes", "f", "clean", "backdoor", "reference", "seen_in_fitting", "error", "environment")
+CLIENT_COLUMNS = ("round", "client", "malicious", "weight", "rejected", "update_norm")
+FACT_COLUMNS = (
+    *("num_classes", "f", "clean", "backdoor", "reference", "seen_in_fitting", "error", "environment"),
+    *("attack_start", "attack_stop", "attack_every", "eval_every", "lifespan_threshold", "majority_share"),
+)
 STATUSES = ("done", "diverged", "failed", "incomplete")
+
+RECORDED = "recorded/"
+"""What stands before the name of a value that a rule or attack recorded."""
+CHOSEN = "chosen"
+"""Under `tune:`, whether a cell has its rule's chosen settings. The tuned keys' columns come after it."""

@@ -1,14 +1,20 @@
 """A cell's rounds as CSV files."""
 
+import csv
+import io
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from fljax.results.columns import HISTORY_COLUMNS
+from fljax.results.columns import CLIENT_COLUMNS, HISTORY_COLUMNS, RECORDED
 
 History = Sequence[Mapping[str, Any]]
 """A record of each round: its metrics and diagnostics, and lists with an entry per client."""
+_COUNTED = re.compile(r"round|client|label|malicious|class_\d+")
+"""The stored columns of whole numbers."""
 
 
 def number_table(header: Iterable[str], rows: Iterable[Sequence[float | None]]) -> str:
@@ -21,14 +27,21 @@ def rounds_csv(history: History) -> str:
 
 
 def weights_csv(history: History) -> str:
-    rows = (
-        (
-            record["round"],
-            client,
-            int(record["malicious"][row]),
-            record["weights"][row] if "weights" in record else None,
-        )
-        for record in history
-        for row, client in enumerate(record["clients"])
-    )
-    return number_table(("round", "client", "malicious", "weight"), rows)
+    """A row per round and client. A recorded scalar stands in each of its round's rows."""
+    recorded = sorted({name for record in history for name in record if name.startswith(RECORDED)})
+    names = "round", "clients", "malicious", "weights", "rejected", "update_norm", *recorded
+
+    def entry(value: float | list[float] | None, row: int) -> float | None:
+        value = value[row] if isinstance(value, list) else value
+        return int(value) if isinstance(value, bool) else value
+
+    rows = ([entry(own.get(name), row) for name in names] for own in history for row in range(len(own["clients"])))
+    return number_table((*CLIENT_COLUMNS, *recorded), rows)
+
+
+def read_table(content: bytes) -> pd.DataFrame:
+    """What `number_table` wrote, with the same bits."""
+    rows = list(csv.reader(io.StringIO(content.decode(), newline="")))
+    numbers = np.array([[float(text or "nan") for text in row] for row in rows[1:]]).reshape(-1, len(rows[0]))
+    columns = zip(rows[0], numbers.T, strict=True)
+    return pd.DataFrame({name: own.astype(int) if _COUNTED.fullmatch(name) else own for name, own in columns})

@@ -2,12 +2,8 @@
 
 import functools
 import html
-import io
-import json
 import os
-import re
 import warnings
-from collections import defaultdict
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -16,19 +12,29 @@ import numpy as np
 import pandas as pd
 
 from fljax.errors import Damaged, InputError, suggest
-from fljax.files import fingerprint
-from fljax.results import store
-from fljax.results.columns import CELL_COLUMNS, FACT_COLUMNS, HISTORY_COLUMNS, KEYS, METRICS, ROUND_COLUMNS
-from fljax.results.store import CellFolder, Store
-from fljax.study.flat import column, flatten, scalar
+from fljax.results import outcomes, pooling, store
+from fljax.results.columns import (
+    CELL_COLUMNS,
+    CHOSEN,
+    CLIENT_COLUMNS,
+    FACT_COLUMNS,
+    FIGURES,
+    HISTORY_COLUMNS,
+    KEYS,
+    RECORDED,
+    ROUND_COLUMNS,
+)
+from fljax.results.store import Store
+from fljax.results.stored import StoredCell
+from fljax.results.tuning import Trial, choose
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from fljax.report import StudyData
     from fljax.results.predictor import Predictor
 
 STATES = ("done", "running", "diverged", "failed", "missing", "interrupted", "damaged")
-_COUNTED = re.compile(r"round|client|label|malicious|class_\d+")
-"""The stored columns of whole numbers."""
 
 
 def _report() -> ModuleType:
@@ -36,98 +42,6 @@ def _report() -> ModuleType:
     from fljax import report
 
     return report
-
-
-class _Stored:
-    """One cell of the study, as its folder has it."""
-
-    def __init__(self, entry: dict[str, Any], folder: CellFolder) -> None:
-        self.entry, self.folder = entry, folder
-        self.summary: dict[str, Any] | None = None
-        self.config: dict[str, Any] = {}
-        self.problem: str | None = None
-        self.rounds: bytes | None = None
-        self.provenance: str | None = None
-        try:
-            summary = folder.summary()
-            rounds, config = folder.read(store.ROUNDS, summary), folder.read(store.CONFIG, summary)
-            self.summary, self.rounds, self.config = summary, rounds, json.loads(config or "{}")
-            self.provenance = summary["provenance"] if summary else self._provenance_so_far()
-        except (Damaged, ValueError) as error:
-            if isinstance(error, InputError):
-                raise
-            self.problem = str(error)
-
-    def _provenance_so_far(self) -> str | None:
-        return (store.read_record(self.folder.path / store.PROVENANCE) or {}).get("class")
-
-    @property
-    def state(self) -> str:
-        if self.summary:
-            return self.summary["status"]
-        if self.folder.running:
-            return "running"
-        return "damaged" if self.problem else "interrupted" if self.config else "missing"
-
-    def row(self) -> dict[str, Any]:
-        summary = self.summary or {"rounds": self.rounds.count(b"\n") - 1 if self.rounds else 0}
-        return {
-            "cell": self.folder.id,
-            **self.entry["labels"],
-            "status": summary.get("status", "incomplete"),
-            "provenance": self.provenance,
-            "rounds": summary["rounds"],
-            **summary.get("metrics", {}),
-            **self.entry["axes"],
-        }
-
-    def facts(self) -> dict[str, Any]:
-        summary = self.summary or {}
-        known = {**self.entry["facts"], **self.config.get("facts", {})}
-        return {**known, "error": summary.get("error") or self.problem, "environment": summary.get("environment")}
-
-    def table(self, name: str) -> pd.DataFrame | None:
-        try:
-            content = self.rounds if name == store.ROUNDS else self.folder.read(name, self.summary)
-        except Damaged as error:
-            warnings.warn(f"Cell {self.folder.id}: {error}, so it is left out.", stacklevel=2)
-            return None
-        if not content:
-            return None
-        texts = pd.read_csv(io.BytesIO(content), dtype=object)  # older pandas parses floats inexactly
-        return texts.astype({name: int if _COUNTED.fullmatch(name) else float for name in texts})
-
-
-def _configs(folder: Store) -> list[dict[str, Any]]:
-    """Every cell's config.json, oldest first."""
-    configs = []
-    for path in sorted(folder.root.glob(f"cells/*/{store.CONFIG}"), key=os.path.getmtime):
-        try:
-            configs.append(store.read_record(path) or {})
-        except Damaged as error:
-            warnings.warn(f"Cell {path.parent.name}: {error}, so it is left out.", stacklevel=2)
-    return [config for config in configs if config]
-
-
-def _every_cell(configs: list[dict[str, Any]]) -> tuple[list[str], list[dict[str, Any]]]:
-    """Entries for cells of several studies. Each setting in which they differ becomes an axis, so none are pooled."""
-    by_label: dict[tuple[str, Any], dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    flats = []
-    for config in configs:
-        flat = flatten({key: value for key, value in config.get("settings", {}).items() if key != "plugins"})
-        flat |= {f"{key}.hash": fingerprint(config["hashed"][key], 8) for key in KEYS[1:5] if "hashed" in config}
-        flat |= {"engine": config["hashed"]["engine"]} if "hashed" in config else config["axes"]
-        flats.append({key: value for key, value in flat.items() if key not in ("seed", "dataset.root")})
-        for key, value in flats[-1].items():  # a component's options are compared among cells of its label
-            head = key.partition(".")[0]
-            by_label[head, config["labels"].get(head)][key].add(repr(value))
-    varied = {place: [key for key, values in keys.items() if len(values) > 1] for place, keys in by_label.items()}
-    varied = {place: [key for key in keys if not key.endswith(".hash")] or keys for place, keys in varied.items()}
-    entries = []
-    for config, flat in zip(configs, flats, strict=True):
-        own = [key for (head, name), keys in varied.items() if config["labels"].get(head) == name for key in keys]
-        entries.append({**config, "axes": {column(key): scalar(flat[key]) for key in own if key in flat}})
-    return list(dict.fromkeys(axis for entry in entries for axis in entry["axes"])), entries
 
 
 class Results:
@@ -142,6 +56,9 @@ class Results:
         path: The folder.
         cells: A DataFrame with a row per cell, in the columns of `fljax export`.
         axes: The names of the columns for other axes.
+        tuning: Under `tune:`, a DataFrame with a row for each task, rule and tuned key; otherwise None. `cells` and
+            `rounds` then have the column `chosen` and one for each tuned key, and the candidates that were not chosen
+            keep no figure but `val_accuracy`.
     """
 
     def __init__(
@@ -151,30 +68,64 @@ class Results:
         self.path = folder.root
         if all:
             self.name = folder.root.resolve().name
-            self.axes, entries = _every_cell(_configs(folder))
+            self.axes, entries = pooling.every_cell(folder)
         else:
             study = listing or _last_study(folder)
             self.name, self.axes, entries = study["name"], list(study["axes"]), _named(study["cells"], folder)
-        self._stored = {entry["cell"]: _Stored(entry, folder.cell(entry["cell"])) for entry in entries}
+        self._stored = {entry["cell"]: StoredCell(entry, folder.cell(entry["cell"])) for entry in entries}
         for cell, stored in self._stored.items():
             if stored.problem:
                 warnings.warn(
                     f"Cell {cell} is damaged ({stored.problem}) and counts as incomplete. `fljax run` redoes it.",
                     stacklevel=2,
                 )
-        cells = pd.DataFrame([stored.row() for stored in self._stored.values()], columns=[*CELL_COLUMNS, *self.axes])
-        self.cells = cells.astype(dict.fromkeys(METRICS, float))
+        rows = [stored.row() for stored in self._stored.values()]
+        tuned = list(dict.fromkeys(key for entry in entries for key in entry.get("tuned", {})))
+        self._settings = list(dict.fromkeys([*self.axes, CHOSEN, *tuned] if tuned else self.axes))
+        self.tuning: pd.DataFrame | None = None
+        self._lost: set[str] = set()
+        if tuned:
+            pairs = zip(self._stored.values(), rows, strict=True)
+            trials = [Trial(stored.entry, row["status"], row.get("val_accuracy")) for stored, row in pairs]
+            self._lost, self.tuning = choose(trials, self.axes)
+            rows = [row | {CHOSEN: row["cell"] not in self._lost} for row in rows]
+        cells = pd.DataFrame(rows, columns=[*CELL_COLUMNS, *self._settings])
+        self.cells = self._veiled(cells.astype(dict.fromkeys(FIGURES, float) | {"lifespan_censored": "boolean"}))
+
+    def _veiled(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Without the test figures of candidates that were not chosen, which would invite choosing by them."""
+        lost = table["cell"].isin(self._lost)
+        hidden = [name for name in FIGURES if name in table and name != "val_accuracy"]
+        return table.assign(**{name: table[name].mask(lost) for name in hidden})
+
+    def _tables(self, name: str) -> tuple[np.ndarray, pd.DataFrame]:
+        """Every cell's file of this name as one table, and for each row its cell's place in `cells`."""
+        tables = [stored.table(name) for stored in self._stored.values()]
+        owners = np.repeat(np.arange(len(tables)), [0 if table is None else len(table) for table in tables])
+        return owners, pd.concat([pd.DataFrame(), *(own for own in tables if own is not None)], ignore_index=True)
 
     @functools.cached_property
     def rounds(self) -> pd.DataFrame:
         """A DataFrame with a row per cell and round. Metrics are empty between evaluations."""
-        tables = {cell: stored.table(store.ROUNDS) for cell, stored in self._stored.items()}
-        found = {cell: table for cell, table in tables.items() if table is not None}
-        numbers = pd.concat([pd.DataFrame(), *found.values()], ignore_index=True)
-        numbers = numbers.reindex(columns=list(HISTORY_COLUMNS)).astype(float)
-        owners = np.repeat(np.flatnonzero(self.cells["cell"].isin(found)), [len(rows) for rows in found.values()])
-        names = self.cells[[*KEYS, *self.axes]].iloc[owners].reset_index(drop=True)
-        return pd.concat([names, numbers], axis=1).astype({"round": int})[[*ROUND_COLUMNS, *self.axes]]
+        owners, numbers = self._tables(store.ROUNDS)
+        numbers = numbers.reindex(columns=list(HISTORY_COLUMNS)).astype(float).astype({"round": int})
+        names = self.cells[[*KEYS, *self._settings]].iloc[owners].reset_index(drop=True)
+        return self._veiled(pd.concat([names, numbers], axis=1)[[*ROUND_COLUMNS, *self._settings]])
+
+    @functools.cached_property
+    def clients(self) -> pd.DataFrame:
+        """A DataFrame with a row per cell, round and client that took part.
+
+        Its columns are `cell`, `round`, `client`, `malicious`, `weight`, `rejected` and `update_norm`, and then what
+        rules and attacks recorded. A recorded name that one of these has keeps `recorded/` before it.
+        """
+        owners, table = self._tables(store.WEIGHTS)
+        recorded = [name for name in table if name.startswith(RECORDED)]
+        table = table.reindex(columns=[*CLIENT_COLUMNS, *recorded]).astype(float)
+        table = table.assign(rejected=outcomes.verdicts(table))
+        table = table.astype({"round": int, "client": int, "malicious": bool, "rejected": "boolean"})
+        table.insert(0, "cell", self.cells["cell"].iloc[owners].reset_index(drop=True))
+        return table.rename(columns={name: own for name in recorded if (own := name[len(RECORDED) :]) not in table})
 
     def states(self) -> dict[str, str]:
         """Each cell's state, one of `STATES`."""
@@ -187,7 +138,7 @@ class Results:
             cell: A name from the column `cell`.
         """
         table = self._cell(cell).table(store.WEIGHTS)
-        return None if table is None else table.astype({"malicious": bool})
+        return None if table is None else table[["round", "client", "malicious", "weight"]].astype({"malicious": bool})
 
     def by_class(self, cell: str) -> pd.DataFrame | None:
         """The final model's `recall` on the test examples of each `label`; None if it was not stored.
@@ -219,7 +170,7 @@ class Results:
             raise InputError(f"cell {cell} has no final model: it is {stored.state}, {stored.provenance}.")
         return load_predictor(stored.folder, stored.config["settings"], model)
 
-    def _cell(self, cell: str) -> _Stored:
+    def _cell(self, cell: str) -> StoredCell:
         if cell not in self._stored:
             raise InputError(f"{self.path} has no cell '{cell}'. {suggest(cell, list(self._stored)[:20])}")
         return self._stored[cell]
@@ -229,15 +180,33 @@ class Results:
         return None if table is None else table.filter(like="class_").to_numpy()
 
     def data(self, rounds: bool = True) -> "StudyData":
-        """What the functions of `fljax.report` take.
+        """What the functions of `fljax.report` take. Under `tune:` it holds only the chosen candidates.
 
         Args:
             rounds: Whether to read each cell's rounds too.
         """
-        rows = [stored.facts() for stored in self._stored.values()]
-        facts = pd.DataFrame(rows, index=pd.Index(self._stored, name="cell"), columns=list(FACT_COLUMNS))
-        by_round = self.rounds if rounds else pd.DataFrame(columns=[*ROUND_COLUMNS, *self.axes])
-        return _report().StudyData(self.name, self.cells, by_round, facts, self.axes, self._class_mix, self.weights)
+
+        def chosen(table: pd.DataFrame, columns: tuple[str, ...]) -> pd.DataFrame:
+            return table.loc[~table["cell"].isin(self._lost), [*columns, *self.axes]].reset_index(drop=True)
+
+        cells = chosen(self.cells, CELL_COLUMNS)
+        by_round = chosen(self.rounds, ROUND_COLUMNS) if rounds else pd.DataFrame(columns=[*ROUND_COLUMNS, *self.axes])
+        rows = [self._stored[cell].facts() for cell in cells["cell"]]
+        facts = pd.DataFrame(rows, index=pd.Index(cells["cell"], name="cell"), columns=list(FACT_COLUMNS))
+        tables = self.name, cells, by_round, facts, self.axes, self._class_mix, self.weights
+        return _report().StudyData(*tables, trigger=lambda cell: self._cell(cell).trigger(), tuning=self.tuning)
+
+    def errors(self) -> dict[str, str]:
+        """Why a cell failed, diverged or is damaged, for each one that did or is."""
+        return {cell: why for cell, stored in self._stored.items() if (why := stored.facts()["error"])}
+
+    def figure(self, name: str) -> "Figure":
+        """One of the report's figures, as a matplotlib figure.
+
+        Args:
+            name: Its file's name in `report/figures`, without the suffix, such as `heat_map` or `learning_2`.
+        """
+        return _report().figure(self.data(), name)
 
     def report(self, versus: str | None = None) -> Path:
         """Write `report/` in the result folder, and return the path of its `index.html`.
@@ -271,7 +240,7 @@ def _last_study(folder: Store) -> dict[str, Any]:
 
 def _named(entries: list[dict[str, Any]], folder: Store) -> list[dict[str, Any]]:
     if any(entry["cell"] is None for entry in entries):  # their data was not loaded when the study was recorded
-        ids = {config["key"]: config["cell"] for config in _configs(folder)}
+        ids = {config["key"]: config["cell"] for config in pooling.configs(folder)}
         entries = [{**entry, "cell": entry["cell"] or ids.get(entry["key"], entry["key"])} for entry in entries]
     return entries
 

@@ -17,6 +17,7 @@ STUDY = "study.json"
 CONFIG, PROVENANCE, SUMMARY = "config.json", "provenance.json", "summary.json"
 ROUNDS, WEIGHTS, CLIENTS, LOG = "rounds.csv", "weights.csv", "clients.csv", "log.txt"
 RECALL, CLIENT_ACCURACY = "recall.csv", "client_accuracy.csv"
+TRIGGER, STATE = "trigger.safetensors", "state.safetensors"
 MODEL, CHECKPOINT, LEASE, ATTEMPTS = "model.safetensors", "checkpoint.safetensors", "running.json", "attempts"
 
 Document = dict[str, Any]
@@ -105,7 +106,7 @@ class CellFolder:
 
     def seal(self, summary: Document) -> None:
         """Finish the cell. A mark outside its folder lets `verify` tell a lost cell from one that never ran."""
-        sealed = (CONFIG, PROVENANCE, ROUNDS, WEIGHTS, CLIENTS, RECALL, CLIENT_ACCURACY, LOG, MODEL)
+        sealed = (CONFIG, PROVENANCE, ROUNDS, WEIGHTS, CLIENTS, RECALL, CLIENT_ACCURACY, LOG, MODEL, TRIGGER)
         names = [name for name in sealed if (self.path / name).exists()]
         files = {
             name: {"bytes": (self.path / name).stat().st_size, "sha256": sha256(self.path / name)} for name in names

@@ -2,12 +2,20 @@
 
 import contextlib
 
+import numpy as np
+
 from fljax.errors import Damaged
+from fljax.results.outcomes import timing
 from fljax.results.store import Store
 from fljax.runner.lockstep import Record
 from fljax.runner.preparing import seen_in_fitting
 from fljax.study.cells import Cell
 from fljax.study.study import Study
+
+
+def _majority_share(labels: np.ndarray) -> float:
+    counts = np.bincount(labels[labels >= 0])
+    return float(counts.max() / counts.sum())
 
 
 def _entry(cell: Cell) -> Record:
@@ -19,6 +27,8 @@ def _entry(cell: Cell) -> Record:
         "backdoor": settings.backdoor,
         "reference": settings.honest_only,
         "seen_in_fitting": seen_in_fitting(cell),
+        "majority_share": _majority_share(cell.source.dataset.y_test) if loaded else None,
+        **timing(cell.described),
     }
     return {
         "cell": cell.id if loaded else None,
@@ -42,7 +52,10 @@ def record_study(store: Store, study: Study) -> Record:
         stored = {entry["key"]: entry["cell"] for entry in listing["cells"]}
         if study.selects and all(stored.get(cell.key, "") in (cell.id, None) for cell in study.cells):
             names = {cell.key: cell.id for cell in study.cells}
-            return listing | {"cells": [e | {"cell": names.get(e["key"], e["cell"])} for e in listing["cells"]]}
+            threshold = {"lifespan_threshold": timing(study.cells[0].described)["lifespan_threshold"]}
+            entries = [entry | {"facts": entry["facts"] | threshold} for entry in listing["cells"]]
+            store.write_study(listing["name"], listing["axes"], entries)
+            return listing | {"cells": [e | {"cell": names.get(e["key"], e["cell"])} for e in entries]}
     whole = study.whole or study
     entries = [_entry(cell) for cell in whole.cells]
     store.write_study(whole.name, whole.axes, entries)

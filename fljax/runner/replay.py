@@ -11,6 +11,7 @@ from fljax.arrays import read_arrays
 from fljax.engine.federation import federate
 from fljax.errors import InputError
 from fljax.results import history, provenance, store
+from fljax.results.columns import RECORDED
 from fljax.results.verification import Verdict
 from fljax.runner.allocation import allocate
 from fljax.runner.attempt import model_arrays
@@ -22,7 +23,7 @@ from fljax.study.execution import Execution
 from fljax.study.study import load_study
 
 TOLERANCE = 0.02
-"""Off the CPU, how far a rate or a weight may move, or the loss as a share of itself."""
+"""Off the CPU, how far a rate or a weight may move, or a loss, norm or recorded value as a share of itself."""
 HORIZON = 3
 """Off the CPU, rounds are compared up to the first evaluation from this one on. Later, training amplifies rounding."""
 EXACTLY, CLOSELY = "to the bit", f"within {TOLERANCE} up to an early evaluation"
@@ -42,8 +43,9 @@ def _difference(stored: pd.DataFrame, replayed: pd.DataFrame, tolerance: float) 
     if len(stored) != len(replayed):
         return "it is not among the stored rounds"
     for column in stored:
-        for old, new in zip(stored[column], replayed[column], strict=True):
-            room = tolerance * max(float(old or 0), 1) if column == "loss" else tolerance
+        unbounded = column in ("loss", "perplexity", "update_norm") or column.startswith(RECORDED)
+        for old, new in zip(stored[column], replayed.get(column, [""] * len(stored)), strict=True):
+            room = tolerance * max(abs(float(old or 0)), 1) if unbounded else tolerance
             if old and old != new and not (new and abs(float(old) - float(new)) < room):
                 return f"{column} was {old} and is now {new or 'empty'}"
     return None
@@ -78,7 +80,7 @@ def replay(folder: store.CellFolder, progress: Progress) -> str:
         {**provenance.software(), "jax_settings": jax_settings(), "device": devices[0].device_kind}
     )
     elsewhere = "" if now == then else f" (stored: {then}; now: {now})"
-    stored = {name: _table((folder.path / name).read_text()) for name in WRITERS}
+    stored = {name: _table((folder.path / name).read_text("utf-8")) for name in WRITERS}
     lockstep = Lockstep(lanes, [trajectory])
     for _ in lockstep.rounds():
         last = trajectory.history[-1]

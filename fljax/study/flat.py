@@ -5,6 +5,8 @@ from typing import Any
 
 Plain = dict[str, Any]
 """Nested settings as a study file holds them, before they are validated."""
+Scalar = int | float | str
+"""A setting's value in a table."""
 
 ROUNDS_AXIS = "rounds_planned"
 """The column of an axis `rounds`, since that name is already the column of rounds done."""
@@ -29,7 +31,7 @@ def compact(value: object) -> str:
     return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
-def scalar(value: object) -> int | float | str:
+def scalar(value: object) -> Scalar:
     """A number as it is, and anything else as text."""
     return value if isinstance(value, int | float) and not isinstance(value, bool) else compact(value)
 

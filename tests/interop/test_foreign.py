@@ -15,7 +15,7 @@ from fljax.interop.foreign import read_foreign
 from fljax.report import StudyData, write_report
 from fljax.report.csv_text import to_csv
 from fljax.report.figures import gallery
-from fljax.results.columns import METRICS, ROUND_COLUMNS
+from fljax.results.columns import FIGURES, METRICS, ROUND_COLUMNS
 from tests.report.studies import cells, study
 
 HEADER = "dataset,model,aggregator,attack,seed,accuracy,loss,partition.alpha\n"
@@ -46,7 +46,7 @@ def read(tmp_path, content, **options):
 def test_a_csv_as_spreadsheets_save_it(tmp_path, content):
     first, second = read(tmp_path, content)
     assert first.labels == dict(dataset="mnist", model="NA", aggregator="Müller", attack="none", seed=1)
-    assert first.metrics == dict.fromkeys(METRICS) | dict(accuracy=0.8125, loss=1.234)
+    assert first.metrics == dict.fromkeys(FIGURES) | dict(accuracy=0.8125, loss=1.234)
     assert first.facts == dict(clean=True, backdoor=False, reference=False, num_classes=10)
     assert first.source == {"file": "results.csv", "sha256": sha256(tmp_path / "results.csv")}
     assert (second.labels["model"], second.metrics["accuracy"]) == ("None", 0.07)
@@ -96,7 +96,7 @@ def test_facts_come_from_columns_names_and_the_argument(tmp_path):
     )
     assert found[0].facts == dict(clean=True, backdoor=False, reference=True, num_classes=100)
     assert found[2].facts == dict(clean=False, backdoor=True, reference=False, num_classes=7)
-    assert found[2].metrics == dict.fromkeys(METRICS)
+    assert found[2].metrics == dict.fromkeys(FIGURES)
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1), st.floats(0, 1), st.floats(0, 1e30))

@@ -1,5 +1,6 @@
 """Results that come from elsewhere: an earlier release, an export, or an installed copy."""
 
+import io
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -25,8 +27,10 @@ NEED_THE_ORIGINAL = {"provenance", "ledger", "environments", "original_ranks", "
 def test_a_study_of_each_format_opens_whole(number, tmp_path, fljax_cli):
     folder = shutil.copytree(STORED / f"format_{number}", tmp_path / "stored")
     assert fljax_cli("verify", folder / "results").returncode == 0
-    assert fljax_cli("export", folder / "results").stdout == (folder / "cells.csv").read_text()
-    assert fljax_cli("export", folder / "results", "--rounds").stdout == (folder / "rounds.csv").read_text()
+    for name, flags in (("cells.csv", []), ("rounds.csv", ["--rounds"])):
+        exported = pd.read_csv(io.StringIO(fljax_cli("export", folder / "results", *flags).stdout), dtype=str)
+        stored = pd.read_csv(folder / name, dtype=str)
+        pd.testing.assert_frame_equal(exported[stored.columns], stored)
     results = fljax.load(folder / "results")
     assert set(results.states().values()) == {"done", "diverged", "interrupted"}
     [plugin] = load_plugin(folder / "linear.py").components

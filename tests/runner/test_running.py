@@ -34,7 +34,8 @@ def test_run_status_and_export(tmp_path, fljax_cli):
     cells, rounds = exported(fljax_cli, out), exported(fljax_cli, out, "--rounds")
     assert ",".join(cells) == (
         "cell,dataset,model,aggregator,attack,seed,status,provenance,rounds,accuracy,loss,ece,"
-        "worst_client_accuracy,asr,ttlr,partition.alpha"
+        "worst_client_accuracy,asr,ttlr,asr_unattacked,val_accuracy,balanced_accuracy,macro_f1,auc,perplexity,"
+        "tpr,fpr,clean_fpr,peak_asr,lifespan,lifespan_censored,partition.alpha"
     )
     assert list(cells["asr"].isna()) == list(cells["attack"] == "sign_flip")
     assert set(cells["provenance"]) == {"original"}

@@ -1,0 +1,81 @@
+"""Choosing each rule's settings among its candidates. Nothing here sees a test figure."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import pandas as pd
+
+from fljax.results.store import Document
+from fljax.study.flat import Scalar
+
+_COLUMNS = ("key", "value", "candidates", "val_accuracy", "at_edge", "complete")
+
+
+class Trial(NamedTuple):
+    """A cell of one candidate. `entry` is from the study's listing."""
+
+    entry: Document
+    status: str
+    val_accuracy: float | None
+
+    @property
+    def finished(self) -> bool:
+        return self.status == "diverged" or self.val_accuracy is not None
+
+
+class _Standing(NamedTuple):
+    """A candidate's record. The greatest wins."""
+
+    minus_diverged: int
+    finished: int
+    worst: float
+    mean: float
+
+
+def _of_attackers(axis: str) -> bool:
+    return axis.startswith(("attack.", "attackers."))
+
+
+def _standing(trials: Iterable[Trial]) -> _Standing:
+    """Each condition counts by its mean over seeds, in which a diverged cell has accuracy 0."""
+    finished, by_condition = [trial for trial in trials if trial.finished], defaultdict(list)
+    for entry, _, accuracy in finished:
+        by_condition[entry["labels"]["attack"], *entry["axes"].items()].append(accuracy or 0.0)
+    means = [fmean(own) for own in by_condition.values()] or [0.0]
+    diverged = sum(trial.status == "diverged" for trial in finished)
+    return _Standing(-diverged, len(finished), min(means), fmean(means))
+
+
+def _at_edge(value: Scalar, candidates: list[Scalar]) -> bool:
+    numbers = [own for own in candidates if not isinstance(own, str)]
+    return len(numbers) > 1 and value in (min(numbers), max(numbers))
+
+
+def choose(trials: Sequence[Trial], axes: Sequence[str]) -> tuple[set[str], pd.DataFrame]:
+    """The cells of the candidates that lost, and a row for each choice and tuned key.
+
+    A choice is made for each task and rule, at each value of the axes that a server knows: those that do not describe
+    the attackers. Of equal candidates the first wins.
+    """
+    known = [axis for axis in axes if not _of_attackers(axis)]
+    contests: dict[tuple[object, ...], dict[tuple[Scalar, ...], list[Trial]]] = defaultdict(lambda: defaultdict(list))
+    for trial in trials:
+        if tuned := trial.entry.get("tuned"):
+            labels, own = trial.entry["labels"], trial.entry["axes"]
+            place = labels["dataset"], labels["model"], *map(own.get, known), labels["aggregator"]
+            contests[place, tuple(tuned)][tuple(tuned.values())].append(trial)
+    lost, rows = set(), []
+    for (place, keys), candidates in contests.items():
+        standings = {values: _standing(own) for values, own in candidates.items()}
+        best = max(standings, key=standings.__getitem__)
+        lost |= {trial.entry["cell"] for values, own in candidates.items() if values != best for trial in own}
+        most = max(map(len, candidates.values()))
+        complete = all(standing.finished == most for standing in standings.values())
+        worst = standings[best].worst if standings[best].finished else None
+        for key, value, tried in zip(keys, best, zip(*candidates, strict=True), strict=True):
+            tried = list(dict.fromkeys(tried))
+            rows.append([*place, key, value, tried, worst, _at_edge(value, tried), complete])
+    table = pd.DataFrame(rows, columns=["dataset", "model", *known, "aggregator", *_COLUMNS], dtype=object)
+    return lost, table.astype({"val_accuracy": float, "at_edge": bool, "complete": bool})
