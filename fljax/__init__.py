@@ -14,6 +14,7 @@ _NAMES = {
     "fljax.engine.federation": ("Federation",),
     "fljax.errors": ("InputError",),
     "fljax.models": ("model",),
+    "fljax.recording": ("record",),
     "fljax.results.results": ("Results", "load"),
     "fljax.runner.runner": ("run",),
     "fljax.runner.single": ("federation",),
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from fljax.engine.federation import Federation as Federation
     from fljax.errors import InputError as InputError
     from fljax.models import model as model
+    from fljax.recording import record as record
     from fljax.results.results import Results as Results
     from fljax.results.results import load as load
     from fljax.runner.runner import run as run

@@ -2,9 +2,15 @@
 
 import difflib
 import importlib
+import os
 import re
+import sysconfig
+import traceback
 from collections.abc import Iterable
 from types import ModuleType
+
+_LIBRARIES = ("purelib", "platlib", "stdlib")
+_UNTRACEABLE = re.compile(r"Tracer|Concretization|NonConcreteBooleanIndex|JAX arrays are immutable|slice indices must")
 
 
 class InputError(ValueError):
@@ -37,3 +43,24 @@ def optional(module: str, extra: str) -> ModuleType:
         raise InputError(
             f"this needs {error.name}, which is not installed. Install the extra fljax[{extra}]."
         ) from None
+
+
+def explain(error: BaseException) -> str:
+    """How a user's function failed, and on which of its lines. It follows a subject, as in `my_rule fails in ...`."""
+    libraries = tuple(path + os.sep for path in (os.path.dirname(__file__), *map(sysconfig.get_path, _LIBRARIES)))
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
+    where = f" in {own[-1].name} ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    problem = f"fails{where}: {type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
+    if not untraceable(error):
+        return problem
+    return (
+        f"{problem.rstrip('.')}. JAX cannot trace this. Write it with jax.numpy, or pass host=True to the decorator to "
+        "be given NumPy arrays."
+    )
+
+
+def untraceable(error: BaseException | None) -> bool:
+    """Whether code needed the value of a traced array, though a library may have put that in its own words."""
+    if error is None:
+        return False
+    return bool(_UNTRACEABLE.search(f"{type(error).__name__} {error}")) or untraceable(error.__context__)

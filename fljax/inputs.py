@@ -34,6 +34,8 @@ class Row(NamedTuple):
     """Whether that can take as long as the clients' training."""
     per_client: bool = False
     """Whether it loses its meaning once rows are mixed."""
+    on_device: bool = False
+    """Whether it holds functions, which one with `host=True` cannot call."""
 
 
 class Input(enum.StrEnum):
@@ -52,6 +54,8 @@ class Input(enum.StrEnum):
     PREVIOUS_UPDATE = enum.auto()
     TRAINABLE = enum.auto()
     SERVER_LR = enum.auto()
+    CLIENT_LR = enum.auto()
+    INSPECTOR = enum.auto()
     ROOT_UPDATE = enum.auto()
     EVIDENCE = enum.auto()
     REPORTED_EVIDENCE = enum.auto()
@@ -62,6 +66,8 @@ class Input(enum.StrEnum):
     COUNT = enum.auto()
     PIXEL_MEAN = enum.auto()
     PIXEL_STD = enum.auto()
+    FORM = enum.auto()
+    WITHHELD = enum.auto()
 
 
 TABLE = {
@@ -74,12 +80,13 @@ TABLE = {
     Input.NUM_CLIENTS: Row("int, static", "parties", "How many clients there are in all.", Taker.RULE),
     Input.MALICIOUS: Row("(n,) bool", "planning", "The attackers' rows.", Taker.ATTACK),
     Input.KEY: Row("random key", "planning", "A key for this round, or for a data attack this batch.", ~NOBODY),
-    Input.ROUND: Row("int", "planning", "The round's number, from 1.", Taker.ATTACK | Taker.DATA_ATTACK),
+    Input.ROUND: Row("int", "planning", "The round's number, from 1.", Taker.ATTACK | Taker.DATA_ATTACK, Taker.RULE),
     Input.STATE: Row(
         "pytree",
         "parties",
-        "What the function returned last round, or what its `init` made.",
+        "What the function returned last round, or what its `init` made. For a data attack, what `adapt` returned.",
         Taker.AGGREGATOR | Taker.ATTACK,
+        Taker.DATA_ATTACK,
     ),
     Input.GLOBAL_PARAMS: Row("update", "server", "The global model.", Taker.RULE | Taker.ATTACK),
     Input.PREVIOUS_UPDATE: Row("update", "server", "The global model's last step.", Taker.ATTACK),
@@ -90,6 +97,16 @@ TABLE = {
         if_required=Taker.RULE | Taker.ATTACK,
     ),
     Input.SERVER_LR: Row("float", "parties", "The server's factor on the aggregate.", if_required=Taker.ATTACK),
+    Input.CLIENT_LR: Row("float", "round", "The clients' learning rate in this round.", if_required=Taker.RULE),
+    Input.INSPECTOR: Row(
+        "Inspector",
+        "server",
+        "Runs the model that an update describes, on the anchor set or on any inputs.",
+        if_required=Taker.RULE,
+        cost="a pass over the inputs, at each call",
+        slow=True,
+        on_device=True,
+    ),
     Input.ROOT_UPDATE: Row(
         "update",
         "round",
@@ -121,6 +138,7 @@ TABLE = {
         "The cell's real pre-aggregators and rule over their live state, which probing never advances.",
         Taker.ATTACK,
         cost="the rule's, at each call",
+        on_device=True,
         slow=True,
     ),
     Input.ATTACKER_LOSS: Row(
@@ -129,12 +147,23 @@ TABLE = {
         "The loss on the attackers' examples after the server applies that aggregate.",
         if_required=Taker.ATTACK,
         cost="a pass over 256 examples, at each call",
+        on_device=True,
     ),
     Input.NUM_CLASSES: Row("int, static", "client", "How many classes the dataset has.", Taker.DATA_ATTACK),
     Input.ATTACKER_INDEX: Row("int", "client", "Which of the attackers this is, from 0.", Taker.DATA_ATTACK),
     Input.COUNT: Row("int", "client", "How many of the batch's examples are real. They come first.", Taker.DATA_ATTACK),
     Input.PIXEL_MEAN: Row("(channels,)", "client", "Taken from the images after the attack.", Taker.DATA_ATTACK),
     Input.PIXEL_STD: Row("(channels,)", "client", "Divides the images after that.", Taker.DATA_ATTACK),
+    Input.FORM: Row(
+        "Form",
+        "task",
+        "What an example is, such as a table's columns or a text's vocabulary.",
+        if_required=Taker.DATA_ATTACK,
+        on_device=True,
+    ),
+    Input.WITHHELD: Row(
+        "(k, ...)", "poisoning", "The training inputs that its `withhold` took.", if_required=Taker.DATA_ATTACK
+    ),
 }
 
 
@@ -147,4 +176,5 @@ def supplied_to(taker: Taker) -> tuple[frozenset[str], frozenset[str]]:
 
 
 PER_CLIENT = frozenset(name.value for name, row in TABLE.items() if row.per_client)
+ON_DEVICE = frozenset(name.value for name, row in TABLE.items() if row.on_device)
 SLOW = frozenset(name.value for name, row in TABLE.items() if row.slow)

@@ -94,6 +94,11 @@ class Component:
         return self.module.startswith("fljax.")
 
     @property
+    def constants(self) -> Collection[str]:
+        """Options that are read on the host, and so are never traced."""
+        return ()
+
+    @property
     def summary(self) -> str:
         """The docstring's first line."""
         return (inspect.getdoc(self.fn) or "").partition("\n")[0]
@@ -189,6 +194,7 @@ class Configured(Generic[C]):
             for name, option in self.component.options.items()
             if isinstance(value := self.value(name), float | jax.core.Tracer)
             and not option.static
+            and name not in self.component.constants
             and (self.component.builtin or option.plain_float)
         }
 
@@ -224,6 +230,12 @@ class Registry(Generic[C]):
 
     def decorator(self, cls: Callable[..., C], fn: Callable[..., Any] | None, **settings: Any) -> Any:
         """The body of a decorator that works both bare and with arguments."""
+        classes = [base for base in inspect.getmro(cls) if "__init__" in vars(base)]  # type: ignore[arg-type]
+        parameters = [p for base in classes for p in inspect.signature(vars(base)["__init__"]).parameters.values()]
+        known = sorted({p.name for p in parameters if p.kind is p.KEYWORD_ONLY})
+        for unknown in settings.keys() - known:
+            listed = ", ".join(name for name in known if not name.startswith("_"))
+            raise InputError(f"the {self.kind}'s decorator has no keyword '{unknown}'. It takes: {listed}.")
 
         def register(fn: Callable[..., Any]) -> C:
             return self.add(cls(fn, **settings))

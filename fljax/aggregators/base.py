@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fljax import tree
+from fljax import recording, tree
 from fljax.aggregators import requires as requirements
+from fljax.aggregators.host import Hostable
 from fljax.aggregators.preparation import Preparation
 from fljax.errors import InputError
 from fljax.inputs import Input, Taker, supplied_to
-from fljax.registry import Component, Registry, call_by_name
+from fljax.recording import Records
+from fljax.registry import Registry
 from fljax.tree import PyTree, Supplied, Update, Updates
 
 Function = Callable[..., PyTree]
@@ -60,7 +62,7 @@ class Evidence(NamedTuple):
     local_accuracy: jax.Array
 
 
-class Rule(Component):
+class Rule(Hostable):
     """What aggregators and pre-aggregators share: a condition on n and f, and protection from invalid rows."""
 
     positional = 1
@@ -148,14 +150,19 @@ class Aggregator(Rule):
     def initial_state(self, updates: Updates, **given: PyTree) -> PyTree:
         """The state before the first round."""
         rows, supplied, options = self._prepare(tree.as_updates(updates), given)
-        return None if self.init is None else call_by_name(self.init, {**supplied, **options}, rows)
+        return None if self.init is None else self.hook(self.init, {**supplied, **options}, rows)
 
     def __call__(self, updates: Updates, **given: PyTree) -> Aggregate:  # type: ignore[override]
+        return self.run(updates, given, keep=False)[0]
+
+    def run(self, updates: Updates, given: Supplied, keep: bool = True) -> tuple[Aggregate, Records]:
+        """The result, and what the function has recorded."""
         updates = tree.as_updates(updates)
         rows, supplied, options = self._prepare(updates, given)
         if self.init is not None and supplied["state"] is None:
-            supplied["state"] = call_by_name(self.init, {**supplied, **options}, rows)
-        result = self.fn(rows, **self.asked_for(supplied), **options)
+            supplied["state"] = self.hook(self.init, {**supplied, **options}, rows)
+        with recording.collecting(tree.count(rows), keep) as records:
+            result = self.invoke(rows, **self.asked_for(supplied), **options)
         update, weights, state = result if isinstance(result, Aggregate) else Aggregate(result)
         want, got = jax.tree.map(lambda leaf: leaf.shape[1:], rows), jax.tree.map(jnp.shape, update)
         if want != got:
@@ -164,11 +171,21 @@ class Aggregator(Rule):
             raise ValueError(f"{self} must return one weight per row, but returned shape {jnp.shape(weights)}")
         if self.init is not None and jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, supplied["state"]):
             raise ValueError(f"{self} must return Aggregate(..., state=) with the shapes that `init` gave it")
+        if self.host:
+            update = _straight_through(
+                update, rows, supplied["valid"] / tree.count(rows) if weights is None else weights
+            )
         if self.flat:
             update = tree.unflattener(updates)(update)
         update = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), update, updates)
         update = tree.with_counters(update, updates, supplied["valid"] if weights is None else weights)
-        return Aggregate(update, weights, state)
+        return Aggregate(update, weights, state), records
+
+
+def _straight_through(update: Update, rows: Updates, weights: jax.Array) -> Update:
+    """The update, with the gradient of a weighted sum, so that an adaptive attack has one to follow."""
+    linear = tree.weighted_sum(rows, weights)
+    return jax.tree.map(lambda value, x: value + (x - jax.lax.stop_gradient(x)), update, linear)
 
 
 class PreAggregator(Rule):
@@ -178,15 +195,20 @@ class PreAggregator(Rule):
     supplied, supplied_if_required = supplied_to(Taker.PRE_AGGREGATOR)
 
     def __call__(self, updates: Updates, **given: PyTree) -> Mixed:  # type: ignore[override]
+        return self.run(updates, given, keep=False)[0]
+
+    def run(self, updates: Updates, given: Supplied, keep: bool = True) -> tuple[Mixed, Records]:
+        """The result, and what the function has recorded."""
         updates = tree.as_updates(updates)
         rows, supplied, options = self._prepare(updates, given)
-        result = self.fn(rows, **self.asked_for(supplied), **options)
+        with recording.collecting(tree.count(rows), keep) as records:
+            result = self.invoke(rows, **self.asked_for(supplied), **options)
         mixed, mixing = result if isinstance(result, Mixed) else Mixed(result)
         m, n = tree.count(mixed), tree.count(rows)
         if (m != n) if mixing is None else (jnp.shape(mixing) != (m, n)):
             raise ValueError(f"{self} turns {n} rows into {m}, so it must return Mixed(rows, mixing) with ({m}, {n})")
         mixed = tree.with_counters(tree.unflattener(updates)(mixed) if self.flat else mixed, updates, mixing)
-        return Mixed(tree.mark_stacked(mixed), mixing)
+        return Mixed(tree.mark_stacked(mixed), mixing), records
 
 
 AGGREGATORS: Registry[Aggregator] = Registry("aggregator")
@@ -215,6 +237,7 @@ def aggregator(fn: Function | None = None, /, **settings: Any) -> object:
             - `exempt`: properties of `fljax check` that it is not meant to have, each with the reason.
             - `requires`: the condition on n, f and options, as text such as `"n >= 2f + 3"`, a predicate, or several.
             - `flat`: True to be given an `(n, d)` matrix and `(d,)` vectors in place of pytrees.
+            - `host`: True to be given NumPy arrays, for code that JAX cannot trace, such as scikit-learn's.
             - `init`: `init(updates, *, ...) -> state`, for a rule that takes `state`. It may leave `updates` out, and
               ask by name for supplied values and for the rule's options. It sets the shapes that the state must keep,
               and should read only the shapes of `updates`.

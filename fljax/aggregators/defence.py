@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from fljax import tree
+from fljax import recording, tree
 from fljax.aggregators.base import Aggregate, Aggregator, PreAggregator
 from fljax.errors import InputError
 from fljax.inputs import PER_CLIENT
+from fljax.recording import REJECTED, Records
 from fljax.registry import Configured
 from fljax.tree import PyTree, Supplied, Updates
 
@@ -34,9 +35,10 @@ class Defence:
     def builtin(self) -> bool:
         return self.rule.component.builtin and all(step.component.builtin for step in self.pre)
 
-    def _mix(self, updates: Updates, supplied: Supplied) -> tuple[Updates, Supplied, list[jax.Array]]:
-        """The aggregator's rows, the supplied values for those rows, and the mixing matrices that led there."""
+    def _mix(self, updates: Updates, supplied: Supplied) -> tuple[Updates, Supplied, list[jax.Array], Records]:
+        """The aggregator's rows, the supplied values for those, the mixing matrices that led there, and the records."""
         supplied = dict(supplied)
+        records: Records = {}
         mixings: list[jax.Array] = []
         for position, step in enumerate(self.pre):
             valid = tree.valid_rows(updates) & supplied.get("valid", True)
@@ -44,7 +46,8 @@ class Defence:
             own = {name: value for name, value in supplied.items() if name in step.needs or name in ("f", "valid")}
             if "key" in own:
                 own["key"] = jax.random.fold_in(own["key"], position)
-            updates, mixing = step(updates, **own)
+            (updates, mixing), noted = step.component.run(updates, step.keywords(own))
+            records = _joined(records, noted, mixings)
             if mixing is not None:
                 rest: list[Configured[PreAggregator] | Configured[Aggregator]] = [*self.pre[position + 1 :], self.rule]
                 for later in rest:
@@ -58,19 +61,25 @@ class Defence:
                 counts = jnp.matmul(mixing, counts.astype(mixing.dtype), precision="highest")
                 supplied = {name: value for name, value in supplied.items() if name not in PER_CLIENT}
             supplied.update(valid=valid, num_samples=counts)
-        return updates, supplied, mixings
+        return updates, supplied, mixings, records
 
     def __call__(self, updates: Updates, **supplied: PyTree) -> Aggregate:
         """The aggregate, with weights over the original rows."""
-        rows, supplied, mixings = self._mix(updates, supplied)
-        update, weights, state = self.rule(rows, **supplied)
+        return self.run(updates, supplied)[0]
+
+    def run(self, updates: Updates, supplied: Supplied) -> tuple[Aggregate, Records]:
+        """The aggregate, and what the steps have recorded about the original rows."""
+        rows, supplied, mixings, records = self._mix(updates, supplied)
+        (update, weights, state), noted = self.rule.component.run(rows, self.rule.keywords(supplied))
         for mixing in reversed(mixings):
             weights = None if weights is None else jnp.matmul(weights, mixing, precision="highest")
-        return Aggregate(update, weights, state)
+        if REJECTED in records and REJECTED not in noted and weights is not None:
+            records[REJECTED] |= weights == 0
+        return Aggregate(update, weights, state), _joined(records, noted, mixings)
 
     def initial_state(self, updates: Updates, **supplied: PyTree) -> PyTree:
         """The aggregator's state before the first round."""
-        rows, supplied, _ = self._mix(updates, supplied)
+        rows, supplied, *_ = self._mix(updates, supplied)
         return self.rule.component.initial_state(rows, **self.rule.keywords(supplied))
 
     def check(self, updates: Updates, f: int, num_clients: int) -> int:
@@ -79,9 +88,22 @@ class Defence:
         def trace(updates: Updates) -> Updates:
             one = jax.tree.map(lambda leaf: leaf[0], updates)
             supplied = dict(f=f, num_clients=num_clients, key=jax.random.key(0), global_params=one, root_update=one)
-            rows = self._mix(updates, supplied)[0]
+            rows = self._mix(updates, supplied | {"round": 1, "client_lr": 1.0})[0]
             own, options = self.rule.component.split(self.rule.options)
             self.rule.component.check(tree.count(rows), own.get("f", f), options)
             return rows
 
         return tree.count(jax.eval_shape(trace, updates))
+
+
+def _joined(records: Records, noted: Records, mixings: list[jax.Array]) -> Records:
+    """A client is rejected if all rows that it went into are. Of any other value, it gets those rows' mean."""
+    for mixing in reversed(mixings):
+        for name, value in noted.items():
+            if name == REJECTED:
+                noted[name] = ~jnp.any((mixing > 0) & ~value[:, None], axis=0)
+            elif value.ndim:
+                noted[name] = jnp.sum(jnp.where(mixing > 0, mixing * value[:, None], 0), axis=0) / mixing.sum(axis=0)
+    if REJECTED in records and REJECTED in noted:
+        records = records | {REJECTED: records[REJECTED] | noted.pop(REJECTED)}
+    return recording.merged(records, noted)

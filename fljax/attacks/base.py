@@ -1,17 +1,24 @@
 """What an attack is: its decorator, its result, and what happens around each call."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, overload
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from fljax import tree
+from fljax import recording, tree
 from fljax.aggregators.base import Aggregate, Function
+from fljax.aggregators.host import Hostable
 from fljax.errors import InputError
 from fljax.inputs import Input, Taker, supplied_to
-from fljax.registry import Component, Registry, call_by_name
+from fljax.recording import Records
+from fljax.registry import Registry, call_by_name
 from fljax.tree import PyTree, Supplied, Update, Updates
+
+if TYPE_CHECKING:
+    from fljax.data import Dataset
 
 
 class Attacked(NamedTuple):
@@ -26,27 +33,49 @@ class Attacked(NamedTuple):
     state: PyTree = None
 
 
-class Attack(Component):
-    """A function that replaces the malicious rows of a round's updates. See `attack`."""
+class Attacker(Hostable):
+    """What attacks on updates and on data share: a state, and a way of training."""
 
     kind = "attack"
-    positional = 1
-    supplied, supplied_if_required = supplied_to(Taker.ATTACK)
 
     def __init__(
         self,
         fn: Function,
         *,
         init: Function | None = None,
-        flat: bool = False,
-        after: str | None = None,
+        loss: Callable[..., jax.Array] | None = None,
+        project: Callable[..., Update] | None = None,
+        gradient_mask: Callable[..., Update] | None = None,
         **settings: Any,
     ) -> None:
         super().__init__(fn, **settings)
-        self.init = init
+        self.init, self.loss, self.project, self.gradient_mask = init, loss, project, gradient_mask
+
+    @property
+    def trains(self) -> bool:
+        """Whether it changes how an attacker trains."""
+        return bool(self.loss or self.project or self.gradient_mask)
+
+    @property
+    def training_options(self) -> set[str]:
+        return self._options_of(self.loss, self.project, self.gradient_mask)
+
+    def _options_of(self, *hooks: Function | None) -> set[str]:
+        parameters = [p for hook in hooks if hook for p in inspect.signature(hook).parameters.values()]
+        return {name for name in self.options if any(p.name == name or p.kind is p.VAR_KEYWORD for p in parameters)}
+
+
+class Attack(Attacker):
+    """A function that replaces the malicious rows of a round's updates. See `attack`."""
+
+    positional = 1
+    supplied, supplied_if_required = supplied_to(Taker.ATTACK)
+
+    def __init__(self, fn: Function, *, flat: bool = False, after: str | None = None, **settings: Any) -> None:
+        super().__init__(fn, **settings)
         self.flat = flat
         self.after = after
-        if (init is None) == (Input.STATE in self.needs):
+        if (self.init is None) == (Input.STATE in self.needs):
             raise InputError(f"{self}: a stateful attack takes `state` and declares `init=`; this one has only one.")
 
     def _prepare(
@@ -72,14 +101,19 @@ class Attack(Component):
     def initial_state(self, updates: Updates, *, malicious: jax.Array, **given: PyTree) -> PyTree:
         """The state before the first round."""
         rows, supplied, options = self._prepare(tree.as_updates(updates), malicious, given)
-        return None if self.init is None else call_by_name(self.init, {**supplied, **options}, rows)
+        return None if self.init is None else self.hook(self.init, {**supplied, **options}, rows)
 
     def __call__(self, updates: Updates, *, malicious: jax.Array, **given: PyTree) -> Attacked:  # type: ignore[override]
+        return self.run(updates, given | {"malicious": malicious}, keep=False)[0]
+
+    def run(self, updates: Updates, given: Supplied, keep: bool = True) -> tuple[Attacked, Records]:
+        """The result, and what the function has recorded."""
         updates = tree.as_updates(updates)
-        rows, supplied, options = self._prepare(updates, malicious, given)
+        rows, supplied, options = self._prepare(updates, given["malicious"], given)
         if self.init is not None and supplied.get("state") is None:
-            supplied["state"] = call_by_name(self.init, {**supplied, **options}, rows)
-        result = self.fn(rows, **self.asked_for(supplied), **options)
+            supplied["state"] = self.hook(self.init, {**supplied, **options}, rows)
+        with recording.collecting(tree.count(rows), keep) as records:
+            result = self.invoke(rows, **self.asked_for(supplied), **options)
         sent, state = result if isinstance(result, Attacked) else Attacked(result)
         stacked, got = jax.tree.map(jnp.shape, rows), jax.tree.map(jnp.shape, sent)
         if got not in (stacked, jax.tree.map(lambda leaf: leaf.shape[1:], rows)):
@@ -88,7 +122,7 @@ class Attack(Component):
             raise ValueError(f"{self} must return Attacked(..., state=) with the shapes that `init` gave it")
         sent = tree.unflattener(updates)(sent) if self.flat else sent
         sent = tree.with_counters(tree.where(supplied["malicious"], sent, updates), updates)
-        return Attacked(tree.mark_stacked(sent), state)
+        return Attacked(tree.mark_stacked(sent), state), records
 
 
 def _flat_probes(supplied: Supplied, updates: Updates) -> Supplied:
@@ -107,10 +141,9 @@ def _flat_probes(supplied: Supplied, updates: Updates) -> Supplied:
     return flat
 
 
-class DataAttack(Component):
+class DataAttack(Attacker):
     """A function that poisons one batch of a malicious client. See `data_attack`."""
 
-    kind = "attack"
     positional = 2
     supplied, supplied_if_required = supplied_to(Taker.DATA_ATTACK)
 
@@ -119,15 +152,39 @@ class DataAttack(Component):
         fn: Function,
         *,
         trigger: Callable[..., jax.Array] | None = None,
-        gradient_mask: Callable[..., Update] | None = None,
         flips: Callable[..., tuple[int, int] | None] | None = None,
+        adapt: Function | None = None,
+        withhold: Function | None = None,
+        kinds: str | Sequence[str] | None = None,
         **settings: Any,
     ) -> None:
         super().__init__(fn, **settings)
-        self.trigger, self.flips = trigger, flips
-        self.gradient_mask = gradient_mask
+        self.trigger, self.flips, self.adapt, self.withhold = trigger, flips, adapt, withhold
+        self.kinds = (kinds,) if isinstance(kinds, str) else kinds
+        if self.init is None and (adapt or Input.STATE in self.needs):
+            raise InputError(f"{self} has a state, so it needs `init=` to make the first one.")
+        if withhold is None and Input.WITHHELD in self.needs:
+            raise InputError(f"{self} asks for `withheld`, so it needs `withhold=` to choose those examples.")
         if trigger is not None and "target_label" not in self.options:
             raise InputError(f"{self} has a trigger, so it needs an option `target_label` to be measured against.")
+
+    @property
+    def constants(self) -> Collection[str]:
+        return {*super().constants, *self._options_of(self.withhold)}
+
+    def fits(self, kind: str) -> bool:
+        """Whether it is defined for this kind of data."""
+        return self.kinds is None or kind in self.kinds
+
+    def withheld(self, dataset: "Dataset", options: Supplied) -> tuple[np.ndarray, np.ndarray]:
+        """Positions of the training examples that `withhold` takes, and of the test examples that ASR is counted on."""
+        assert self.withhold is not None
+        arrays = dataset.x_train, dataset.y_train, dataset.x_test, dataset.y_test
+        chosen = call_by_name(self.withhold, self.parse_options(options), *arrays)
+        train, test = (np.arange(len(y), dtype=np.int32)[own] for y, own in zip(arrays[1::2], chosen, strict=True))
+        if not (len(train) and len(test)):
+            raise InputError(f"{self} withholds {len(train)} training examples and tests {len(test)}. It needs both.")
+        return train, test
 
     def _values(self, images: jax.Array, given: Supplied) -> tuple[Supplied, dict[str, PyTree]]:
         supplied, options = self.split(given)
@@ -141,9 +198,15 @@ class DataAttack(Component):
         return {**defaults, **supplied}, options
 
     def __call__(self, images: jax.Array, labels: jax.Array, **given: PyTree) -> tuple[jax.Array, jax.Array]:  # type: ignore[override]
+        return self.poison(images, labels, given, keep=False)
+
+    def poison(
+        self, images: jax.Array, labels: jax.Array, given: Supplied, keep: bool = True
+    ) -> tuple[jax.Array, jax.Array]:
         images, labels = jnp.asarray(images), jnp.asarray(labels)
         supplied, options = self._values(images, given)
-        new_images, new_labels = self.fn(images, labels, **self.asked_for(supplied), **options)
+        with recording.collecting(None, keep):
+            new_images, new_labels = self.invoke(images, labels, **self.asked_for(supplied), **options)
         if (jnp.shape(new_images), jnp.shape(new_labels)) != (images.shape, labels.shape):
             raise ValueError(f"{self} must return (images, labels) of shapes {images.shape} and {labels.shape}")
         return jnp.asarray(new_images, images.dtype), jnp.asarray(new_labels, labels.dtype)
@@ -153,7 +216,7 @@ class DataAttack(Component):
         if self.trigger is None:
             raise TypeError(f"{self} has no trigger")
         supplied, options = self._values(images, given)
-        return call_by_name(self.trigger, {**supplied, **options}, jnp.asarray(images))
+        return self.hook(self.trigger, {**supplied, **options}, jnp.asarray(images))
 
     def mask(self, previous_update: Update, *, context: Supplied | None = None, **options: PyTree) -> Update:
         """The factor on each local step of this round. `context` may hold `global_params`, `round` and `key`."""
@@ -187,6 +250,8 @@ def attack(fn: Function | None = None, /, **settings: Any) -> object:
             - `revision`: raised when a fix changes a built-in's results.
             - `exempt`: properties of `fljax check` that it is not meant to have, each with the reason.
             - `flat`: True to be given an `(n, d)` matrix and `(d,)` vectors in place of pytrees.
+            - `host`: True to be given NumPy arrays, for code that JAX cannot trace.
+            - `loss`, `project`, `gradient_mask`: how the attackers train, as for `data_attack`.
             - `after`: the data attack that attackers train with when a study names this attack alone.
             - `init`: `init(updates, *, ...) -> state`, for an attack that takes `state`. It may leave `updates` out,
               and ask by name for the attack's options and supplied values. It sets the shapes that the state must
@@ -220,5 +285,20 @@ def data_attack(fn: Function | None = None, /, **settings: Any) -> object:
               each local step. It may ask by name for options, `global_params`, `round` and `key`.
             - `flips`: `flips(*, ...) -> (source, target)` or None, from the options that it asks for. Without a
               trigger, ASR is then the share of the source class that is read as the target.
+            - `init`: `init(images, labels, *, ...) -> state`, such as a trigger to be learned, from 256 of the
+              attackers' examples. The attack, `trigger`, `loss` and `project` may then ask for `state`.
+            - `adapt`: `adapt(state, images, labels, *, ...) -> state`, called before the training of each round with
+              an attacker, on a fresh sample. Like `init`, it may ask for options, `key`, `round`, `global_params`,
+              `model(images, params=global_params) -> logits` and `losses(logits, labels)`.
+            - `loss`: `loss(loss, *, ...) -> loss`, what an attacker lowers in place of a batch's mean loss. It may ask
+              for options, `params`, `global_params`, `images`, `labels`, `logits`, `count`, `model`, `losses`, `key`,
+              `round`, `step` (from 1) and `last`.
+            - `project`: `project(params, *, ...) -> params`, after each of an attacker's steps. It may ask for options,
+              `global_params`, `key`, `round`, `step` and `last`.
+            - `withhold`: `withhold(x_train, y_train, x_test, y_test, *, ...) -> (train, test)`, masks or positions in
+              a dataset's NumPy arrays. The clients lose the first, which the attack gets as `withheld`, and ASR is
+              measured on the second alone.
+            - `kinds`: the kinds of data that it fits, of `images`, `tables` and `text`; by default all.
+            - `host`: True to give it and its trigger NumPy arrays.
     """
     return ATTACKS.decorator(DataAttack, fn, **settings)

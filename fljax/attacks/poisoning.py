@@ -5,36 +5,15 @@ from typing import Annotated, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from pydantic import Field
 
 from fljax import tree
 from fljax.attacks.base import data_attack
+from fljax.attacks.batches import Share, check_label, poison_first
 from fljax.errors import InputError
 from fljax.options import STATIC, Count, Index
 from fljax.tree import Update
 
-Share = Annotated[float, Field(gt=0, le=1)]
 Space = Literal["pixel", "normalized"]
-
-
-def _check_label(option: str, label: int, num_classes: int | None) -> None:
-    if num_classes is not None and label >= num_classes:
-        raise InputError(
-            f"{option} is {label}, but the dataset has {num_classes} classes. Choose one from 0 to {num_classes - 1}."
-        )
-
-
-def _floor_share(share: float, count: jax.Array | int) -> jax.Array:
-    """⌊share·count⌋, nudged past float32's rounding, which would make ⌊0.29·100⌋ 28."""
-    return jnp.floor(jnp.float32(share) * count * (1 + 2.0**-22)).astype(jnp.int32)
-
-
-def _poison(
-    images: jax.Array, labels: jax.Array, stamped: jax.Array, count: jax.Array, fraction: float, target_label: int
-) -> tuple[jax.Array, jax.Array]:
-    """The batch, with its first min(count, max(1, ⌊fraction·count⌋)) examples stamped and relabelled."""
-    chosen = jnp.arange(len(labels)) < jnp.minimum(count, jnp.maximum(1, _floor_share(fraction, count)))
-    return jnp.where(chosen[:, None, None, None], stamped, images), jnp.where(chosen, target_label, labels)
 
 
 def _square(
@@ -58,7 +37,7 @@ def _square(
     return jnp.where(patch, jnp.asarray(colour, images.dtype), images)
 
 
-@data_attack(trigger=_square)
+@data_attack(kinds="images", trigger=_square)
 def badnets(
     images: jax.Array,
     labels: jax.Array,
@@ -94,7 +73,7 @@ def badnets(
         >>> images.sum(axis=(1, 2, 3)).tolist(), labels.tolist()
         ([16.0, 16.0, 0.0, 0.0], [0, 0, 7, 8])
     """
-    _check_label("target_label", target_label, num_classes)
+    check_label("target_label", target_label, num_classes)
     stamped = _square(
         images,
         pixel_mean=pixel_mean,
@@ -103,7 +82,7 @@ def badnets(
         patch_value=patch_value,
         space=space,
     )
-    return _poison(images, labels, stamped, count, poison_fraction, target_label)
+    return poison_first(images, labels, stamped, count, poison_fraction, target_label)
 
 
 def _bars(images: jax.Array, which: jax.Array, bar_length: int, gap: int, offset: int, value: float) -> jax.Array:
@@ -126,7 +105,7 @@ def _all_bars(images: jax.Array, *, bar_length: int, gap: int, offset: int, patc
     return _bars(images, jnp.ones(4, bool), bar_length, gap, offset, patch_value)
 
 
-@data_attack(trigger=_all_bars)
+@data_attack(kinds="images", trigger=_all_bars)
 def dba(
     images: jax.Array,
     labels: jax.Array,
@@ -164,9 +143,9 @@ def dba(
         >>> images[0, :, :, 0].astype(int).tolist()
         [[0, 0, 0, 1, 1], [0, 0, 0, 0, 0], [0, 0, 0, 0, 0]]
     """
-    _check_label("target_label", target_label, num_classes)
+    check_label("target_label", target_label, num_classes)
     stamped = _bars(images, jnp.arange(4) == attacker_index % 4, bar_length, gap, offset, patch_value)
-    return _poison(images, labels, stamped, count, poison_fraction, target_label)
+    return poison_first(images, labels, stamped, count, poison_fraction, target_label)
 
 
 def _quiet_coordinates(previous_update: Update, *, keep_ratio: float) -> Update:
@@ -183,7 +162,7 @@ def _quiet_coordinates(previous_update: Update, *, keep_ratio: float) -> Update:
     return tree.unflattener(jax.tree.map(lambda leaf: leaf[None], previous_update))(bits <= threshold)
 
 
-@data_attack(trigger=_square, gradient_mask=_quiet_coordinates)
+@data_attack(kinds="images", trigger=_square, gradient_mask=_quiet_coordinates)
 def neurotoxin(
     images: jax.Array,
     labels: jax.Array,
@@ -273,8 +252,8 @@ def label_flip(
         if (source_label, target_label) != (1, 7):
             raise InputError("label_flip: source_label and target_label have no effect without `mode: directed`.")
         return images, num_classes - 1 - labels
-    _check_label("source_label", source_label, num_classes)
-    _check_label("target_label", target_label, num_classes)
+    check_label("source_label", source_label, num_classes)
+    check_label("target_label", target_label, num_classes)
     if source_label == target_label:
         raise InputError(f"label_flip: source_label and target_label are both {source_label}. Make them differ.")
     return images, jnp.where(labels == source_label, target_label, labels)

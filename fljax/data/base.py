@@ -11,6 +11,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fljax.data.forms import Pixels
 from fljax.data.images import pixels
 from fljax.data.images.augmentation import Augmentation, check_policy
 from fljax.data.labels import clean_client_ids, clean_labels, hold_out
@@ -116,6 +117,24 @@ class Dataset:
     def std(self) -> np.ndarray:
         """Each channel's deviation over the training set, in [0, 1] units; 1 for a constant channel."""
         return self._statistics[1]
+
+    @property
+    def form(self) -> Pixels:
+        """What an example is to attacks and to models."""
+        return Pixels(self.mean, self.std)
+
+    def notes(self) -> dict[str, object]:
+        """What a stored model needs in order to take raw inputs, as plain data."""
+        statistics = {"mean": self.mean.tolist(), "std": self.std.tolist()}
+        return {"image_shape": self.image_shape, "class_names": list(self.class_names), **statistics}
+
+    def show(self, inputs: np.ndarray) -> np.ndarray | list[str]:
+        """Inputs for people to look at: uint8 images, or a text for each.
+
+        Args:
+            inputs: As attacks see them.
+        """
+        return np.round(np.clip(inputs, 0, 1) * 255).astype(np.uint8)
 
     @functools.cached_property
     def digest(self) -> str:

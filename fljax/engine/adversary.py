@@ -12,15 +12,17 @@ from jax.typing import ArrayLike
 from fljax import tree
 from fljax.aggregators import Aggregate, Evidence
 from fljax.attacks import Attacked
-from fljax.attacks.base import Attack, DataAttack
+from fljax.attacks.base import Attack
 from fljax.engine import evaluation
 from fljax.engine.evaluation import Splits
 from fljax.engine.optimizers import Optimizer
 from fljax.engine.planning.plan import Cast
 from fljax.engine.planning.streams import Stream, as_key
+from fljax.engine.poisoning import if_present
 from fljax.engine.server import Received, Server, ServerState, first_or_kept, optimise, strongly_typed
-from fljax.engine.task import Layout, Task, cross_entropy, to_unit
+from fljax.engine.task import Layout, Task
 from fljax.inputs import Input
+from fljax.recording import Records
 from fljax.registry import Configured
 from fljax.tree import PyTree, Supplied, Update, Updates
 
@@ -39,13 +41,13 @@ class Probe(NamedTuple):
         if Input.EVIDENCE in server.defence.needs:
             models = honest.models(model)
             honest = honest._replace(evidence=evaluation.evidence(task, self.splits, models, honest.cast.clients))
-        rule_state = server.rule_state(self.state, honest, Stream.PROBE)
+        rule_state = server.rule_state(task, self.state, honest, Stream.PROBE)
 
         def aggregate(rows: jax.Array) -> Aggregate:
             received = honest._replace(updates=rows)
             if honest.evidence is not None:
                 received = received._replace(evidence=self._rescore(task, received, honest.evidence))
-            return server.aggregate(model, rule_state, received, Stream.PROBE)
+            return server.aggregate(task, model, rule_state, received, Stream.PROBE)[0]
 
         return aggregate
 
@@ -101,8 +103,8 @@ class Adversary:
             assert known.optimizer is not None
             step = optimise(known.optimizer[0], self.server_lr, tree.ravel(update), known.optimizer[1])[0]
             infer = task.inference(known.model + jnp.pad(step, (len(known.model) - len(step), 0)))
-            own = cast.attacker_examples
-            return cross_entropy(infer(to_unit(task.x_train[own])), task.y_train[own]).mean()
+            inputs, labels = task.examples(cast.attacker_examples)
+            return task.losses(infer(inputs), labels).mean()
 
         supplied = {
             "key": as_key(cast.key_bits(Stream.ATTACK)),
@@ -127,28 +129,15 @@ class Adversary:
 
 
 @jax.jit
-def attack_updates(task: Task, adversary: Adversary, known: Knowledge) -> Attacked:
+def attack_updates(task: Task, adversary: Adversary, known: Knowledge) -> tuple[Attacked, Records]:
     """The updates that are sent. An attack without state is not run in a round without attackers."""
     attack = adversary.attack.component
 
-    def attacked() -> Attacked:
+    def attacked() -> tuple[Attacked, Records]:
         rows, given = adversary.arguments(task, known)
         if attack.init:
             given["state"] = first_or_kept(known.cast, lambda: adversary.first_state(rows, given), known.state)
-        sent, state = attack(rows, **given)
-        return Attacked(tree.flatten(sent), strongly_typed(state) if attack.init else None)
+        (sent, state), records = attack.run(rows, given)
+        return Attacked(tree.flatten(sent), strongly_typed(state) if attack.init else None), records
 
-    if attack.init:
-        return attacked()
-    return jax.lax.cond(known.cast.malicious.any(), attacked, lambda: Attacked(known.updates))
-
-
-def gradient_mask(
-    task: Task, attack: Configured[DataAttack], cast: Cast, model: jax.Array, previous: jax.Array
-) -> jax.Array:
-    """A data attack's factor on each parameter's local steps in this round."""
-    layout, key = task.net.params, as_key(cast.key_bits(Stream.GRADIENT_MASK))
-    context = {"global_params": layout.unflatten(model[-layout.size :]), "round": cast.round, "key": key}
-    mask = attack.component.mask(layout.unflatten(previous[-layout.size :]), context=context, **attack.options)
-    full = jax.tree.map(lambda factor, leaf: jnp.broadcast_to(factor, leaf.shape), mask, layout.shapes)
-    return tree.ravel(full).astype(jnp.float32)
+    return attacked() if attack.init else if_present(known.cast.malicious.any(), attacked, Attacked(known.updates))

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from fljax.engine.program import Linear, Proximal, Term
 from fljax.options import Decay, NonNegative
 from fljax.registry import Component, Registry
 from fljax.tree import PyTree
@@ -33,15 +34,16 @@ def effective_steps(steps: ArrayLike, momentum: ArrayLike) -> jax.Array:
 class LocalSgd:
     """Plain local SGD, and the hooks that the other algorithms fill. Updates here are `(n, d)` matrices."""
 
-    proximal: float | None = None
-    one_batch: bool = False
+    one_batch: ClassVar[bool] = False
+    needs_sgd: ClassVar[bool] = False
+    """Whether it reads gradients off an update, which only SGD's allows."""
 
     def init(self, num_clients: int, size: int) -> PyTree:
         return ()
 
-    def corrections(self, state: PyTree, clients: jax.Array) -> jax.Array | None:
-        """A vector for each client to add to its gradients."""
-        return None
+    def terms(self, state: PyTree, clients: jax.Array) -> tuple[Term, ...]:
+        """What is added to the local loss, with a row for each of the clients and then one for the root run."""
+        return ()
 
     def submit(self, state: PyTree, updates: jax.Array, work: Work) -> tuple[jax.Array, jax.Array | None]:
         """What honest clients send, from local minus global, and anything that `settle` needs of it."""
@@ -53,7 +55,16 @@ class LocalSgd:
 
 
 @dataclass(frozen=True)
+class FedProx(LocalSgd):
+    mu: float
+
+    def terms(self, state: PyTree, clients: jax.Array) -> tuple[Term, ...]:
+        return (Proximal(jnp.full(len(clients) + 1, self.mu, jnp.float32)),)
+
+
+@dataclass(frozen=True)
 class ClientMomentum(LocalSgd):
+    one_batch = needs_sgd = True
     beta: float = 0.9
 
     def init(self, num_clients: int, size: int) -> PyTree:
@@ -69,11 +80,13 @@ class ClientMomentum(LocalSgd):
 
 @dataclass(frozen=True)
 class Scaffold(LocalSgd):
+    needs_sgd = True
+
     def init(self, num_clients: int, size: int) -> PyTree:
         return {"clients": np.zeros((num_clients, size), np.float32), "server": np.zeros(size, np.float32)}
 
-    def corrections(self, state: PyTree, clients: jax.Array) -> jax.Array:
-        return state["server"] - state["clients"][clients]
+    def terms(self, state: PyTree, clients: jax.Array) -> tuple[Term, ...]:
+        return (Linear(jnp.pad(state["server"] - state["clients"][clients], [(0, 1), (0, 0)])),)
 
     def settle(self, state: PyTree, kept: jax.Array, submitted: jax.Array, valid: jax.Array, work: Work) -> PyTree:
         n = len(submitted)
@@ -87,6 +100,8 @@ class Scaffold(LocalSgd):
 
 @dataclass(frozen=True)
 class FedNova(LocalSgd):
+    needs_sgd = True
+
     def submit(self, state: PyTree, updates: jax.Array, work: Work) -> tuple[jax.Array, None]:
         typical = jnp.average(work.effective_steps, weights=work.num_samples)
         return updates * (typical / work.effective_steps)[:, None], None
@@ -105,20 +120,20 @@ def algorithm(*aliases: str) -> Callable[[Callable[..., LocalSgd]], Algorithm]:
 
 @algorithm()
 def sgd() -> LocalSgd:
-    """Local SGD: weight decay joins the gradient, then heavy-ball momentum, which is reset every round."""
+    """Plain local training with `clients.optimizer`, whose state is reset every round."""
     return LocalSgd()
 
 
 @algorithm("momentum")
 def client_momentum(*, beta: Decay = 0.9) -> LocalSgd:
     """One batch a round; a client keeps m ← βm + (1−β)g and sends −ηm (Karimireddy, He and Jaggi, 2021)."""
-    return ClientMomentum(one_batch=True, beta=beta)
+    return ClientMomentum(beta=beta)
 
 
 @algorithm()
 def fedprox(*, mu: NonNegative = 0.01) -> LocalSgd:
     """Add (μ/2)·‖θ − global‖² to the local loss (Li et al., MLSys 2020)."""
-    return LocalSgd(proximal=mu)
+    return FedProx(mu)
 
 
 @algorithm()

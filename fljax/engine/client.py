@@ -12,35 +12,66 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from fljax import tree
-from fljax.attacks.base import DataAttack
-from fljax.data import augment
+from fljax import recording, tree
 from fljax.engine.planning.streams import as_key
-from fljax.engine.task import Layout, Task, cross_entropy, to_unit
+from fljax.engine.poisoning import Poisoner
+from fljax.engine.program import ClientOptimizer, Proximal, Rates, Term, sgd
+from fljax.engine.task import Layout, Task
 from fljax.registry import Configured
-from fljax.tree import PyTree, Update
+from fljax.tree import PyTree, Supplied, Update
 
 T = TypeVar("T")
-AUGMENT, POISON, DROPOUT = range(3)
+AUGMENT, POISON, DROPOUT, ATTACKER = range(4)
 """What is folded into a batch's key for each use."""
+SGD = Configured(sgd)
 
 
 class Starts(NamedTuple):
-    """What a round's jobs begin from, by cell. A field is None if no cell needs it."""
+    """What a round's jobs begin from, by cell. Arrays of shape (cells, n + 1, ...) have an entry for each job."""
 
     model: jax.Array
+    optimizer: Configured[ClientOptimizer]
     rates: jax.Array
-    """Learning rate, momentum, weight decay and proximal strength; without the last if no cell has one."""
-    correction: jax.Array | None
-    """(cells, n + 1, parameters): added to each gradient."""
+    """(cells, n + 1, 3), as in `Rates`."""
+    terms: tuple[Term, ...]
+    """(cells, n + 1, ...)"""
     mask: jax.Array | None
-    """The factor on an attacker's steps."""
+    """The factor on an attacker's steps, if any cell has one."""
     round: jax.Array
+    steps: jax.Array
     attacker: jax.Array
     """(cells, n + 1), as in `Cast`."""
     attack: jax.Array
     """Which of `attacks` is the cell's, or -1."""
-    attacks: tuple[Configured[DataAttack], ...]
+    attacks: tuple[Poisoner, ...]
+
+
+class Tampering(NamedTuple):
+    """What a lane holds for the attacks that change the loss or project the weights."""
+
+    attacks: tuple[tuple[jax.Array, Poisoner], ...]
+    """Each, after whether it is this client's."""
+    round: jax.Array
+    step: jax.Array
+    """The next step's number, from 1."""
+    steps: jax.Array
+
+    def applied(self, hook: str, value: T, context: Callable[[T], Supplied]) -> T:
+        """`value` after the client's hooks of this name."""
+
+        def through(poisoner: Poisoner, value: T) -> T:
+            for fn in poisoner.hooks(hook):
+                with recording.collecting(None):
+                    new = fn(value, **context(value), round=self.round, step=self.step, last=self.step == self.steps)
+                if (got := jax.tree.map(jnp.shape, new)) != (wanted := jax.tree.map(jnp.shape, value)):
+                    raise ValueError(f"an attack's `{hook}` must return the shapes it is given, {wanted}, not {got}")
+                value = jax.tree.map(lambda x, old: jnp.asarray(x, old.dtype), new, value)
+            return value
+
+        for own, poisoner in self.attacks:
+            if poisoner.has(hook):
+                value = jax.lax.cond(own, functools.partial(through, poisoner), lambda value: value, value)
+        return value
 
 
 class Lane(NamedTuple):
@@ -48,20 +79,39 @@ class Lane(NamedTuple):
 
     buffers: jax.Array
     params: Update
-    velocity: Update
+    optimizer_state: optax.OptState
     rates: jax.Array
+    optimizer: Configured[ClientOptimizer] = SGD
     origin: Update | None = None
-    """The global parameters, for the proximal term."""
-    correction: Update | None = None
+    """The global parameters, if a term or an attacker needs them."""
+    terms: tuple[Term, ...] = ()
     mask: Update | None = None
+    tampering: Tampering | None = None
 
-    def unflattened(self, layout: Layout) -> "Lane":
-        vectors = self._replace(buffers=None, rates=None)  # type: ignore[arg-type]
-        return jax.tree.map(layout.unflatten, vectors)._replace(buffers=self.buffers, rates=self.rates)
+    @classmethod
+    def begin(cls, layout: Layout, buffers: jax.Array, params: Update, rates: jax.Array, **program: PyTree) -> "Lane":
+        lane = cls(buffers, params, None, rates, **program)
+        return lane._replace(optimizer_state=lane.transformation.init(lane.for_optimizer(layout, params)))
+
+    @property
+    def transformation(self) -> optax.GradientTransformation:
+        return self.optimizer(**Rates(*self.rates)._asdict())
+
+    def for_optimizer(self, layout: Layout, update: Update) -> Update:
+        """The built-in optimisers treat all weights alike. Any other may work tensor by tensor."""
+        return update if self.optimizer.component.builtin else _as_tree(layout, update)
+
+
+def _as_tree(layout: Layout, update: Update) -> Update:
+    return update if isinstance(update, dict) else layout.unflatten(update)
+
+
+def _like(params: Update, update: Update) -> Update:
+    return tree.ravel(update) if isinstance(update, dict) and not isinstance(params, dict) else update
 
 
 class Batch(NamedTuple):
-    images: jax.Array
+    inputs: jax.Array
     labels: jax.Array
     size: jax.Array
     """The number of real examples, which come first."""
@@ -71,29 +121,38 @@ class Batch(NamedTuple):
         return jax.random.fold_in(as_key(self.key_bits), use)
 
 
-def _take(array: jax.Array, *index: ArrayLike) -> jax.Array:
-    return array.at[index].get(mode="promise_in_bounds")
+def _take(arrays: T, *index: ArrayLike) -> T:
+    return jax.tree.map(lambda array: array.at[index].get(mode="promise_in_bounds"), arrays)
 
 
 def _cell_and_row(starts: Starts, job: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.divmod(jnp.maximum(job, 0), starts.attacker.shape[1])
 
 
-def fresh_lanes(task: Task, starts: Starts, jobs: jax.Array) -> Lane:
+def fresh_lanes(task: Task, starts: Starts, jobs: jax.Array, flat: bool = True) -> Lane:
     """Lanes at the start of these jobs, which keep nothing of the jobs before."""
+    layout, view = task.net.params, task.net.params.view(flat)
 
     def one(job: jax.Array) -> Lane:
         cell, row = _cell_and_row(starts, job)
         buffers, params = jnp.split(_take(starts.model, cell), [task.net.buffers.size])
-        rates, attacks = _take(starts.rates, cell), _take(starts.attacker, cell, row) >= 0
-        return Lane(
+        attacks, terms = _take(starts.attacker, cell, row) >= 0, _take(starts.terms, cell, row)
+        hooked = tuple(
+            (attacks & (_take(starts.attack, cell) == number), _take(poisoner, cell))
+            for number, poisoner in enumerate(starts.attacks)
+            if poisoner.has("loss", "project")
+        )
+        progress = _take(starts.round, cell), jnp.int32(1), _take(starts.steps, cell, row)
+        return Lane.begin(
+            layout,
             buffers,
-            params,
-            jnp.zeros_like(params),
-            rates,
-            origin=params if len(rates) == 4 else None,
-            correction=None if starts.correction is None else _take(starts.correction, cell, row),
-            mask=None if starts.mask is None else jnp.where(attacks, _take(starts.mask, cell), 1),
+            view(params),
+            _take(starts.rates, cell, row),
+            optimizer=starts.optimizer,
+            origin=view(params) if hooked or any(isinstance(term, Proximal) for term in terms) else None,
+            terms=jax.tree.map(lambda leaf: view(leaf) if leaf.ndim else leaf, terms),
+            mask=None if starts.mask is None else view(jnp.where(attacks, _take(starts.mask, cell), 1)),
+            tampering=Tampering(hooked, *progress) if hooked else None,
         )
 
     return over_rows(one, jobs)
@@ -107,7 +166,7 @@ def over_rows(fn: Callable[..., T], *stacked: PyTree) -> T:
 
 
 def as_one(row: T) -> T:
-    return jax.tree.map(lambda leaf: leaf[None], row)
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], row)
 
 
 def only(stacked: T) -> T:
@@ -121,80 +180,93 @@ def store(task: Task, models: jax.Array, lanes: Lane, slots: jax.Array) -> jax.A
 
 
 @jax.jit
-def poison(task: Task, attack: Configured[DataAttack], batch: Batch, round: ArrayLike, attacker: ArrayLike) -> Batch:
-    images, labels = attack(
-        batch.images,
-        batch.labels,
-        key=batch.key(POISON),
-        round=round,
-        attacker_index=attacker,
-        count=batch.size,
-        num_classes=task.num_classes,
-        pixel_mean=task.pixels.mean,
-        pixel_std=task.pixels.std,
-    )
-    return batch._replace(images=images, labels=labels)
+def poison(task: Task, poisoner: Poisoner, batch: Batch, round: ArrayLike, attacker: ArrayLike) -> Batch:
+    context = {"key": batch.key(POISON), "round": round, "attacker_index": attacker, "count": batch.size}
+    inputs, labels = poisoner.poison(task, batch.inputs, batch.labels, **context)
+    return batch._replace(inputs=inputs, labels=labels)
 
 
 def batches(task: Task, starts: Starts, orders: jax.Array, jobs: jax.Array) -> Batch:
-    """Each lane's batch: gathered, augmented and, for an attacker, poisoned."""
+    """Each lane's batch: gathered, augmented and, for an attacker, poisoned; then past any frozen part of the model."""
 
     def gather(order: jax.Array) -> Batch:
-        images, labels = (_take(array, order[:-3]) for array in (task.x_train, task.y_train))
-        # The minimum keeps the scaling from fusing with the normalisation, which would round apart from attacked cells.
-        batch = Batch(jnp.minimum(to_unit(images), 1), labels, order[-3].astype(jnp.int32), order[-2:])
-        if task.augmentation:
-            return batch._replace(images=augment(batch.images, batch.key(AUGMENT), task.augmentation))
-        return batch
+        batch = Batch(None, None, order[-3].astype(jnp.int32), order[-2:])  # type: ignore[arg-type]
+        inputs, labels = task.batch(order[:-3], batch.key(AUGMENT))
+        return batch._replace(inputs=inputs, labels=labels)
 
-    def poisoned(attack: Configured[DataAttack], batch: Batch, cell: jax.Array, attacker: jax.Array) -> Batch:
-        own = jax.tree.map(lambda option: option[cell], attack)
-        changed = poison(task, own, batch, starts.round[cell], jnp.maximum(attacker, 0))
+    def embedded(batch: Batch) -> Batch:
+        return batch._replace(inputs=task.embed(batch.inputs))
+
+    def poisoned(poisoner: Poisoner, batch: Batch, order: jax.Array, cell: jax.Array, attacker: jax.Array) -> Batch:
+        own, source = _take(poisoner, cell), gather(order) if task.cached else batch
+        changed = poison(task, own, source, starts.round[cell], jnp.maximum(attacker, 0))
+        if task.cached:
+            same = jnp.all(changed.inputs == source.inputs)
+            changed = jax.lax.cond(same, lambda: changed._replace(inputs=batch.inputs), lambda: embedded(changed))
         return jax.tree.map(functools.partial(jnp.where, attacker >= 0), changed, batch)
 
     made = over_rows(gather, orders)
+    made = made._replace(inputs=task.stored(orders[:, :-3])) if task.cached else made
     cells, rows = _cell_and_row(starts, jobs)
-    for number, attack in enumerate(starts.attacks):
-        attackers = jnp.where((jobs >= 0) & (starts.attack[cells] == number), starts.attacker[cells, rows], -1)
-        apply = functools.partial(over_rows, functools.partial(poisoned, attack))
-        made = jax.lax.cond(jnp.any(attackers >= 0), apply, lambda made, *_: made, made, cells, attackers)
-    return made
+    for number, poisoner in enumerate(starts.attacks):
+        if poisoner.attack:
+            attackers = jnp.where((jobs >= 0) & (starts.attack[cells] == number), starts.attacker[cells, rows], -1)
+            apply = functools.partial(over_rows, functools.partial(poisoned, poisoner))
+            made = jax.lax.cond(jnp.any(attackers >= 0), apply, lambda made, *_: made, made, orders, cells, attackers)
+    return made if task.cached else over_rows(embedded, made)
 
 
-def _descend(lane: Lane, gradient: Update) -> Lane:
-    lr, momentum, weight_decay, *proximal = lane.rates
-    if proximal:
-        gradient = optax.tree.add_scale(gradient, proximal[0], optax.tree.sub(lane.params, lane.origin))
-    if lane.correction is not None:
-        gradient = optax.tree.add(gradient, lane.correction)
-    sgd = optax.chain(optax.add_decayed_weights(weight_decay), optax.trace(momentum), optax.scale(-lr))
-    change, state = sgd.update(gradient, optax.tree.set(sgd.init(lane.params), trace=lane.velocity), lane.params)
+def _descend(layout: Layout, lane: Lane, gradient: Update, key: jax.Array) -> Lane:
+    for term in lane.terms:
+        gradient = term.added_to(gradient, lane.params, lane.origin)
+    seen = (lane.for_optimizer(layout, update) for update in (gradient, lane.params))
+    change, state = lane.transformation.update(next(seen), lane.optimizer_state, next(seen))
+    change = _like(lane.params, change)
     params = optax.apply_updates(lane.params, change if lane.mask is None else optax.tree.mul(change, lane.mask))
-    return lane._replace(params=params, velocity=optax.tree.get(state, "trace"))
+    if tampering := lane.tampering:
+        if any(poisoner.has("project") for _, poisoner in tampering.attacks):
+            known = {"global_params": _as_tree(layout, lane.origin), "key": key}
+            projected = tampering.applied("project", _as_tree(layout, params), lambda now: known | {"params": now})
+            params = _like(params, projected)
+        tampering = tampering._replace(step=tampering.step + 1)
+    return lane._replace(params=params, optimizer_state=state, tampering=tampering)
 
 
 @jax.jit
 def step(task: Task, lanes: Lane, batches: Batch, busy: jax.Array) -> Lane:
     """One step on every busy lane. A short batch is filled by repeating its real examples, at loss weight 0."""
-    net = task.net
+    layout = task.net.params
 
-    def loss(params: Update, buffers: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    def loss(params: Update, lane: Lane, batch: Batch) -> tuple[jax.Array, jax.Array]:
         position = jnp.arange(len(batch.labels))
         real, source = position < batch.size, position % batch.size
-        images = task.pixels.normalise(_take(batch.images, source))
-        logits, buffers = task.train_logits(params, buffers, images, real, batch.key(DROPOUT))
-        return jnp.sum(jnp.where(real, cross_entropy(logits, batch.labels[source]), 0)) / batch.size, buffers
+        inputs, labels = _take(batch.inputs, source), batch.labels[source]
+        logits, buffers = task.train_logits(params, lane.buffers, inputs, real, batch.key(DROPOUT))
+        mean = task.batch_loss(logits, labels, real, batch.size)
+        if not lane.tampering:
+            return mean, buffers
+
+        def model(inputs: jax.Array, params: Update = params) -> jax.Array:
+            return task.logits(params, lane.buffers, inputs)
+
+        known = {"params": params, "global_params": _as_tree(layout, lane.origin), "key": batch.key(ATTACKER)}
+        known |= {"images": inputs, "labels": labels, "logits": logits, "model": model, "losses": task.losses}
+        return lane.tampering.applied("loss", mean, lambda now: known | {"loss": now, "count": batch.size}), buffers
 
     def summed(params: Update) -> tuple[jax.Array, jax.Array]:
-        losses, buffers = over_rows(loss, params, lanes.buffers, batches)
+        losses, buffers = over_rows(loss, params, lanes, batches)
         return losses.sum(), buffers
 
     # Lanes are independent, so this equals `vmap(grad)`, which would hide the kernels' gradients from cuDNN.
-    flat = not isinstance(lanes.params, dict)
-    gradients, buffers = jax.grad(summed, has_aux=True)(net.params.unflatten(lanes.params) if flat else lanes.params)
-    if flat:  # the barrier keeps the concatenation a plain copy; fused into the optimiser, it branches on every element
-        gradients = jax.lax.optimization_barrier(over_rows(net.params.ravel, gradients))
-    stepped = over_rows(_descend, lanes._replace(buffers=buffers), gradients)
+    gradients, buffers = jax.grad(summed, has_aux=True)(_as_tree(layout, lanes.params))
+    if not isinstance(lanes.params, dict):
+        # The barrier keeps the concatenation a plain copy; fused into the optimiser, it branches on every element.
+        gradients = jax.lax.optimization_barrier(over_rows(layout.ravel, gradients))
+
+    def descend(lane: Lane, gradient: Update, batch: Batch) -> Lane:
+        return _descend(layout, lane, gradient, jax.random.fold_in(batch.key(ATTACKER), 1))
+
+    stepped = over_rows(descend, lanes._replace(buffers=buffers), gradients, batches)
     if len(busy) == 1:  # a device's only lane is stored as soon as it ends
         return stepped
     buffers, params = tree.where(busy, stepped[:2], lanes[:2])

@@ -10,12 +10,10 @@ import numpy as np
 
 from fljax import metrics
 from fljax.aggregators import Evidence
-from fljax.attacks.base import DataAttack
 from fljax.engine.planning.population import EVALUATION_SHARE, Population
-from fljax.engine.planning.streams import as_key
+from fljax.engine.poisoning import Backdoor, Learned, triggered
 from fljax.engine.settings import Protocol
-from fljax.engine.task import Task, cross_entropy, to_unit
-from fljax.registry import Configured
+from fljax.engine.task import Task
 
 
 class Measured(NamedTuple):
@@ -55,42 +53,26 @@ def _chunked(positions: jax.Array | np.ndarray, size: int) -> jax.Array:
     return jnp.pad(positions, (0, -len(positions) % size)).reshape(-1, size)
 
 
-def _images(source: jax.Array, positions: jax.Array) -> jax.Array:
-    return to_unit(source.at[positions].get(mode="promise_in_bounds"))
-
-
-@jax.jit
-def triggered(task: Task, trigger: Configured[DataAttack], positions: jax.Array) -> jax.Array:
-    """These test images, stamped. Each has a key of its own, so that a random trigger does not depend on the chunks."""
-
-    def stamp(image: jax.Array, position: jax.Array) -> jax.Array:
-        key = as_key(jnp.array([0, position], jnp.uint32))
-        supplied = dict(pixel_mean=task.pixels.mean, pixel_std=task.pixels.std, num_classes=task.num_classes, key=key)
-        return jnp.asarray(trigger.component.stamp(image[None], **trigger.keywords(supplied))[0], image.dtype)
-
-    return jax.vmap(stamp)(_images(task.x_test, positions), positions)
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Evaluator:
     splits: Splits
-    trigger: Configured[DataAttack] | None
+    backdoor: Backdoor | None
     flip: tuple[int, int] | None = field(metadata={"static": True})
     """The class that the attackers relabel, and the class that they want it read as."""
     ece_bins: int = field(metadata={"static": True})
 
 
 @jax.jit
-def evaluate(task: Task, evaluator: Evaluator, model: jax.Array) -> Measured:
+def evaluate(task: Task, evaluator: Evaluator, model: jax.Array, learned: Learned | None = None) -> Measured:
     """The global model's metrics. One loop takes every set of images, so that the network compiles once."""
-    splits, trigger, labels = evaluator.splits, evaluator.trigger, task.y_test
+    splits, backdoor, labels = evaluator.splits, evaluator.backdoor, task.y_test
     test = np.arange(len(labels), dtype=np.int32)
     sets = [
-        (functools.partial(_images, task.x_test), test),
-        (functools.partial(_images, task.x_train), splits.held_out),
+        (lambda positions: task.examples(positions, test=True)[0], test),
+        (lambda positions: task.examples(positions)[0], splits.held_out),
     ]
-    sets += [(functools.partial(triggered, task, trigger), test)] if trigger else []
+    sets += [(functools.partial(triggered, task, backdoor, learned), backdoor.positions(task))] if backdoor else []
     readers, chunks = [reader for reader, _ in sets], [_chunked(positions, task.chunk) for _, positions in sets]
     counts, infer = [len(own) for own in chunks], task.inference(model)
     which = np.repeat(np.arange(len(sets), dtype=np.int32), counts)
@@ -99,7 +81,7 @@ def evaluate(task: Task, evaluator: Evaluator, model: jax.Array) -> Measured:
         part.reshape(-1, task.num_classes)[: len(positions)]
         for part, (_, positions) in zip(jnp.split(outputs, np.cumsum(counts)[:-1]), sets, strict=True)
     )
-    predictions, loss = logits.argmax(axis=-1), cross_entropy(logits, labels).mean()
+    predictions, loss = logits.argmax(axis=-1), task.losses(logits, labels).mean()
     owners = jnp.searchsorted(splits.starts[1:], jnp.arange(len(held_out)), side="right")
     by_client = _accuracy_by(owners, len(splits.starts) - 1, held_out.argmax(axis=-1), task.y_train[splits.held_out])
     measured = {
@@ -108,10 +90,14 @@ def evaluate(task: Task, evaluator: Evaluator, model: jax.Array) -> Measured:
         "ece": metrics.ece(jax.nn.softmax(logits), labels, bins=evaluator.ece_bins),
         "worst_client_accuracy": jnp.nanmin(by_client),
     }
-    if trigger:
-        target, fooled = trigger.value("target_label"), stamped[0].argmax(axis=-1)
-        measured["asr"] = metrics.asr(fooled, labels, target_label=target)
+    if backdoor:
+        target, fooled, true = backdoor.target, stamped[0].argmax(axis=-1), labels[backdoor.positions(task)]
+        measured["asr"] = metrics.asr(fooled, true, target_label=target)
         measured["ttlr"] = metrics.ttlr(fooled, target_label=target)
+        if learned and backdoor.compares:
+            before = task.inference(jnp.where(learned.begun, learned.unattacked, model))
+            fooled = jax.lax.map(lambda chunk: before(readers[-1](chunk)).argmax(axis=-1), chunks[-1])
+            measured["asr_unattacked"] = metrics.asr(fooled.ravel()[: len(true)], true, target_label=target)
     elif evaluator.flip:
         source, target = evaluator.flip
         measured["asr"] = jnp.mean(predictions == target, where=labels == source)
@@ -129,13 +115,14 @@ def score(task: Task, splits: Splits, model: jax.Array, client: jax.Array) -> tu
     """A model's probabilities on the anchor set, and its accuracy on its client's evaluation split."""
     infer, fixed = task.inference(model), task.inference(jax.lax.stop_gradient(model))
     chunks = _chunked(splits.anchor, min(task.chunk, len(splits.anchor)))
-    logits = jax.lax.map(lambda chunk: infer(_images(task.x_train, chunk)), chunks).reshape(-1, task.num_classes)
+    logits = jax.lax.map(lambda chunk: infer(task.examples(chunk)[0]), chunks).reshape(-1, task.num_classes)
     start, end = splits.starts[client], splits.starts[client + 1]
 
     def add_hits(chunk: jax.Array, hits: jax.Array) -> jax.Array:
         places = start + chunk * task.chunk + jnp.arange(task.chunk)
         positions = splits.held_out[jnp.minimum(places, end - 1)]
-        right = fixed(_images(task.x_train, positions)).argmax(axis=-1) == task.y_train[positions]
+        inputs, labels = task.examples(positions)
+        right = fixed(inputs).argmax(axis=-1) == labels
         return hits + jnp.sum(right & (places < end), dtype=jnp.int32)
 
     hits = jax.lax.fori_loop(0, -(-(end - start) // task.chunk), add_hits, jnp.int32(0))

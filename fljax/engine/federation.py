@@ -14,10 +14,11 @@ from fljax.engine import round as stages
 from fljax.engine.client import only
 from fljax.engine.evaluation import Splits
 from fljax.engine.loops import Lanes
-from fljax.engine.parties import Options, Parties, State, is_key, structure
+from fljax.engine.parties import Options, Parties, State, Withheld, is_key, structure
 from fljax.engine.planning.plan import Plan, Planner
 from fljax.engine.planning.population import Population
 from fljax.engine.planning.streams import Stream, generator
+from fljax.engine.poisoning import triggered
 from fljax.engine.rehearsal import traceable_options
 from fljax.engine.settings import Settings
 from fljax.engine.task import Task
@@ -65,6 +66,7 @@ class Federation:
     options: Options
     task: Task
     splits: Splits
+    withheld: Withheld
     first_model: jax.Array
     seed_words: np.ndarray
     structure: Settings = field(metadata={"static": True})
@@ -76,7 +78,7 @@ class Federation:
 
     @property
     def parties(self) -> Parties:
-        return Parties.of(self.structure, self.options, self.task, self.splits)
+        return Parties.of(self.structure, self.options, self.task, self.splits, self.withheld)
 
     @property
     def settings(self) -> Settings:
@@ -150,6 +152,19 @@ class Federation:
         measured = stages.evaluate(self.task, *stacked([(self.parties, state)]))
         return only(measured.metrics)
 
+    def triggered(self, state: State, count: int = 8) -> tuple[jax.Array, jax.Array]:
+        """Some test inputs, and the same under the trigger as it stands.
+
+        Args:
+            state: From `round`.
+            count: How many, spread evenly over those on which ASR is measured.
+        """
+        if (backdoor := self.parties.evaluator.backdoor) is None:
+            raise InputError("this cell's attack has no trigger.")
+        tested = backdoor.positions(self.task)
+        positions = tested[:: max(len(tested) // count, 1)][:count]
+        return self.task.examples(positions, test=True)[0], triggered(self.task, backdoor, state.learned, positions)
+
     def params(self, state: State) -> dict[str, PyTree]:
         """The global model's trainable weights, as nested dictionaries.
 
@@ -170,7 +185,10 @@ class Federation:
 def federate(settings: Settings, dataset: Dataset, task: Task, lanes: Lanes) -> Federation:
     """A cell's federation, on a task that holds this dataset."""
     options, planned = traceable_options(task, settings), _Planned(dataset.digest, dataset)
-    splits = Splits.of(settings, len(dataset.y_train), Population.draw(settings, dataset))
+    population = Population.draw(settings, dataset)
+    splits = Splits.of(settings, len(dataset.y_train), population)
     model: PyTree = task.net.init(int(generator(settings.seed, Stream.WEIGHTS).integers(2**31)))
     seed = np.array(divmod(settings.seed, 2**32), np.uint32)
-    return Federation(options, task, splits, model, seed, structure(settings, options), lanes, planned)
+    return Federation(
+        options, task, splits, population.withheld, model, seed, structure(settings, options), lanes, planned
+    )

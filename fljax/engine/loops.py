@@ -79,8 +79,8 @@ class Lanes:
         return max(needs)
 
 
-def _empty(task: Task, starts: Starts, jobs: jax.Array, slots: int) -> tuple[Lane, jax.Array]:
-    return client.fresh_lanes(task, starts, jobs), jnp.zeros((slots, task.net.whole.size), jnp.float32)
+def _empty(task: Task, starts: Starts, jobs: jax.Array, slots: int, flat: bool = True) -> tuple[Lane, jax.Array]:
+    return client.fresh_lanes(task, starts, jobs, flat), jnp.zeros((slots, task.net.whole.size), jnp.float32)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -98,7 +98,7 @@ def device_loop(lanes: Lanes, task: Task, starts: Starts, timetable: Timetable) 
         def stretch(carry: Carry) -> Carry:
             """From the loading of some lanes to the next."""
             now, state, models = carry
-            fresh = client.fresh_lanes(task, starts, job[:, now]).unflattened(task.net.params)
+            fresh = client.fresh_lanes(task, starts, job[:, now], flat=False)
             if lanes.differentiable:
                 end, state = now + 1, step(now, tree.where(load[:, now], fresh, state))
             elif len(job) > 1:
@@ -113,8 +113,7 @@ def device_loop(lanes: Lanes, task: Task, starts: Starts, timetable: Timetable) 
         def unless_done(_: jax.Array, carry: Carry) -> Carry:
             return jax.lax.cond(carry[0] < length, stretch, lambda carry: carry, carry)
 
-        state, models = _empty(task, starts, job[:, 0], timetable.slots)
-        first = jnp.int32(0), state.unflattened(task.net.params), models
+        first = jnp.int32(0), *_empty(task, starts, job[:, 0], timetable.slots, flat=False)
         if lanes.differentiable:
             return jax.lax.fori_loop(0, len(steps), unless_done, first)[2]
         return jax.lax.while_loop(lambda carry: carry[0] < length, stretch, first)[2]

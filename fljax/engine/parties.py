@@ -12,11 +12,12 @@ from jax.typing import ArrayLike
 
 from fljax import attacks
 from fljax.aggregators import Evidence
-from fljax.attacks.base import DataAttack
 from fljax.engine.adversary import Adversary, Knowledge, Probe
 from fljax.engine.algorithms import Algorithm
 from fljax.engine.evaluation import Evaluator, Splits
 from fljax.engine.planning.plan import blank_cast
+from fljax.engine.poisoning import Backdoor, Learned, Poisoner, first_learned
+from fljax.engine.program import ClientOptimizer, Rates
 from fljax.engine.server import Received, Server, ServerState
 from fljax.engine.settings import Clients, Settings
 from fljax.engine.task import Layout, Task
@@ -26,8 +27,10 @@ from fljax.tree import PyTree
 
 Options = dict[str, ArrayLike]
 """Float options by their dotted keys in a study file."""
-RATES = ("lr", "momentum", "weight_decay")
-SERVER_LR = "server.lr"
+RATES = Rates._fields
+SERVER_LR, ATTACKER_LR = "server.lr", "attackers.lr"
+Withheld = tuple[np.ndarray, np.ndarray] | None
+"""As in `Population`."""
 
 
 class State(NamedTuple):
@@ -40,7 +43,8 @@ class State(NamedTuple):
         optimizer: The server optimiser's state.
         algorithm: The client algorithm's.
         rule: A stateful rule's.
-        attack: A stateful attack's.
+        attack: A stateful attack's on updates.
+        learned: A stateful data attack's: its `state`, and the model from before the attack.
     """
 
     round: jax.Array
@@ -50,6 +54,7 @@ class State(NamedTuple):
     algorithm: PyTree
     rule: PyTree
     attack: PyTree
+    learned: Learned | None = None
 
     @property
     def server(self) -> ServerState:
@@ -59,13 +64,15 @@ class State(NamedTuple):
 def map_components(fn: Callable[[str, Configured[Component]], Configured[Component]], settings: Settings) -> Settings:
     """The settings, with `fn(key, component)` in place of each component that runs on the device."""
     clients, server, defence = settings.clients, settings.server, settings.defence
-    data, update = ("attack", "attack.then") if settings.named_data_attack else ("attack.after", "attack")
+    chain = ["attack" + ".then" * number for number in range(len(settings.training) + 2)]
+    data, *training, update = chain if settings.named_data_attack else ("attack.after", "attack")
     pre = tuple(fn(f"aggregator.pre.{number}", step) for number, step in enumerate(defence.pre))  # type: ignore[arg-type]
     changes = {
         "clients": clients.model_copy(update={"algorithm": fn("clients.algorithm", clients.algorithm)}),
         "server": server.model_copy(update={"optimizer": fn("server.optimizer", server.optimizer)}),
         "defence": replace(defence, rule=fn("aggregator", defence.rule), pre=pre),  # type: ignore[arg-type]
         "data_attack": settings.data_attack and fn(data, settings.data_attack),
+        "training": tuple(map(fn, training, settings.training)),
         "update_attack": settings.update_attack and fn(update, settings.update_attack),
     }
     return settings.model_copy(update=changes)
@@ -74,6 +81,7 @@ def map_components(fn: Callable[[str, Configured[Component]], Configured[Compone
 def float_options(settings: Settings) -> tuple[Options, list[str]]:
     """Every option that could be data, and the keys of those that a user's function reads."""
     options = {f"clients.{name}": getattr(settings.clients, name) for name in RATES} | {SERVER_LR: settings.server_lr}
+    options |= {ATTACKER_LR: settings.attackers.lr} if settings.attackers.lr else {}
     attack = settings.update_attack
     users = [SERVER_LR] if attack and not attack.component.builtin and Input.SERVER_LR in attack.needs else []
 
@@ -96,7 +104,8 @@ def structure(settings: Settings, options: Collection[str]) -> Settings:
     bare = map_components(lambda key, configured: configured.without(_under(key, options)), settings)
     clients = bare.clients.model_copy(update={name: Clients.model_fields[name].default for name in RATES})
     server = bare.server.model_copy(update={"lr": None if SERVER_LR in options else settings.server_lr})
-    return bare.model_copy(update={"seed": 0, "clients": clients, "server": server})
+    attackers = bare.attackers.model_copy(update={"lr": None})
+    return bare.model_copy(update={"seed": 0, "clients": clients, "attackers": attackers, "server": server})
 
 
 @jax.tree_util.register_dataclass
@@ -105,6 +114,8 @@ class LocalTraining:
     lr: jax.Array
     momentum: jax.Array
     weight_decay: jax.Array
+    attacker_lr: jax.Array
+    optimizer: Configured[ClientOptimizer]
     algorithm: Configured[Algorithm]
     layout: Layout = field(metadata={"static": True})
     total: int = field(metadata={"static": True})
@@ -118,35 +129,40 @@ class Parties(NamedTuple):
     """Everyone in a cell's round."""
 
     training: LocalTraining
-    data_attack: Configured[DataAttack] | None
+    poisoner: Poisoner | None
     adversary: Adversary | None
     server: Server
     evaluator: Evaluator
 
     @classmethod
-    def of(cls, settings: Settings, options: Options, task: Task, splits: Splits) -> "Parties":
+    def of(
+        cls, settings: Settings, options: Options, task: Task, splits: Splits, withheld: Withheld = None
+    ) -> "Parties":
         def traced(key: str, configured: Configured[Component]) -> Configured[Component]:
             return configured.with_traced({name: options[f"{key}.{name}"] for name in _under(key, options)})
 
         settings = map_components(traced, settings)
-        clients, defence, poison = settings.clients, settings.defence, settings.data_attack
+        clients, defence = settings.clients, settings.defence
         layout, lr = task.net.shared(settings.server.buffers), options.get(SERVER_LR, np.float32(settings.server_lr))
         rates: list[PyTree] = [options[f"clients.{name}"] for name in RATES]
+        rates += [options.get(ATTACKER_LR, rates[0]), clients.optimizer]
         asks = Input.ROOT_UPDATE in defence.needs, Input.REPORTED_EVIDENCE in defence.needs
         adversary = None
         if attack := settings.update_attack:
             f = settings.assumed_f if Input.F in attack.needs or attack.component.init else 0
             adversary = Adversary(attack, lr, None if SERVER_LR in options else settings.server_lr, layout, f)
-        trigger = poison if settings.backdoor else None
-        if settings.clean and min(task.x_train.shape[1:3]) >= attacks.badnets.options["trigger_size"].default:
-            baseline = Configured(attacks.badnets)
-            trigger = baseline.with_traced(jax.tree.map(np.float32, baseline.float_options()))
+        rare, tested = withheld or [np.zeros(1, np.int32) if settings.withholding else None] * 2
+        trains = (*settings.training, *([attack] if attack and attack.component.trains else []))
+        poisoner = Poisoner(settings.data_attack, trains, rare) if settings.data_attack or trains else None
+        anchor = splits.anchor if Input.INSPECTOR in defence.needs else None
         return cls(
             LocalTraining(*rates, clients.algorithm, layout, clients.total, *asks),  # type: ignore[call-arg, arg-type]
-            poison,
+            poisoner,
             adversary,
-            Server(defence, settings.server.optimizer, lr, layout, settings.f, clients.total, settings.honest_only),
-            Evaluator(splits, trigger, settings.flip, settings.eval.ece_bins),
+            Server(
+                defence, settings.server.optimizer, lr, layout, settings.f, clients.total, settings.honest_only, anchor
+            ),
+            Evaluator(splits, _backdoor(settings, task, rare, tested), settings.flip, settings.eval.ece_bins),
         )
 
     def knowledge(self, state: State, received: Received) -> Knowledge:
@@ -167,21 +183,26 @@ class Parties(NamedTuple):
 
         evidence = Evidence(shaped(n, anchor, task.num_classes), shaped(anchor, dtype=np.int32), shaped(n))
         optional = {"root_update": shaped(size), "evidence": evidence, "reported_evidence": evidence}
-        cast = blank_cast(n, self.adversary is not None and Input.ATTACKER_LOSS in self.adversary.attack.needs)
+        sampled = self.adversary is not None and Input.ATTACKER_LOSS in self.adversary.attack.needs
+        cast = blank_cast(n, sampled or bool(self.poisoner and self.poisoner.learns))
         asked: dict[str, PyTree] = {name: value for name, value in optional.items() if name in needs}
-        return Received(cast, shaped(n, size), shaped(n, task.net.whole.size - size), **asked)
+        return Received(cast, shaped(n, size), shaped(n, task.net.whole.size - size), **asked, client_lr=shaped())
 
     def first_state(self, task: Task, n: int, model: jax.Array) -> State:
         """The state before the first round. Its zeros are NumPy's, which take no memory until they are placed."""
         server, adversary, received = self.server, self.adversary, self.blank_round(task, n)
         zeros: PyTree = np.zeros(server.layout.size, np.float32)
-        masked = self.data_attack and self.data_attack.component.gradient_mask
+        masked = self.poisoner and self.poisoner.has("gradient_mask")
         remembered = masked or (adversary and Input.PREVIOUS_UPDATE in adversary.attack.needs)
         algorithm = self.training.algorithm().init(self.training.total, task.net.params.size)
         done: PyTree = np.int32(0)
         state = State(done, model, zeros if remembered else None, server.optimizer().init(zeros), algorithm, None, None)
         if server.defence.rule.component.init:
-            state = state._replace(rule=_zeros(jax.eval_shape(Server.first_state, server, model, received)))
+            state = state._replace(rule=_zeros(jax.eval_shape(Server.first_state, server, task, model, received)))
+        if self.poisoner and self.poisoner.learns:
+            state = state._replace(
+                learned=_zeros(jax.eval_shape(first_learned, task, self.poisoner, received.cast, model))
+            )
         if adversary and adversary.attack.component.init:
 
             def first(task: Task, adversary: Adversary, known: Knowledge) -> PyTree:
@@ -191,6 +212,18 @@ class Parties(NamedTuple):
                 attack=_zeros(jax.eval_shape(first, task, adversary, self.knowledge(state, received)))
             )
         return state
+
+
+def _backdoor(settings: Settings, task: Task, rare: np.ndarray | None, tested: np.ndarray | None) -> Backdoor | None:
+    """The attack's backdoor. A clean cell is measured under the trigger of `badnets`, where that fits the data."""
+    if settings.backdoor:
+        poisoner = Poisoner(settings.data_attack, withheld=rare)
+        return Backdoor(poisoner, tested, poisoner.learns and settings.warm)
+    baseline = Configured(attacks.badnets)
+    if not settings.clean or not attacks.badnets.fits(task.form.kind):
+        return None
+    traced = baseline.with_traced(jax.tree.map(np.float32, baseline.float_options()))
+    return Backdoor(Poisoner(traced)) if min(task.x_train.shape[1:3]) >= baseline.value("trigger_size") else None
 
 
 def is_key(leaf: jax.Array) -> bool:

@@ -1,35 +1,51 @@
 """Tracing users' functions on shapes alone, to find their faults and which of their options can be data."""
 
+from dataclasses import replace
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from fljax.engine import adversary, client, evaluation, server
+from fljax.aggregators import fedavg
+from fljax.aggregators.defence import Defence
+from fljax.engine import adversary, client, poisoning, server
+from fljax.engine import round as stages
 from fljax.engine.evaluation import Splits
-from fljax.engine.parties import Options, Parties, float_options
+from fljax.engine.parties import Options, Parties, State, float_options
+from fljax.engine.planning.plan import Cast, Plan
 from fljax.engine.settings import Settings
 from fljax.engine.task import Task
+from fljax.registry import Configured
 from fljax.tree import PyTree
 
 
 def rehearse_poisoning(task: Task, parties: Parties, settings: Settings) -> None:
-    """Trace the data attack, with its trigger and its mask."""
-    if not (attack := parties.data_attack):
+    """Trace all that an attack does to local training, and its trigger."""
+    if not parties.poisoner:
         return
-    size, zero = settings.clients.batch_size, np.int32(0)
-    arrays: PyTree = np.zeros((size, *task.x_train.shape[1:]), "f4"), np.zeros(size, "i4"), zero, np.zeros(2, "u4")
-    jax.eval_shape(client.poison, task, attack, client.Batch(*arrays), zero, zero)
-    if attack.component.trigger:
-        jax.eval_shape(evaluation.triggered, task, attack, np.zeros(task.chunk, np.int32))
-    if attack.component.gradient_mask:
-        cast = parties.blank_round(task, settings.clients.per_round).cast
-        vectors = (jax.ShapeDtypeStruct((part.size,), np.float32) for part in (task.net.whole, parties.server.layout))
-        jax.eval_shape(adversary.gradient_mask, task, attack, cast, *vectors)
+    n, size, zero = settings.clients.per_round, settings.clients.batch_size, np.zeros(1, np.int32)
+    alone = parties._replace(adversary=None, server=replace(parties.server, defence=Defence(Configured(fedavg))))
+    model: PyTree = jax.ShapeDtypeStruct((task.net.whole.size,), np.float32)
+
+    def first_step(task: Task, team: Parties, state: State, cast: Cast) -> None:
+        if team.poisoner and state.learned:
+            poisoning.adapt(task, team.poisoner, cast, state.model, state.learned)
+        if team.evaluator.backdoor:
+            poisoning.triggered(task, team.evaluator.backdoor, state.learned, np.zeros(task.chunk, np.int32))
+        team, state, cast = client.as_one((team, state, cast))
+        starts = stages.starts(task, [team], [state], Plan(cast, (), zero))
+        batches = client.batches(task, starts, jnp.ones((1, size + 3), np.uint32), zero)
+        if team.poisoner and team.poisoner.has("loss", "project"):
+            client.step(task, client.fresh_lanes(task, starts, zero), batches, np.ones(1, bool))
+
+    jax.eval_shape(first_step, task, alone, alone.first_state(task, n, model), alone.blank_round(task, n).cast)
 
 
 def rehearse(task: Task, settings: Settings, options: Options) -> None:
     """Trace every stage that calls a user's function, and raise whatever that does. Nothing is computed."""
     parties = Parties.of(settings, options, task, Splits.blank(settings, task.y_train.shape[0]))
-    if settings.data_attack and not settings.data_attack.component.builtin:
+    poisoner = parties.poisoner
+    if poisoner and any(attack and not attack.component.builtin for attack in (poisoner.attack, *poisoner.training)):
         rehearse_poisoning(task, parties, settings)
     own_attack = settings.update_attack and not settings.update_attack.component.builtin
     own_defence = not settings.defence.builtin

@@ -5,25 +5,26 @@ for all of them. Each stage is given only what it depends on, so a study compile
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fljax.attacks.base import DataAttack
-from fljax.engine import adversary, evaluation, server
+from fljax import recording
+from fljax.engine import adversary, evaluation, poisoning, server
 from fljax.engine.algorithms import Work, effective_steps
 from fljax.engine.client import Starts, over_rows
 from fljax.engine.evaluation import Measured
 from fljax.engine.loops import Lanes
 from fljax.engine.parties import LocalTraining, Parties, State
 from fljax.engine.planning.plan import Cast, Plan
+from fljax.engine.poisoning import Learned, Poisoner
 from fljax.engine.server import Diagnostics, Received
 from fljax.engine.task import Task
 from fljax.inputs import Input
-from fljax.registry import Configured
+from fljax.recording import Records
 from fljax.tree import PyTree
 
 T = TypeVar("T")
@@ -46,7 +47,8 @@ def for_each_cell(stage: Callable[..., T]) -> Callable[..., T]:
 
 
 _attack_updates = for_each_cell(adversary.attack_updates)
-_gradient_masks = for_each_cell(adversary.gradient_mask)
+_adapt = for_each_cell(poisoning.adapt)
+_gradient_masks = for_each_cell(poisoning.gradient_mask)
 _evidence = for_each_cell(evaluation.evidence)
 _serve = for_each_cell(server.serve)
 _evaluate = for_each_cell(evaluation.evaluate)
@@ -61,6 +63,9 @@ class Trained(NamedTuple):
     """What the client algorithm needs in order to settle its state."""
     local_models: jax.Array | None
     """Only for a rule that asks for `reported_evidence`."""
+    learned: Learned | None = None
+    records: Records | None = None
+    """What the attacks have recorded."""
 
 
 class _Clients(NamedTuple):
@@ -76,54 +81,64 @@ def _by_team(teams: Sequence[_Clients], cells: T) -> list[T]:
     return [jax.tree.map(lambda leaf, i=i: leaf[ends[i] : ends[i + 1]], cells) for i in range(len(teams))]
 
 
-def _joined(teams: Sequence[_Clients], parts: Sequence[jax.Array | None], fill: float) -> jax.Array | None:
-    """The teams' arrays as one, filled in for those that have none. None if no team has one."""
-    shape = next((part.shape[1:] for part in parts if part is not None), None)
-    if shape is None:
-        return None
-    blanks = (jnp.full((len(team.model), *shape), fill, jnp.float32) for team in teams)
-    return jnp.concatenate([blank if part is None else part for part, blank in zip(parts, blanks, strict=True)])
+def _joined(teams: Sequence[_Clients], parts: Sequence[T | None], fill: float | None) -> T | None:
+    """The teams' pytrees as one, or None if no team has one. A team that has none gets `fill`, or another's values."""
+    like = next((part for part in parts if part is not None), None)
+
+    def filled(team: _Clients, leaf: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(leaf[0] if fill is None else jnp.float32(fill), (len(team.model), *leaf.shape[1:]))
+
+    blanks = (jax.tree.map(functools.partial(filled, team), like) for team in teams)
+    whole = [blank if part is None else part for part, blank in zip(parts, blanks, strict=True)]
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *whole)
+
+
+def _kind(part: PyTree) -> Hashable:
+    return jax.tree.structure(part), tuple(leaf.shape[1:] for leaf in jax.tree.leaves(part))
+
+
+def _by_kind(teams: Sequence[_Clients], parts: Sequence[Sequence[T]], fill: float | None) -> dict[Hashable, T]:
+    """The teams' parts, joined over all cells wherever they differ only in their leaves."""
+    own = [{_kind(part): part for part in team} for team in parts]
+    kinds = dict.fromkeys(kind for team in own for kind in team)
+    return {kind: _joined(teams, [team.get(kind) for team in own], fill) for kind in kinds}  # type: ignore[misc]
+
+
+def _rates(training: LocalTraining, cast: Cast) -> jax.Array:
+    attacks = jnp.append(cast.malicious, False)
+    lr = jnp.where(attacks, training.attacker_lr, training.lr) * cast.lr_factor
+    return jnp.stack(jnp.broadcast_arrays(lr, training.momentum, training.weight_decay), axis=1)
 
 
 @jax.jit
 def _starts(
     task: Task,
     teams: Sequence[_Clients],
-    attacks: Sequence[Configured[DataAttack] | None],
+    poisoners: Sequence[Poisoner | None],
     previous_updates: Sequence[jax.Array | None],
     cast: Cast,
 ) -> Starts:
-    rates, proximal, corrections, masks = [], [], [], []
-    for (training, model, state), attack, previous, own in zip(
-        teams, attacks, previous_updates, _by_team(teams, cast), strict=True
+    rates, terms, masks = [], [], []
+    for (training, model, state), poisoner, previous, own in zip(
+        teams, poisoners, previous_updates, _by_team(teams, cast), strict=True
     ):
-        rates.append(jnp.stack([training.lr * own.lr_factor, training.momentum, training.weight_decay], axis=1))
-        strength = training.algorithm().proximal
-        proximal.append(None if strength is None else jnp.broadcast_to(strength, len(model))[:, None])
-        correction = over_rows(lambda chosen, *own: chosen().corrections(*own), training.algorithm, state, own.clients)
-        corrections.append(None if correction is None else jnp.pad(correction, [(0, 0), (0, 1), (0, 0)]))
-        masked = attack and attack.component.gradient_mask
-        masks.append(_gradient_masks(task, attack, own, model, previous) if masked else None)
-    kinds = [attack and attack.without(attack.traced) for attack in attacks]
-    distinct = list(dict.fromkeys(filter(None, kinds)))
-
-    def options_of(kind: Configured[DataAttack]) -> Configured[DataAttack]:
-        own = [attack.options if attack and other == kind else {} for attack, other in zip(attacks, kinds, strict=True)]
-        names = attacks[kinds.index(kind)].traced  # type: ignore[union-attr]
-        return kind.with_traced({name: _joined(teams, [options.get(name) for options in own], 1) for name in names})
-
-    columns = jnp.concatenate(rates), _joined(teams, proximal, 0)
+        rates.append(over_rows(_rates, training, own))
+        terms.append(over_rows(lambda chosen, *own: chosen().terms(*own), training.algorithm, state, own.clients))
+        masked = poisoner and poisoner.has("gradient_mask")
+        masks.append(_gradient_masks(task, poisoner, own, model, previous) if masked else None)
+    attacks = _by_kind(teams, [[poisoner] if poisoner else [] for poisoner in poisoners], None)
+    numbers = [list(attacks).index(_kind(poisoner)) if poisoner else -1 for poisoner in poisoners]
     return Starts(
         model=jnp.concatenate([team.model for team in teams]),
-        rates=jnp.concatenate([column for column in columns if column is not None], axis=1),
-        correction=_joined(teams, corrections, 0),
+        optimizer=teams[0].training.optimizer,
+        rates=jnp.concatenate(rates),
+        terms=tuple(_by_kind(teams, terms, 0).values()),
         mask=_joined(teams, masks, 1),
         round=jnp.asarray(cast.round),
+        steps=jnp.asarray(cast.steps),
         attacker=jnp.pad(cast.attacker, [(0, 0), (0, 1)], constant_values=-1),
-        attack=jnp.asarray(
-            np.repeat([distinct.index(kind) if kind else -1 for kind in kinds], [len(team.model) for team in teams])
-        ),
-        attacks=tuple(map(options_of, distinct)),
+        attack=jnp.asarray(np.repeat(numbers, [len(team.model) for team in teams])),
+        attacks=tuple(attacks.values()),
     )
 
 
@@ -139,7 +154,7 @@ def _submit(task: Task, clients: _Clients, cast: Cast, local: jax.Array) -> Trai
     )
     updates, kept = training.algorithm().submit(state, local[:, b:] - model[b:], work)
     updates = jnp.concatenate([local[:, apart:b] - model[apart:b], updates], axis=1)
-    received = Received(cast, updates[:n], local[:n, :apart], updates[n] if training.root else None)
+    received = Received(cast, updates[:n], local[:n, :apart], updates[n] if training.root else None, client_lr=work.lr)
     return Trained(received, work, kept, local[:n] if training.reports else None)
 
 
@@ -164,28 +179,39 @@ def _clients(teams: Sequence[Parties], states: Sequence[State]) -> list[_Clients
 
 
 def starts(task: Task, teams: Sequence[Parties], states: Sequence[State], plan: Plan) -> Starts:
-    attacks, previous = [team.data_attack for team in teams], [state.previous_update for state in states]
-    return _starts(task, _clients(teams, states), attacks, previous, plan.cast)
+    poisoners = [
+        team.poisoner._replace(state=state.learned.state) if team.poisoner and state.learned else team.poisoner
+        for team, state in zip(teams, states, strict=True)
+    ]
+    return _starts(task, _clients(teams, states), poisoners, [state.previous_update for state in states], plan.cast)
 
 
 def train(lanes: Lanes, task: Task, teams: Sequence[Parties], states: Sequence[State], plan: Plan) -> list[Trained]:
     """Local training of every team's clients, on shared lanes. `task` is on all of their devices."""
-    home = lanes.at_home(task)
+    home, clients, states = lanes.at_home(task), _clients(teams, states), list(states)
+    adapted: dict[int, Records] = {}
+    for number, (team, state) in enumerate(zip(teams, states, strict=True)):
+        if state.learned:
+            cast = _by_team(clients, plan.cast)[number]
+            learned, adapted[number] = _adapt(home, team.poisoner, cast, state.model, state.learned)
+            states[number] = state._replace(learned=learned)
     begun = lanes.everywhere(starts(home, teams, states, plan))
     slots = [models for timetable in plan.timetables for models in lanes.train(task, begun, timetable)]
-    return _collect(home, _clients(teams, states), plan.cast, slots, plan.places)
+    trained = _collect(home, clients, plan.cast, slots, plan.places)
+    return [own._replace(learned=states[i].learned, records=adapted.get(i)) for i, own in enumerate(trained)]
 
 
 def attack(task: Task, team: Parties, state: State, trained: Trained) -> tuple[State, Trained]:
     """The attackers' updates in place of their honest ones."""
-    received = trained.received
+    received, records, state = trained.received, trained.records or {}, state._replace(learned=trained.learned)
     if trained.local_models is not None:
         reported = _evidence(task, team.evaluator.splits, trained.local_models, received.cast.clients)
         received = received._replace(reported_evidence=reported)
     if team.adversary:
-        updates, attack_state = _attack_updates(task, team.adversary, team.knowledge(state, received))
+        (updates, attack_state), own = _attack_updates(task, team.adversary, team.knowledge(state, received))
         state, received = state._replace(attack=attack_state), received._replace(updates=updates)
-    return state, trained._replace(received=received)
+        records = recording.merged(records, own)
+    return state, trained._replace(received=received, learned=None, records=records)
 
 
 _submitted_models = jax.jit(functools.partial(over_rows, Received.models))
@@ -212,8 +238,10 @@ def defend(task: Task, team: Parties, state: State, trained: Trained) -> tuple[S
     if jax.tree.leaves(algorithm):
         algorithm = _settle(team.training, algorithm, trained, heeded)
     previous = None if state.previous_update is None else step
-    return State(received.cast.round, model, previous, optimizer, algorithm, rule, state.attack), diagnostics
+    diagnostics = recording.merged(diagnostics, server.as_diagnostics(trained.records or {}, verdict=False))
+    ended = State(received.cast.round, model, previous, optimizer, algorithm, rule, state.attack, state.learned)
+    return ended, diagnostics
 
 
 def evaluate(task: Task, team: Parties, state: State) -> Measured:
-    return _evaluate(task, team.evaluator, state.model)
+    return _evaluate(task, team.evaluator, state.model, state.learned)

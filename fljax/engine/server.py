@@ -6,18 +6,22 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
 from fljax import metrics, tree
 from fljax.aggregators import Aggregate, Evidence
 from fljax.aggregators.defence import Defence
+from fljax.aggregators.inspector import Inspector
 from fljax.engine.optimizers import Optimizer
 from fljax.engine.planning.plan import Cast
 from fljax.engine.planning.streams import Stream, as_key
 from fljax.engine.task import Layout, Task
+from fljax.errors import InputError
+from fljax.recording import PREFIX, REJECTED, Records
 from fljax.registry import Configured
-from fljax.tree import PyTree, Supplied, Updates
+from fljax.tree import PyTree, Supplied, Update, Updates
 
 ROUNDING = 1e-6
 """A running variance no further below zero than this is rounding in a sum of updates, and harms no output."""
@@ -35,6 +39,7 @@ class Received(NamedTuple):
     root_update: jax.Array | None = None
     evidence: Evidence | None = None
     reported_evidence: Evidence | None = None
+    client_lr: ArrayLike | None = None
 
     def models(self, model: jax.Array) -> jax.Array:
         """The models that the updates describe."""
@@ -65,12 +70,23 @@ class Server:
     f: int = field(metadata={"static": True})
     num_clients: int = field(metadata={"static": True})
     honest_only: bool = field(metadata={"static": True})
+    anchor: np.ndarray | None = None
+    """Positions of the anchor set, for a defence that asks for `inspector`."""
 
     def hidden(self, cast: Cast) -> jax.Array:
         """Rows that the defence must treat as invalid: the attackers' for the oracle, and otherwise none."""
         return jnp.logical_and(cast.malicious, self.honest_only)
 
-    def _arguments(self, model: jax.Array, received: Received, stream: Stream) -> tuple[Updates, Supplied]:
+    def _inspector(self, task: Task, model: jax.Array, anchor: np.ndarray) -> Inspector:
+        def infer(update: Update, inputs: jax.Array) -> jax.Array:
+            return task.inference(model + jnp.pad(tree.ravel(update), (len(model) - self.layout.size, 0)))(inputs)
+
+        inputs, labels = task.examples(anchor)
+        return Inspector(
+            infer, task.losses, inputs, labels, lambda key, count: task.form.noise(key, (count, *inputs.shape[1:]))
+        )
+
+    def _arguments(self, task: Task, model: jax.Array, received: Received, stream: Stream) -> tuple[Updates, Supplied]:
         view, cast = self.layout.view(self.defence.flat), received.cast
         supplied = {
             "f": self.f,
@@ -84,25 +100,36 @@ class Server:
             "root_update": None if received.root_update is None else view(received.root_update),
             "evidence": received.evidence,
             "reported_evidence": received.reported_evidence,
+            "round": cast.round,
+            "client_lr": received.client_lr,
+            "inspector": None if self.anchor is None else self._inspector(task, model, self.anchor),
         }
         return view(received.updates), {name: value for name, value in supplied.items() if value is not None}
 
-    def first_state(self, model: jax.Array, received: Received, stream: Stream = Stream.RULE) -> PyTree:
+    def first_state(self, task: Task, model: jax.Array, received: Received, stream: Stream = Stream.RULE) -> PyTree:
         """What the rule's `init` makes of the first round's updates."""
-        rows, supplied = self._arguments(model, received, stream)
+        rows, supplied = self._arguments(task, model, received, stream)
         return strongly_typed(self.defence.initial_state(rows, **supplied))
 
-    def rule_state(self, state: ServerState, received: Received, stream: Stream) -> PyTree:
+    def rule_state(self, task: Task, state: ServerState, received: Received, stream: Stream) -> PyTree:
         """The state that the rule is given in this round."""
         if not self.defence.rule.component.init:
             return None
-        return first_or_kept(received.cast, lambda: self.first_state(state.model, received, stream), state.rule)
+        return first_or_kept(received.cast, lambda: self.first_state(task, state.model, received, stream), state.rule)
 
-    def aggregate(self, model: jax.Array, rule_state: PyTree, received: Received, stream: Stream) -> Aggregate:
-        rows, supplied = self._arguments(model, received, stream)
-        update, weights, new_state = self.defence(rows, **supplied, state=rule_state)
+    def aggregate(
+        self, task: Task, model: jax.Array, rule_state: PyTree, received: Received, stream: Stream
+    ) -> tuple[Aggregate, Records]:
+        rows, supplied = self._arguments(task, model, received, stream)
+        (update, weights, state), records = self.defence.run(rows, supplied | {"state": rule_state})
         weights = None if weights is None else weights.astype(jnp.float32)
-        return Aggregate(tree.ravel(update), weights, None if rule_state is None else strongly_typed(new_state))
+        return Aggregate(tree.ravel(update), weights, None if rule_state is None else strongly_typed(state)), records
+
+
+def as_diagnostics(records: Records, verdict: bool) -> Diagnostics:
+    if REJECTED in records and not verdict:
+        raise InputError(f"an attack records '{REJECTED}', which is the name of a rule's verdict. Choose another.")
+    return {name if name == REJECTED else PREFIX + name: value for name, value in records.items()}
 
 
 def first_or_kept(cast: Cast, first: Callable[[], PyTree], kept: PyTree) -> PyTree:
@@ -144,7 +171,8 @@ class Served(NamedTuple):
 def serve(task: Task, server: Server, state: ServerState, received: Received) -> Served:
     """The next global model, and what the round records."""
     cast, statistics, malicious = received.cast, received.statistics, received.cast.malicious
-    result = server.aggregate(state.model, server.rule_state(state, received, Stream.RULE), received, Stream.RULE)
+    rule_state = server.rule_state(task, state, received, Stream.RULE)
+    result, records = server.aggregate(task, state.model, rule_state, received, Stream.RULE)
     valid = tree.valid_rows(received.updates) & jnp.isfinite(statistics).all(axis=1)
     kept, shared = jnp.split(state.model, [statistics.shape[1]])
     step, optimizer_state = optimise(server.optimizer, server.lr, result.update, state.optimizer)
@@ -158,7 +186,11 @@ def serve(task: Task, server: Server, state: ServerState, received: Received) ->
         "model_finite": jnp.isfinite(model).all(),
         "variances_positive": ~jnp.any(variances & (model[: len(variances)] < -ROUNDING)),
         "honest_alive": malicious.all() | jnp.any(valid & ~malicious),
+        "update_norm": tree.norms(received.updates),
+        **as_diagnostics(records, verdict=True),
     }
+    if REJECTED in diagnostics:
+        diagnostics[REJECTED] |= ~valid | server.hidden(cast)
     if result.weights is not None:
         diagnostics["weights"] = result.weights
         diagnostics["attacker_weight"] = jnp.sum(jnp.where(malicious, result.weights, 0))

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf, model_validator
 
 from fljax.aggregators.defence import Defence
+from fljax.attacks.base import DataAttack
+from fljax.inputs import Input
 from fljax.registry import Configured, call_by_name
 
 Choice = InstanceOf[Configured[Any]]
@@ -34,6 +36,8 @@ class Clients(Section):
     """Heavy-ball momentum, reset every round."""
     weight_decay: float = Field(default=5e-4, ge=0)
     """Added to the gradient, times the weights."""
+    optimizer: Choice
+    """The local optimiser: `sgd`, `adam`, `adamw`, or in Python an optax factory. Its state is reset every round."""
     algorithm: Choice
     """The client algorithm."""
     schedule: Choice
@@ -43,6 +47,9 @@ class Clients(Section):
     def _enough(self) -> Self:
         if self.per_round > self.total:
             raise ValueError(f"per_round is {self.per_round}, but total is {self.total}. Lower clients.per_round")
+        algorithm, optimizer = self.algorithm.component, self.optimizer.component
+        if self.algorithm().needs_sgd and not (optimizer.builtin and optimizer.name == "sgd"):
+            raise ValueError(f"{algorithm.name} is defined for the optimizer sgd, not {optimizer.name}. Change either")
         return self
 
 
@@ -57,6 +64,12 @@ class Attackers(Section):
     """The first round in which they attack. Rounds count from 1."""
     stop: Annotated[int, Field(ge=1)] | None = None
     """The last round in which they attack; by default they never stop."""
+    every: int = Field(default=1, ge=1)
+    """They attack in round `start` and in every kth after it, and are honest in between."""
+    lr: Annotated[float, Field(gt=0)] | None = None
+    """Their local learning rate while they attack; by default the clients'. `clients.schedule` applies to it."""
+    epochs: Annotated[int, Field(ge=1)] | None = None
+    """Their local epochs while they attack; by default the clients'."""
 
     @model_validator(mode="after")
     def _window(self) -> Self:
@@ -65,7 +78,7 @@ class Attackers(Section):
         return self
 
     def active(self, round: int) -> bool:
-        return self.start <= round <= (self.stop or round)
+        return self.start <= round <= (self.stop or round) and (round - self.start) % self.every == 0
 
 
 class Server(Section):
@@ -151,6 +164,8 @@ class Settings(Protocol):
     honest_only: bool = False
     """Hide the attackers' rows from the defence: a reference that no real server could reach."""
     data_attack: Choice | None = None
+    training: tuple[Choice, ...] = ()
+    """Data attacks under the first one's `then`, of which only the way of training is taken."""
     update_attack: Choice | None = None
     named_data_attack: bool = False
     """Whether the key `attack` names the data attack, and any update attack stands under its `then`."""
@@ -162,6 +177,22 @@ class Settings(Protocol):
     @property
     def attack_needs(self) -> set[str]:
         return self.update_attack.needs if self.update_attack else set()
+
+    @property
+    def samples_attackers(self) -> bool:
+        """Whether an attack is given some of the attackers' examples in each round."""
+        return Input.ATTACKER_LOSS in self.attack_needs or bool(self.data_attack and self.data_attack.component.init)
+
+    @property
+    def warm(self) -> bool:
+        """Whether the first attack meets a trained model."""
+        return self.attackers.start > 1
+
+    @property
+    def withholding(self) -> Configured[DataAttack] | None:
+        """The data attack, if it keeps examples from the clients."""
+        attack = self.data_attack
+        return attack.without(attack.float_options()) if attack and attack.component.withhold else None
 
     @property
     def backdoor(self) -> bool:

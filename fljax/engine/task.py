@@ -4,19 +4,18 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.typing import ArrayLike
 
 from fljax import tree
-from fljax.data import Augmentation, Dataset, DatasetInfo
+from fljax.data import Augmentation, Dataset, DatasetInfo, augment
+from fljax.data.forms import Pixels
 from fljax.models import Network
 from fljax.models.tuned.strategies import Strategy, convolving
-from fljax.tree import PyTree
+from fljax.tree import PyTree, Update
 
 
 class Layout:
@@ -83,20 +82,6 @@ def flat_network(network: Network) -> FlatNetwork:
     return FlatNetwork(network)
 
 
-class Pixels(NamedTuple):
-    """The training set's channel statistics."""
-
-    mean: ArrayLike
-    std: ArrayLike
-
-    def normalise(self, images: jax.Array) -> jax.Array:
-        return (images - self.mean) * (1 / self.std)
-
-
-def to_unit(images: jax.Array) -> jax.Array:
-    return images.astype(jnp.float32) / 255
-
-
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """Each example's loss: what clients lower, attackers raise and evaluation reports."""
     return optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype))
@@ -116,7 +101,7 @@ class Task:
     y_train: jax.Array
     x_test: jax.Array
     y_test: jax.Array
-    pixels: Pixels
+    form: Pixels
     net: FlatNetwork = field(metadata={"static": True})
     num_classes: int = field(metadata={"static": True})
     augmentation: Augmentation | None = field(default=None, metadata={"static": True})
@@ -125,7 +110,7 @@ class Task:
 
     @classmethod
     def on(cls, device: jax.Device, data: Dataset, network: Network, augmentation: Augmentation | None) -> "Task":
-        arrays = data.x_train, data.y_train, data.x_test, data.y_test, Pixels(data.mean, data.std)
+        arrays = data.x_train, data.y_train, data.x_test, data.y_test, data.form
         x_train, y_train, x_test, y_test, pixels = jax.device_put(arrays, device)
         net, chunk = flat_network(network), chunk_size(device.platform)
         return cls(x_train, y_train, x_test, y_test, pixels, net, data.num_classes, augmentation, chunk)
@@ -139,17 +124,60 @@ class Task:
         pixels = Pixels(*[shaped(info.image_shape[2:], np.float32)] * 2)
         return cls(x_train, y_train, x_test, y_test, pixels, flat_network(network), info.num_classes, augmentation)
 
+    def examples(self, positions: jax.Array | np.ndarray, test: bool = False) -> tuple[jax.Array, jax.Array]:
+        """Inputs as attacks see them, and their labels."""
+        arrays = (self.x_test, self.y_test) if test else (self.x_train, self.y_train)
+        stored, labels = (jnp.asarray(array).at[positions].get(mode="promise_in_bounds") for array in arrays)
+        return self.form.decode(stored), labels
+
+    def batch(self, positions: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`examples` for a client's step, augmented."""
+        inputs, labels = self.examples(positions)
+        # The minimum keeps the scaling from fusing with the normalisation, which would round apart from attacked cells.
+        inputs = jnp.minimum(inputs, 1)
+        return (augment(inputs, key, self.augmentation) if self.augmentation else inputs), labels
+
+    def embed(self, inputs: jax.Array) -> jax.Array:
+        """Inputs as `train_logits` takes them."""
+        return inputs
+
+    @property
+    def cached(self) -> bool:
+        """Whether `stored` has what `embed` makes of every training batch."""
+        return False
+
+    def stored(self, positions: jax.Array) -> jax.Array:
+        """`embed` of these training examples, for positions of any shape."""
+        return self.embed(self.examples(positions)[0])
+
+    def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        """Each example's loss."""
+        return cross_entropy(logits, labels)
+
+    def batch_loss(self, logits: jax.Array, labels: jax.Array, real: jax.Array, size: jax.Array) -> jax.Array:
+        """The mean loss of a batch's `size` real examples."""
+        return jnp.sum(jnp.where(real, self.losses(logits, labels), 0)) / size
+
+    def split(self, model: jax.Array) -> tuple[jax.Array, Update]:
+        """A model's batch-norm statistics as a vector, and its parameters as a pytree."""
+        buffers, params = jnp.split(model, [self.net.buffers.size])
+        return buffers, self.net.params.unflatten(params)
+
+    def logits(self, params: Update, buffers: jax.Array, inputs: jax.Array) -> jax.Array:
+        """In inference mode, of inputs as attacks see them."""
+        statistics = self.net.buffers.unflatten(buffers)
+        return self.net.network.apply(params, statistics, self.form.normalise(inputs), train=False)[0]
+
     def inference(self, model: jax.Array) -> Callable[[jax.Array], jax.Array]:
-        """A model's logits, as a function of images in [0, 1]."""
-        state = self.net.whole.unflatten(model)
-        apply = functools.partial(self.net.network.apply, state["params"], state["buffers"], train=False)
-        return lambda images: apply(self.pixels.normalise(images))[0]
+        """A model's `logits`, as a function of the inputs."""
+        buffers, params = self.split(model)
+        return functools.partial(self.logits, params, buffers)
 
     def train_logits(
-        self, params: PyTree, buffers: jax.Array, images: jax.Array, real: jax.Array, key: jax.Array
+        self, params: Update, buffers: jax.Array, inputs: jax.Array, real: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """Logits of normalised images in training, and the new batch-norm statistics."""
-        statistics = self.net.buffers.unflatten(buffers)
+        """Logits of embedded inputs in training, and the new batch-norm statistics."""
+        statistics, inputs = self.net.buffers.unflatten(buffers), self.form.normalise(inputs)
         with convolving(self.conv):
-            logits, statistics = self.net.network.apply(params, statistics, images, train=True, mask=real, key=key)
+            logits, statistics = self.net.network.apply(params, statistics, inputs, train=True, mask=real, key=key)
         return logits, self.net.buffers.ravel(statistics)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fljax.arrays import read_arrays
+from fljax.data.forms import Pixels
 from fljax.data.images.pixels import clean_images
-from fljax.engine.task import Pixels, to_unit
 from fljax.errors import Damaged, InputError
 from fljax.models import Network, build_network
 from fljax.results import store
@@ -41,7 +41,9 @@ class Predictor:
         pixels = Pixels(jnp.array(notes["mean"]), jnp.array(notes["std"]))
 
         def forward(params: Any, buffers: Any, images: jax.Array) -> jax.Array:
-            return jax.nn.softmax(network.apply(params, buffers, pixels.normalise(to_unit(images)), train=False)[0])
+            return jax.nn.softmax(
+                network.apply(params, buffers, pixels.normalise(pixels.decode(images)), train=False)[0]
+            )
 
         self._forward = jax.jit(forward)
 

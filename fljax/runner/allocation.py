@@ -33,7 +33,8 @@ def by_task(cells: Iterable[Cell]) -> list[list[Cell]]:
     groups = defaultdict(list)
     for cell in cells:
         clients = cell.settings.clients
-        groups[cell.source, cell.network, cell.augmentation, clients.batch_size, clients.per_round].append(cell)
+        step = cell.network, cell.augmentation, clients.batch_size, clients.optimizer
+        groups[cell.source, *step, clients.per_round].append(cell)
     return list(groups.values())
 
 

@@ -170,13 +170,7 @@ class Attempt:
         ):
             rows = enumerate(round(share, 6) for share in plain(np.asarray(shares)))
             write_atomically(self.folder.path / name, history.number_table(header, rows))
-        dataset = self.cell.source.dataset
-        notes = {
-            "image_shape": dataset.image_shape,
-            "class_names": list(dataset.class_names),
-            "mean": dataset.mean.tolist(),
-            "std": dataset.std.tolist(),
-        }
+        notes = self.cell.source.dataset.notes()
         write_arrays(self.folder.path / store.MODEL, model_arrays(trajectory.federation, state), notes)
         return self._seal("done", trajectory.history, None)
 

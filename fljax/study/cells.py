@@ -11,7 +11,7 @@ from fljax.aggregators.preparation import Outline
 from fljax.data import Augmentation
 from fljax.engine.settings import Protocol, Settings
 from fljax.files import fingerprint
-from fljax.models import Network, build_network
+from fljax.models import Network
 from fljax.study.datasets import LazyDataset, StudyDatasets
 from fljax.study.entries import DEFAULT_NAMES, ORACLE, Entry, Resolver, under
 from fljax.study.flat import Plain
@@ -21,7 +21,7 @@ from fljax.study.validation import validate
 MAIN = ("dataset", "model", "aggregator", "attack")
 """The components that have columns of their own."""
 _INNER = [key for key in DEFAULT_NAMES if key not in MAIN]
-_WITHOUT_INNER: Plain = {"partition": True, "clients": {"algorithm", "schedule"}, "server": {"optimizer"}}
+_WITHOUT_INNER: Plain = {"partition": True, "clients": {"optimizer", "algorithm", "schedule"}, "server": {"optimizer"}}
 
 JAX_DEFAULTS = {
     "jax_default_matmul_precision": None,
@@ -59,11 +59,9 @@ class Cell:
 
     @property
     def hashed(self) -> Plain:
-        """The identity, with what only the data can tell: its content, and the flags by which a model is trained."""
+        """The identity, with what only the data can tell: its content, and what is found when the model is built."""
         hashed = {**self.identity, "dataset": {"content": self.source.dataset.digest, "augment": self.augmentation}}
-        if not self.entries["model"].configured.component.builtin and (modes := self.network.corrections):
-            hashed["model"] = {**hashed["model"], "modes": list(modes)}
-        return hashed
+        return hashed | {"model": hashed["model"] | self.source.model_identity(self.entries["model"], self.network)}
 
     @functools.cached_property
     def id(self) -> str:
@@ -77,14 +75,7 @@ class Cell:
 
     @property
     def network(self) -> Network:
-        model, info = self.entries["model"].configured, self.source.info
-        return build_network(
-            model.component,
-            model.options,
-            input_shape=info.image_shape,
-            num_classes=info.num_classes,
-            precision=self.settings.precision,
-        )
+        return self.source.network(self.entries["model"], self.settings.precision)
 
     @property
     def outline(self) -> Outline:

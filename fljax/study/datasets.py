@@ -13,6 +13,7 @@ from fljax.data import DATASETS, Augmentation, Dataset, DatasetInfo, describe_da
 from fljax.data.base import NamedDataset, subset
 from fljax.engine.settings import Section
 from fljax.errors import InputError
+from fljax.models.network import Network, Precision, build_network
 from fljax.study.entries import Entry, Live, Resolver, as_mapping, text_or_none
 from fljax.study.validation import validate
 
@@ -90,6 +91,17 @@ class LazyDataset:
         if self._named and self._named.info and not self.loaded:
             return self._limited(self._call(describe_dataset))
         return self.dataset.info
+
+    def network(self, model: Entry, precision: Precision) -> Network:
+        """A model, fitted to this dataset's shapes."""
+        configured, info = model.configured, self.info
+        shapes = {"input_shape": info.image_shape, "num_classes": info.num_classes}
+        return build_network(configured.component, configured.options, **shapes, precision=precision)  # type: ignore[arg-type]
+
+    @staticmethod
+    def model_identity(model: Entry, network: Network) -> dict[str, object]:
+        """What a cell's name takes from the built model: the flags by which a user's is trained."""
+        return {"modes": list(network.corrections)} if network.corrections else {}
 
 
 class StudyDatasets:

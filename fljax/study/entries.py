@@ -19,6 +19,7 @@ from fljax.attacks.base import ATTACKS, Attack, DataAttack
 from fljax.data import PARTITIONS
 from fljax.engine.algorithms import ALGORITHMS
 from fljax.engine.optimizers import OPTIMIZERS
+from fljax.engine.program import CLIENT_OPTIMIZERS, ClientOptimizer
 from fljax.engine.schedules import SCHEDULES
 from fljax.errors import InputError, plain_name, suggest
 from fljax.files import fingerprint, sha256
@@ -37,6 +38,7 @@ DEFAULT_NAMES = {
     "aggregator": "fedavg",
     "attack": "none",
     "partition": "dirichlet",
+    "clients.optimizer": "sgd",
     "clients.algorithm": "sgd",
     "clients.schedule": "constant",
     "server.optimizer": "sgd",
@@ -51,6 +53,7 @@ KINDS: dict[str, tuple[Registry[Any], tuple[type[Component], ...]]] = {
     "pre": (PRE_AGGREGATORS, (PreAggregator,)),
     "attack": (ATTACKS, (Attack, DataAttack)),
     "partition": (PARTITIONS, ()),
+    "clients.optimizer": (CLIENT_OPTIMIZERS, (ClientOptimizer,)),
     "clients.algorithm": (ALGORITHMS, ()),
     "clients.schedule": (SCHEDULES, ()),
     "server.optimizer": (OPTIMIZERS, ()),
@@ -144,13 +147,14 @@ class Entry:
 
     @property
     def stages(self) -> Plain:
-        """An attack as the engine's `data_attack` and `update_attack`."""
-        data, update = (self.after, self) if isinstance(self.component, Attack) else (self, self.then)
-        return {
-            "data_attack": data.configured if data and data.component else None,
-            "update_attack": update.configured if update else None,
-            "named_data_attack": data is self,
-        }
+        """An attack as the engine's `data_attack`, `training` and `update_attack`."""
+        chain = [self.after, self] if isinstance(self.component, Attack) else [self]
+        while chain[-1] and chain[-1].then:
+            chain.append(chain[-1].then)
+        data, *rest = (entry.configured if entry and entry.component else None for entry in chain)
+        update = rest.pop() if rest and rest[-1] and isinstance(rest[-1].component, Attack) else None
+        named = chain[0] is self
+        return {"data_attack": data, "training": tuple(rest), "update_attack": update, "named_data_attack": named}
 
 
 class Resolver:
@@ -198,7 +202,8 @@ class Resolver:
             component = source
         elif classes and callable(source):
             if (key, id(source)) not in self._live:
-                made = as_model(source) if key == "model" else classes[0](source, name=describe(source))
+                maker = ClientOptimizer.around if ClientOptimizer in classes else classes[0]
+                made = as_model(source) if key == "model" else maker(source, name=describe(source))
                 self._live[key, id(source)] = source, made
             component = self._live[key, id(source)][1]
         else:
@@ -254,9 +259,7 @@ class Resolver:
             steps = extras.get("pre") or []
             pre = tuple(self.resolve("pre", step) for step in (steps if isinstance(steps, list | tuple) else [steps]))
         with under("then"):
-            then = self.resolve("attack", extras["then"]) if extras.get("then") else None
-            if then and not isinstance(then.component, Attack):
-                raise InputError(f"'{then.name}' is not an attack on updates, which is what may follow a data attack.")
+            then = self._then(extras["then"]) if extras.get("then") else None
         if pre:
             described["pre"], identity["pre"] = [step.described for step in pre], [step.identity for step in pre]
         if then:
@@ -275,12 +278,32 @@ class Resolver:
             shown, component, options, described, identity, label, pre, then, after, tuple(fitted_on), live=live
         )
 
+    def _then(self, value: object) -> Entry:
+        """What follows a data attack: ways of training, and at most one attack on updates. A list is a chain."""
+        first, *rest = value if isinstance(value, list | tuple) else [value]
+        entry = self.resolve("attack", first)
+        if isinstance(entry.component, Attack):
+            if rest:
+                raise InputError(f"'{entry.name}' changes the trained updates, so it must come last.")
+            return entry
+        if not (isinstance(entry.component, DataAttack) and entry.component.trains and not entry.component.init):
+            ways = ", ".join(a.name for a in ATTACKS if isinstance(a, DataAttack) and a.trains and not a.init)
+            raise InputError(
+                f"'{entry.name}' is not an attack on updates or a way of training ({ways}), which is what may follow a "
+                "data attack."
+            )
+        for option in entry.options.keys() - entry.component.training_options:
+            raise InputError(f"only the way of training is taken from '{entry.name}', so set {option} on the attack.")
+        return self.resolve("attack", as_mapping("attack", first) | {"then": rest}) if rest else entry
+
     def _options(self, component: Component, given: Plain, versions: list[str]) -> tuple[Plain, Plain, Plain]:
         """The options that differ from their defaults, all of them as plain data, and what is hashed of them."""
         changed, identity = {}, {}
         described: Plain = {}
         for key, value in _parsed(component, given).items():
             option = component.options[key]
+            if isinstance(component, Model) and key in component.locations and key in given and value:
+                value = str(folder) if (folder := self.path(given[key])).is_dir() else value
             if key in given and to_json(given[key]) is None:
                 changed[key], identity[key] = value, self._identify(value, versions, f"{component}, option {key},")
                 described[key] = describe(value) + self.number(describe(value), identity[key])

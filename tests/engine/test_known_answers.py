@@ -8,10 +8,11 @@ from flax import nnx
 
 from fljax import Aggregate, aggregators
 from fljax.aggregators.defence import Defence
-from fljax.engine import algorithms, client, optimizers, schedules, server
+from fljax.data.forms import Pixels
+from fljax.engine import algorithms, client, optimizers, program, schedules, server
 from fljax.engine.federation import stacked
 from fljax.engine.planning.plan import blank_cast
-from fljax.engine.task import FlatNetwork, Pixels, Task
+from fljax.engine.task import FlatNetwork, Task
 from fljax.models import as_model, build_network
 from fljax.registry import Configured
 
@@ -34,7 +35,7 @@ def tiny_task(module, options, shape):
 
 def one_step(slope, theta, rates, **extras):
     batch = client.Batch(jnp.zeros((2, 1, 1, 1)), jnp.zeros(2, int), jnp.int32(2), jnp.zeros(2, jnp.uint32))
-    lane = client.Lane(jnp.zeros(0), jnp.array(theta), jnp.zeros(2), jnp.array(rates), **extras)
+    lane = client.Lane.begin(None, jnp.zeros(0), jnp.array(theta), jnp.array(rates), **extras)
     stepped = client.step(tiny_task(Slope, {"slope": slope}, (1, 1, 1)), *stacked([(lane, batch, np.True_)]))
     return stepped.params[0] - lane.params
 
@@ -44,7 +45,7 @@ def test_local_momentum_starts_from_zero_in_every_round():
 
 
 def test_fedprox_gradient():
-    change = one_step(0.0, [4.0, 5.0], [1.0, 0, 0, 0.1], origin=jnp.ones(2))
+    change = one_step(0.0, [4.0, 5.0], [1.0, 0, 0], origin=jnp.ones(2), terms=(program.Proximal(jnp.float32(0.1)),))
     np.testing.assert_allclose(-change, [0.3, 0.4], rtol=1e-5)
 
 

@@ -16,10 +16,10 @@ from fljax.tree import PyTree
 
 Array: TypeAlias = PyTree
 """NumPy's while the host plans, and JAX's in the round."""
-KEYED = (Stream.RULE, Stream.ATTACK, Stream.PROBE, Stream.GRADIENT_MASK)
+KEYED = (Stream.RULE, Stream.ATTACK, Stream.PROBE, Stream.GRADIENT_MASK, Stream.ADAPT)
 """The streams that give each round a JAX key."""
 LOSS_EXAMPLES = 256
-"""Examples of the attackers' own on which `attacker_loss` is measured."""
+"""Examples of the attackers' own on which `attacker_loss` is measured, and a data attack adapts."""
 
 
 class Cast(NamedTuple):
@@ -37,7 +37,7 @@ class Cast(NamedTuple):
     keys: Array
     """The bits of a key for each of `KEYED`."""
     attacker_examples: Array
-    """Positions in the training set; empty unless an attack asks for `attacker_loss`."""
+    """Positions in the training set; empty unless an attack needs them."""
 
     @property
     def malicious(self) -> Array:
@@ -64,7 +64,7 @@ class _Draws:
     def __init__(self, settings: Settings, dataset: Dataset) -> None:
         self.settings, self.population = settings, Population.draw(settings, dataset)
         self.sizes = np.array([len(own) for own in self.population.train])
-        self.steps = -(-self.sizes // settings.clients.batch_size) * settings.clients.epochs
+        self._batches = -(-self.sizes // settings.clients.batch_size)
         self.attacker = np.full(settings.clients.total, -1, np.int32)
         self.attacker[self.population.malicious] = np.arange(len(self.population.malicious))
         self.cohort = functools.lru_cache(maxsize=1)(self._cohort)
@@ -74,7 +74,18 @@ class _Draws:
         clients, server = settings.clients, settings.server
         sizes = clients.total, clients.per_round, clients.batch_size, clients.epochs, server.anchor_size
         attackers = settings.num_malicious, settings.malicious_per_round, settings.attackers.sampling
-        return settings.seed, settings.partition, sizes, attackers, server.root_size, settings.root_training
+        own = settings.attackers.epochs and not settings.clean and settings.attackers, settings.withholding
+        return settings.seed, settings.partition, sizes, attackers, own, server.root_size, settings.root_training
+
+    def epochs(self, attacked: bool) -> np.ndarray:
+        """Each client's, in a round with or without an attack."""
+        settings = self.settings
+        own = settings.attackers.epochs if attacked and not settings.clean else None
+        return np.where(self.attacker >= 0, own or settings.clients.epochs, settings.clients.epochs)
+
+    def steps(self, round: int) -> np.ndarray:
+        """Each of the round's clients'."""
+        return (self._batches * self.epochs(self.settings.attackers.active(round)))[self.cohort(round)[0]]
 
     def _cohort(self, round: int) -> tuple[np.ndarray, np.ndarray]:
         keys = np.stack([key_bits(self.settings.seed, stream, round) for stream in KEYED])
@@ -86,15 +97,17 @@ class _Draws:
         stream = functools.partial(generator, settings.seed, Stream.BATCHES, round)
         if root:
             return batch_orders(self.population.root, *settings.root_training, stream(clients.total))
-        sizes, train = (clients.batch_size, clients.epochs), self.population.train
-        return np.concatenate([batch_orders(train[c], *sizes, stream(c)) for c in self.cohort(round)[0].tolist()])
+        size, epochs, train = clients.batch_size, self.epochs(settings.attackers.active(round)), self.population.train
+        cohort = self.cohort(round)[0].tolist()
+        return np.concatenate([batch_orders(train[c], size, epochs[c], stream(c)) for c in cohort])
 
     def most_steps(self, root: bool) -> list[int]:
         """The lengths of the longest jobs that a round can have."""
         batch_size, epochs = self.settings.root_training
         if root:
             return [-(-len(self.population.root) // batch_size) * epochs]
-        return np.sort(self.steps)[-self.settings.clients.per_round :].tolist()
+        most = self._batches * np.maximum(self.epochs(False), self.epochs(True))
+        return np.sort(most)[-self.settings.clients.per_round :].tolist()
 
     def attacker_examples(self, round: int) -> np.ndarray:
         own = np.concatenate([self.population.train[client] for client in self.population.malicious])
@@ -110,7 +123,7 @@ class Planner:
         self._cells, self._draws = cells, [shared[_Draws.key(settings)] for settings in cells]
         self.populations = [draws.population for draws in self._draws]
         self._one_batch = [settings.clients.algorithm().one_batch for settings in cells]
-        self._sampled = [Input.ATTACKER_LOSS in settings.attack_needs for settings in cells]
+        self._sampled = [settings.samples_attackers for settings in cells]
         self._work: dict[int, list[tuple[int, bool]]] = {}
         """By batch size: a cell, and whether its root run or its clients are meant."""
         for cell, settings in enumerate(cells):
@@ -143,7 +156,7 @@ class Planner:
                     firsts[draws, round, root] = sum(map(len, orders))
                     orders.append(draws.orders(round, root))
                 rows = np.arange(n, n + 1) if root else np.arange(n)
-                drawn = np.array(draws.most_steps(root)) if root else draws.steps[cast.clients[cell]]
+                drawn = np.array(draws.most_steps(root)) if root else draws.steps(round)
                 cast.steps[cell, rows] = 1 if self._one_batch[cell] else drawn
                 first = firsts[draws, round, root] + np.cumsum(drawn) - drawn
                 jobs.append(np.array([cell * (n + 1) + rows, first, cast.steps[cell, rows]]))

@@ -8,7 +8,7 @@ import numpy as np
 from fljax.data import Dataset
 from fljax.data.partitions import MIN_EXAMPLES
 from fljax.engine.planning.streams import Stream, generator
-from fljax.engine.settings import Protocol, Server
+from fljax.engine.settings import Protocol, Server, Settings
 
 EVALUATION_SHARE = 0.2
 
@@ -29,6 +29,12 @@ def server_sets(dataset: Dataset, server: Server) -> tuple[np.ndarray, np.ndarra
     return anchor, root, np.sort(rest)
 
 
+def _without(taken: np.ndarray, shares: list[np.ndarray]) -> list[np.ndarray]:
+    """A share that would be emptied keeps one example."""
+    left = [own[~np.isin(own, taken)] for own in shares]
+    return [rest if len(rest) else own[:1] for rest, own in zip(left, shares, strict=True)]
+
+
 @dataclass(frozen=True)
 class Population:
     """Positions in the training set, and the malicious clients' identities."""
@@ -39,9 +45,11 @@ class Population:
     held_out: list[np.ndarray]
     malicious: np.ndarray
     honest: np.ndarray
+    withheld: tuple[np.ndarray, np.ndarray] | None = None
+    """The training examples that an attack keeps from the clients, and the test examples that it is measured on."""
 
     @classmethod
-    def draw(cls, protocol: Protocol, dataset: Dataset) -> "Population":
+    def draw(cls, protocol: Settings, dataset: Dataset) -> "Population":
         anchor, root, pool = server_sets(dataset, protocol.server)
         rng = generator(protocol.seed, Stream.PARTITION)
         shares = protocol.partition(
@@ -57,7 +65,11 @@ class Population:
             held_out.append(examples[:kept])
             train.append(examples[kept:])
         order = generator(protocol.seed, Stream.IDENTITIES).permutation(protocol.clients.total)
-        return cls(anchor, root, train, held_out, order[: protocol.num_malicious], order[protocol.num_malicious :])
+        withheld = None
+        if attack := protocol.withholding:
+            withheld = attack.component.withheld(dataset, attack.options)
+            train, held_out = (_without(withheld[0], shares) for shares in (train, held_out))
+        return cls(anchor, root, train, held_out, *np.split(order, [protocol.num_malicious]), withheld)  # type: ignore[call-arg]
 
     def cohort(self, protocol: Protocol, round: int) -> np.ndarray:
         """A round's clients, in a random order that tells a rule nothing."""
@@ -77,10 +89,10 @@ class Population:
 def share_of_rounds_over(protocol: Protocol, f: int) -> float:
     """The expected share of rounds with more than f attackers."""
     total, size, bad = protocol.clients.total, protocol.clients.per_round, protocol.num_malicious
-    active = min(protocol.attackers.stop or protocol.rounds, protocol.rounds) - protocol.attackers.start + 1
+    active = sum(map(protocol.attackers.active, range(1, protocol.rounds + 1)))
     if protocol.attackers.sampling == "fixed":
         chance = float(protocol.malicious_per_round > f)
     else:
         ways = sum(math.comb(bad, k) * math.comb(total - bad, size - k) for k in range(f + 1, min(bad, size) + 1))
         chance = ways / math.comb(total, size)
-    return chance * max(active, 0) / protocol.rounds
+    return chance * active / protocol.rounds

@@ -20,6 +20,7 @@ class Stream(enum.IntEnum):
     ATTACKER_DATA = 9
     GRADIENT_MASK = 10
     PROBE = 11
+    ADAPT = 12
 
 
 def generator(seed: int, stream: Stream, round: int = 0, client: int = 0) -> np.random.Generator:

@@ -1,0 +1,97 @@
+"""`host=True`: calling a function of NumPy arrays from inside a compiled round.
+
+A compiled program must know what comes back, so tracing calls the function once on made-up values.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fljax import recording
+from fljax.errors import InputError
+from fljax.inputs import ON_DEVICE, Input
+from fljax.registry import Component, call_by_name
+from fljax.tree import PyTree, Supplied
+
+
+class Hostable(Component):
+    """A rule or an attack, which runs traced unless it has `host=True`."""
+
+    def __init__(self, fn: Callable[..., PyTree], *, host: bool = False, **settings: Any) -> None:
+        super().__init__(fn, **settings)
+        self.host = host or None  # an attribute that is None is no part of a live function's fingerprint
+        for name in sorted(self.needs & ON_DEVICE) if host else ():
+            raise InputError(f"{self} has host=True, so it gets arrays only, and '{name}' is not one.")
+
+    @property
+    def constants(self) -> Collection[str]:
+        return self.options if self.host else ()
+
+    def invoke(self, *data: PyTree, **given: PyTree) -> PyTree:
+        return on_host(self, self.fn, data, given) if self.host else self.fn(*data, **given)
+
+    def hook(self, fn: Callable[..., PyTree], available: Supplied, *data: PyTree) -> PyTree:
+        """One of the decorator's functions, with what it asks for. It runs where the component does."""
+        if not self.host:
+            return call_by_name(fn, available, *data)
+        asked = {name: available[name] for name in inspect.signature(fn).parameters if name in available}
+        return on_host(self, lambda *data, **given: call_by_name(fn, given, *data), data, asked)
+
+
+def _is_array(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray)
+
+
+def _made_up(path: tuple[PyTree, ...], leaf: jax.Array) -> np.ndarray:
+    name = path[1].key if path[0].idx else None
+    if name == Input.STATE:
+        return np.zeros(leaf.shape, leaf.dtype)
+    if name in (Input.CLIENT_IDS, Input.MALICIOUS):
+        return np.arange(leaf.size, dtype=np.int32) if name == Input.CLIENT_IDS else np.arange(leaf.size) == 0
+    if name != Input.NUM_SAMPLES and jnp.issubdtype(leaf.dtype, jnp.floating):
+        return np.asarray(np.random.default_rng(0).random(leaf.shape, np.float32), leaf.dtype)
+    return np.ones(leaf.shape, leaf.dtype)
+
+
+def on_host(owner: Component, fn: Callable[..., PyTree], data: tuple[PyTree, ...], given: Supplied) -> PyTree:
+    """`fn(*data, **given)` on NumPy arrays, with what it records. A key becomes a seed, and no gradient passes."""
+    if _is_array(key := given.get(Input.KEY)) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):  # type: ignore[union-attr]
+        given = {**given, Input.KEY: jax.random.key_data(key)}  # type: ignore[arg-type]
+    leaves, structure = jax.tree.flatten_with_path((data, {str(name): value for name, value in given.items()}))
+    traced = {number: leaf for number, (_, leaf) in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
+    constants = [None if number in traced else leaf for number, (_, leaf) in enumerate(leaves)]
+    collector = recording.collector()
+
+    def call(values: dict[int, PyTree]) -> tuple[PyTree, recording.Records]:
+        known = [values.get(number, leaf) for number, leaf in enumerate(constants)]
+        data, given = jax.tree.unflatten(structure, [np.array(x) if _is_array(x) else x for x in known])
+        with recording.collecting(*collector) as records:
+            result = fn(*data, **given)
+        return jax.tree.map(lambda x: np.asarray(x, jax.dtypes.canonicalize_dtype(np.result_type(x))), result), records
+
+    if traced:
+        with jax.ensure_compile_time_eval(), warnings.catch_warnings(action="ignore"):
+            sample = call({number: _made_up(leaves[number][0], leaf) for number, leaf in traced.items()})
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), sample)
+
+        def checked(values: dict[int, PyTree]) -> tuple[PyTree, recording.Records]:
+            result, records = call(values)
+            got = result, recording.blank(shapes[1]) | records
+            if jax.tree.map(np.shape, got) != jax.tree.map(np.shape, shapes):
+                raise InputError(
+                    f"{owner} must return and record the same things in every round, with NaN for no value. It gave "
+                    f"{jax.tree.map(np.shape, shapes)} at first, and then {jax.tree.map(np.shape, got)}."
+                )
+            return jax.tree.map(lambda x, like: np.asarray(x, like.dtype), got, shapes)
+
+        result, records = jax.pure_callback(checked, shapes, jax.lax.stop_gradient(traced), vmap_method="sequential")
+    else:
+        result, records = call({})
+    for name, value in records.items():
+        recording.record(name, value)
+    return jax.tree.map(jnp.asarray, result)

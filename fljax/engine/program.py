@@ -1,0 +1,94 @@
+"""The client program: terms in the loss, an optax optimiser, and what an attacker does to a step."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import optax
+from jax.typing import ArrayLike
+
+from fljax.errors import InputError
+from fljax.options import Decay, Positive
+from fljax.registry import Component, Registry
+from fljax.tree import Update
+
+Transformation = optax.GradientTransformation
+
+
+class Rates(NamedTuple):
+    lr: ArrayLike
+    momentum: ArrayLike
+    weight_decay: ArrayLike
+
+
+class Proximal(NamedTuple):
+    """The term (strength/2)·‖θ − global‖²."""
+
+    strength: jax.Array
+
+    def added_to(self, gradient: Update, params: Update, origin: Update) -> Update:
+        return optax.tree.add_scale(gradient, self.strength, optax.tree.sub(params, origin))
+
+
+class Linear(NamedTuple):
+    """The term ⟨slope, θ⟩."""
+
+    slope: Update
+
+    def added_to(self, gradient: Update, params: Update, origin: Update) -> Update:
+        return optax.tree.add(gradient, self.slope)
+
+
+Term = Proximal | Linear
+"""A term of the local loss whose gradient is known. Its leaves are numbers or updates, and at zero it adds nothing."""
+
+
+class ClientOptimizer(Component):
+    """A function from the clients' rates and its options to a transformation, whose state is reset every round."""
+
+    kind = "client optimizer"
+    supplied = frozenset(Rates._fields)
+
+    @classmethod
+    def around(cls, factory: Callable[..., Transformation], name: str) -> "ClientOptimizer":
+        """From an optax factory, such as `optax.rmsprop`, which is given the learning rate."""
+        try:
+            if not isinstance(made := factory(1.0), Transformation):
+                raise TypeError(f"it returns {type(made).__name__}")
+        except TypeError as error:
+            raise InputError(f"{name} must take a learning rate and return an optax optimiser, but: {error}.") from None
+
+        def live(*, lr: ArrayLike, weight_decay: ArrayLike) -> Transformation:
+            return optax.chain(optax.add_decayed_weights(weight_decay), factory(lr))
+
+        live.__module__ = ""
+        return cls(live, name=name)
+
+
+CLIENT_OPTIMIZERS: Registry[ClientOptimizer] = Registry("client optimizer")
+
+
+def client_optimizer(fn: Callable[..., Transformation]) -> ClientOptimizer:
+    return CLIENT_OPTIMIZERS.add(ClientOptimizer(fn))
+
+
+@client_optimizer
+def sgd(*, lr: float, momentum: float, weight_decay: float) -> Transformation:
+    """Weight decay joins the gradient, and then heavy-ball momentum."""
+    return optax.chain(optax.add_decayed_weights(weight_decay), optax.trace(momentum), optax.scale(-lr))
+
+
+@client_optimizer
+def adam(
+    *, lr: ArrayLike, weight_decay: ArrayLike, b1: Decay = 0.9, b2: Decay = 0.999, eps: Positive = 1e-8
+) -> Transformation:
+    """Weight decay joins the gradient, and then Adam (Kingma and Ba, ICLR 2015). `clients.momentum` plays no part."""
+    return optax.chain(optax.add_decayed_weights(weight_decay), optax.adam(lr, b1, b2, eps))
+
+
+@client_optimizer
+def adamw(
+    *, lr: ArrayLike, weight_decay: ArrayLike, b1: Decay = 0.9, b2: Decay = 0.999, eps: Positive = 1e-8
+) -> Transformation:
+    """Adam, and then a decay of the weights by lr·weight_decay (Loshchilov and Hutter, ICLR 2019)."""
+    return optax.adamw(lr, b1, b2, eps, weight_decay=weight_decay)

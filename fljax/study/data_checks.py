@@ -1,0 +1,117 @@
+"""Whether a cell's sizes, partition and data attack fit its dataset."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+
+from fljax.engine.evaluation import Splits
+from fljax.engine.parties import Parties
+from fljax.engine.planning.population import EVALUATION_SHARE, Population
+from fljax.engine.poisoning import Backdoor, Poisoner, triggered
+from fljax.engine.rehearsal import rehearse_poisoning, traceable_options
+from fljax.engine.task import Task, flat_network
+from fljax.errors import InputError
+from fljax.inputs import Input
+from fljax.study.cells import Cell
+from fljax.tree import PyTree
+
+FEW_EXAMPLES = 2
+FAINT = 0.02
+"""A trigger that moves no pixel of an image by more than this share of the range is as good as absent from it."""
+TRIGGER_SAMPLE = 256
+
+
+@contextlib.contextmanager
+def bad_input_only() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception:  # from a user's rule or attack, which fails its own cells when they run, and stops no others
+        return
+
+
+def abstract_task(cell: Cell) -> Task:
+    return Task.abstract(cell.source.info, cell.network, cell.augmentation)
+
+
+def check_sizes(cell: Cell) -> None:
+    server, needs, total = cell.settings.server, cell.settings.defence.needs, cell.source.info.num_train
+    if server.root_size + server.anchor_size >= total:
+        raise InputError(
+            f"root_size {server.root_size} and anchor_size {server.anchor_size} leave the clients none of "
+            f"{cell.labels['dataset']}'s {total:,} training examples. Lower server.root_size and server.anchor_size."
+        )
+    if Input.ROOT_UPDATE in needs and not server.root_size:
+        raise InputError(f"{cell.labels['aggregator']} needs a root update. Set server.root_size above 0.")
+    if needs & {Input.EVIDENCE, Input.REPORTED_EVIDENCE, Input.INSPECTOR} and not server.anchor_size:
+        raise InputError(f"{cell.labels['aggregator']} needs an anchor set. Set server.anchor_size above 0.")
+
+
+def check_partition(cell: Cell) -> None:
+    settings, info = cell.settings, cell.source.info
+    if cell.source.loaded:
+        sizes = np.array([len(own) for own in Population.draw(settings, cell.source.dataset).train])
+    else:
+        labels = np.arange(info.num_train - settings.server.root_size - settings.server.anchor_size) % info.num_classes
+        rng = np.random.default_rng(0)
+        shares = settings.partition(labels, num_clients=settings.clients.total, rng=rng, client_ids=None)
+        sizes = np.array([len(share) - max(1, round(EVALUATION_SHARE * len(share))) for share in shares])
+    if (starved := np.sum(sizes <= FEW_EXAMPLES)) > len(sizes) / 10:
+        warnings.warn(
+            f"{'' if cell.source.loaded else 'About '}{starved} of {len(sizes)} clients train on one or two examples "
+            f"of {cell.labels['dataset']}, so their updates are mostly noise. Make the partition more even (a higher "
+            "alpha), or lower clients.total.",
+            stacklevel=2,
+        )
+
+
+def check_data_attack(cell: Cell) -> None:
+    settings, attack, info = cell.settings, cell.settings.data_attack, cell.source.info
+    if attack is None:
+        return
+    if attack.component.withhold and cell.source.loaded:
+        with bad_input_only():
+            attack.component.withheld(cell.source.dataset, attack.options)
+    for option in ("target_label", "source_label"):
+        value = attack.value(option)
+        used = option in attack.options or (option == "target_label" and cell.settings.backdoor)
+        if used and isinstance(value, int) and not 0 <= value < info.num_classes:
+            raise InputError(
+                f"{attack.component}: {option} is {value}, but the labels of {cell.labels['dataset']} run from 0 to "
+                f"{info.num_classes - 1}."
+            )
+    task = abstract_task(cell)
+    with bad_input_only():
+        options = traceable_options(task, settings)
+        rehearse_poisoning(task, Parties.of(settings, options, task, Splits.blank(settings, info.num_train)), settings)
+
+
+def check_trigger(cell: Cell) -> None:
+    """A trigger that changes nothing would read as a backdoor that the defence has stopped."""
+    attack = cell.settings.data_attack
+    if not (attack and cell.settings.backdoor and cell.source.loaded):
+        return
+    if attack.component.init or attack.component.withhold:  # its trigger is not made yet, or lies in the data
+        return
+    data = cell.source.dataset
+    images = data.x_test[:: -(-len(data.x_test) // TRIGGER_SAMPLE)]
+    arrays: list[PyTree] = [None, None, images, data.y_test[: len(images)], data.form]
+    sample = Task(*arrays, flat_network(cell.network), data.num_classes)  # type: ignore[arg-type, call-arg]
+    change = np.ones(1)
+    with bad_input_only():
+        stamped = np.asarray(
+            triggered(sample, Backdoor(Poisoner(attack)), None, np.arange(len(images), dtype=np.int32))
+        )
+        change = np.abs(stamped - images / 255).reshape(len(images), -1).max(axis=1)
+    if (unchanged := np.mean(change <= FAINT)) >= 0.25:
+        problem = (
+            f"{cell.labels['attack']}'s trigger leaves {unchanged:.0%} of {cell.labels['dataset']}'s test images as "
+            "good as unchanged, so a low ASR would not mean that the backdoor was stopped. Give it a colour that "
+            "stands out from them, as with `patch_value: 0` on white."
+        )
+        if attack.component.builtin and change.max() < 0.5 / 255:
+            raise InputError(problem)
+        warnings.warn(problem, stacklevel=2)
