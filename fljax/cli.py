@@ -218,6 +218,15 @@ def verify(
         raise typer.Exit(FAILED)
 
 
+@app.command()
+def prune(folder: Folder) -> None:
+    """Delete the state that done cells keep for raising rounds. Every result stays."""
+    from fljax.results.store import Store
+
+    sizes = Store.existing(folder).prune()
+    print(f"Deleted the kept state of {len(sizes)} cells, {sum(sizes) / 1e6:,.2f} MB.")
+
+
 @app.command("import")
 def import_(
     path: Annotated[Path, typer.Argument(help="A CSV file in export's columns, or RobustFL-Bench run folders.")],

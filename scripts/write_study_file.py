@@ -9,11 +9,12 @@ from pydantic import BaseModel
 
 from fljax.catalogue import TITLES, catalogue
 from fljax.engine.settings import Protocol
-from fljax.study import matrix, yaml_file
+from fljax.study import yaml_file
 from fljax.study.datasets import DatasetKeys
 from fljax.study.entries import DEFAULT_NAMES
 from fljax.study.execution import Execution
 from fljax.study.flat import compact
+from fljax.study.matrix.expansion import MAX_CELLS
 
 PAGE = Path(__file__).parent.parent / "docs" / "study-file.md"
 
@@ -88,7 +89,7 @@ indentation, are refused with their line.
 
 | limit | |
 |---|---|
-| cells in the matrix | {matrix.MAX_CELLS:,} |
+| cells in the matrix | {MAX_CELLS:,} |
 | file size | {yaml_file.MAX_BYTES:,} bytes |
 | nesting | {yaml_file.MAX_DEPTH} levels |
 | values, with aliases expanded | {yaml_file.MAX_VALUES:,} |"""

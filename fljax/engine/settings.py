@@ -105,6 +105,8 @@ class Eval(Section):
     """Rounds between evaluations. The last round is always evaluated."""
     ece_bins: int = Field(default=15, ge=1, le=10_000)
     """Bins of the expected calibration error."""
+    lifespan_threshold: float = Field(default=0.5, gt=0, le=1)
+    """The ASR below which a backdoor has ended. Changing it retrains nothing."""
 
 
 class Protocol(Section):
@@ -169,6 +171,8 @@ class Settings(Protocol):
     update_attack: Choice | None = None
     named_data_attack: bool = False
     """Whether the key `attack` names the data attack, and any update attack stands under its `then`."""
+    starts_trained: bool = False
+    """Whether `start_from` gives the first model."""
 
     @property
     def clean(self) -> bool:
@@ -186,7 +190,7 @@ class Settings(Protocol):
     @property
     def warm(self) -> bool:
         """Whether the first attack meets a trained model."""
-        return self.attackers.start > 1
+        return self.attackers.start > 1 or self.starts_trained
 
     @property
     def withholding(self) -> Configured[DataAttack] | None:

@@ -6,16 +6,25 @@ import jax
 import numpy as np
 
 from fljax.engine.parties import State, is_key
+from fljax.study.start import tensor_name
 from fljax.tree import PyTree
 
 PARTS = State._fields[1:]
+
+
+def _on_host(leaf: jax.Array) -> np.ndarray:
+    return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+
+
+def by_name(tree: PyTree) -> dict[str, np.ndarray]:
+    return {tensor_name(path): _on_host(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def to_arrays(state: State) -> dict[str, np.ndarray]:
     arrays = {"round": np.array(int(state.round))}
     for name in PARTS:
         for number, leaf in enumerate(jax.tree.leaves(getattr(state, name))):
-            arrays[f"{name}.{number}"] = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+            arrays[f"{name}.{number}"] = _on_host(leaf)
     return arrays
 
 

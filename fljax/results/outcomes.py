@@ -7,8 +7,6 @@ import pandas as pd
 
 from fljax.study.flat import Plain
 
-LIFESPAN_THRESHOLD = 0.5
-
 
 def timing(settings: Plain) -> Plain:
     """The facts about time, from a cell's described settings. An earlier release wrote fewer of those."""
@@ -18,7 +16,7 @@ def timing(settings: Plain) -> Plain:
         "attack_stop": attackers["stop"],
         "attack_every": attackers.get("every", 1),
         "eval_every": evaluation["every"],
-        "lifespan_threshold": evaluation.get("lifespan_threshold", LIFESPAN_THRESHOLD),
+        "lifespan_threshold": evaluation.get("lifespan_threshold", 0.5),
     }
 
 

@@ -16,14 +16,15 @@ _NO_AXES = ("plugins", "seed", "dataset.root", "eval.lifespan_threshold")
 _SECTIONS = ("clients", "attackers", "server", "eval")
 
 
-def configs(folder: Store) -> list[Document]:
+def configs(folder: Store, warn: bool = True) -> list[Document]:
     """Every cell's config.json, oldest first."""
     found = []
     for path in sorted(folder.root.glob(f"cells/*/{store.CONFIG}"), key=os.path.getmtime):
         try:
             found.append(store.read_record(path) or {})
         except Damaged as error:
-            warnings.warn(f"Cell {path.parent.name}: {error}, so it is left out.", stacklevel=2)
+            if warn:
+                warnings.warn(f"Cell {path.parent.name}: {error}, so it is left out.", stacklevel=2)
     return [config for config in found if config]
 
 
@@ -42,7 +43,7 @@ def _settings(config: Document) -> Plain:
         return config["axes"]
     settings, hashed, tuned = config["settings"], config["hashed"], list(config.get("tuned", {}))
     start = settings.get("start_from")
-    flat = flatten(settings) | {"start_from": start["rounds"] if isinstance(start, dict) else start}
+    flat = flatten(settings) | {"start_from": start["rounds"] or None if isinstance(start, dict) else start}
     flat |= {f"{key}.hash": fingerprint(hashed[key], 8) for key in KEYS[1:5]} | {"engine": hashed["engine"]}
     follows = ["server.lr"] * ("server.optimizer" in tuned) + [f"{key.partition('.')[0]}.hash" for key in tuned]
     left = tuple(f"{key}." for key in (*_NO_AXES, "start_from.rounds", *tuned, *follows))

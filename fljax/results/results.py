@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from fljax.results.predictor import Predictor
 
 STATES = ("done", "running", "diverged", "failed", "missing", "interrupted", "damaged")
+Shown = np.ndarray | list[str]
+"""Inputs as a person reads them: uint8 images, or text."""
 
 
 def _report() -> ModuleType:
@@ -117,7 +119,7 @@ class Results:
         """A DataFrame with a row per cell, round and client that took part.
 
         Its columns are `cell`, `round`, `client`, `malicious`, `weight`, `rejected` and `update_norm`, and then what
-        rules and attacks recorded. A recorded name that one of these has keeps `recorded/` before it.
+        rules and attacks recorded.
         """
         owners, table = self._tables(store.WEIGHTS)
         recorded = [name for name in table if name.startswith(RECORDED)]
@@ -125,7 +127,7 @@ class Results:
         table = table.assign(rejected=outcomes.verdicts(table))
         table = table.astype({"round": int, "client": int, "malicious": bool, "rejected": "boolean"})
         table.insert(0, "cell", self.cells["cell"].iloc[owners].reset_index(drop=True))
-        return table.rename(columns={name: own for name in recorded if (own := name[len(RECORDED) :]) not in table})
+        return table.rename(columns=lambda name: name.removeprefix(RECORDED))
 
     def states(self) -> dict[str, str]:
         """Each cell's state, one of `STATES`."""
@@ -155,6 +157,23 @@ class Results:
             cell: A name from the column `cell`.
         """
         return self._cell(cell).table(store.CLIENT_ACCURACY)
+
+    def trigger(self, cell: str) -> tuple[Shown, Shown] | None:
+        """Some test inputs, clean and under a done backdoor cell's final trigger; None if they were not stored.
+
+        Args:
+            cell: A name from the column `cell`.
+        """
+        shown = self._cell(cell).arrays(store.TRIGGER)
+        return (shown["clean"], shown["stamped"]) if shown else None
+
+    def learned(self, cell: str) -> dict[str, np.ndarray] | None:
+        """The final state of a data attack that has one, under names such as `state/pattern`; otherwise None.
+
+        Args:
+            cell: A name from the column `cell`.
+        """
+        return self._cell(cell).arrays(store.LEARNED)
 
     def model(self, cell: str, model: Any = None) -> "Predictor":
         """A done cell's final model.
@@ -194,7 +213,7 @@ class Results:
         rows = [self._stored[cell].facts() for cell in cells["cell"]]
         facts = pd.DataFrame(rows, index=pd.Index(cells["cell"], name="cell"), columns=list(FACT_COLUMNS))
         tables = self.name, cells, by_round, facts, self.axes, self._class_mix, self.weights
-        return _report().StudyData(*tables, trigger=lambda cell: self._cell(cell).trigger(), tuning=self.tuning)
+        return _report().StudyData(*tables, trigger=self.trigger, tuning=self.tuning)
 
     def errors(self) -> dict[str, str]:
         """Why a cell failed, diverged or is damaged, for each one that did or is."""

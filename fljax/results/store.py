@@ -17,7 +17,7 @@ STUDY = "study.json"
 CONFIG, PROVENANCE, SUMMARY = "config.json", "provenance.json", "summary.json"
 ROUNDS, WEIGHTS, CLIENTS, LOG = "rounds.csv", "weights.csv", "clients.csv", "log.txt"
 RECALL, CLIENT_ACCURACY = "recall.csv", "client_accuracy.csv"
-TRIGGER, STATE = "trigger.safetensors", "state.safetensors"
+TRIGGER, LEARNED, STATE = "trigger.safetensors", "learned.safetensors", "state.safetensors"
 MODEL, CHECKPOINT, LEASE, ATTEMPTS = "model.safetensors", "checkpoint.safetensors", "running.json", "attempts"
 
 Document = dict[str, Any]
@@ -106,7 +106,7 @@ class CellFolder:
 
     def seal(self, summary: Document) -> None:
         """Finish the cell. A mark outside its folder lets `verify` tell a lost cell from one that never ran."""
-        sealed = (CONFIG, PROVENANCE, ROUNDS, WEIGHTS, CLIENTS, RECALL, CLIENT_ACCURACY, LOG, MODEL, TRIGGER)
+        sealed = (CONFIG, PROVENANCE, ROUNDS, WEIGHTS, CLIENTS, RECALL, CLIENT_ACCURACY, LOG, MODEL, TRIGGER, LEARNED)
         names = [name for name in sealed if (self.path / name).exists()]
         files = {
             name: {"bytes": (self.path / name).stat().st_size, "sha256": sha256(self.path / name)} for name in names
@@ -172,6 +172,13 @@ class Store:
         """Every cell that has been started here."""
         folders = {path.name for path in (self.root / "cells").glob("[!.]*") if path.is_dir()}
         return sorted(folders | {path.name for path in (self.root / "finished").glob("[0-9a-f]" * 16)})
+
+    def prune(self) -> list[int]:
+        """Delete the state that finished cells keep for going on, and return each file's size."""
+        files = {path: path.stat().st_size for path in self.root.glob(f"cells/**/{STATE}")}
+        for path in files:
+            path.unlink()
+        return list(files.values())
 
     def study(self) -> Document | None:
         """The study last run: `name`, `axes` and `cells`, each with a `key`, `cell`, `labels`, `axes` and `facts`."""

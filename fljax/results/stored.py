@@ -4,7 +4,6 @@ import csv
 import json
 import warnings
 
-import numpy as np
 import pandas as pd
 
 from fljax.arrays import read_arrays
@@ -12,9 +11,6 @@ from fljax.errors import Damaged, InputError
 from fljax.results import outcomes, store
 from fljax.results.history import read_table
 from fljax.results.store import CellFolder, Document
-
-Shown = np.ndarray | list[str]
-"""Inputs as a person reads them: uint8 images, or text."""
 
 
 class StoredCell:
@@ -88,10 +84,9 @@ class StoredCell:
     def table(self, name: str) -> pd.DataFrame | None:
         return read_table(content) if (content := self._read(name)) else None
 
-    def trigger(self) -> tuple[Shown, Shown] | None:
-        """Some test inputs, clean and with the final trigger."""
-        if self.state != "done" or not self._read(store.TRIGGER):
+    def arrays(self, name: str) -> Document | None:
+        """A done cell's file of arrays, or of texts, which are its notes."""
+        if self.state != "done" or not self._read(name):
             return None
-        images, texts = read_arrays(self.folder.path / store.TRIGGER)
-        shown = images or texts
-        return shown["clean"], shown["stamped"]
+        arrays, texts = read_arrays(self.folder.path / name)
+        return arrays or texts

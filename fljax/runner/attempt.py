@@ -8,41 +8,44 @@ import traceback
 import warnings
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 
 from fljax.arrays import read_arrays, write_arrays
 from fljax.engine.federation import Federation
 from fljax.engine.parties import State
 from fljax.engine.planning.population import Population
-from fljax.errors import Damaged
+from fljax.errors import Damaged, InputError, explain, untraceable
 from fljax.files import PARTIAL, write_atomically
 from fljax.models.tuned.strategies import Strategy
-from fljax.results import history, provenance, store
-from fljax.results.checkpoint import from_arrays, to_arrays
-from fljax.results.columns import METRICS
+from fljax.results import history, outcomes, provenance, store
+from fljax.results.checkpoint import by_name, from_arrays, to_arrays
+from fljax.results.columns import DETECTION, METRICS
 from fljax.results.store import CellFolder, Claim
 from fljax.runner.lockstep import Record, Trajectory, plain
+from fljax.runner.reuse import predecessor
 from fljax.study.cells import Cell
+from fljax.study.execution import Execution
 
 Summary = Record
 """The content of a cell's summary.json."""
+SHOWN = 6
+"""Test inputs that are stored with and without a backdoor's trigger."""
 
 
 class Attempt:
     """A claimed cell. Make one with `claim`, and always `release` it."""
 
-    def __init__(self, cell: Cell, lease: Claim) -> None:
+    def __init__(self, cell: Cell, lease: Claim, execution: Execution) -> None:
         self.cell, self.folder = cell, lease.folder
-        self._lease = lease
+        self._lease, self._execution = lease, execution
         self._attempts: list[Record] = []
         self._began = time.monotonic()
         self.stored: tuple[dict[str, np.ndarray], list[Record]] | None = None
 
     @classmethod
-    def claim(cls, cell: Cell, folder: CellFolder) -> "Attempt | None":
+    def claim(cls, cell: Cell, folder: CellFolder, execution: Execution) -> "Attempt | None":
         """None if another run holds the cell."""
-        return cls(cell, lease) if (lease := folder.claim()) else None
+        return cls(cell, lease, execution) if (lease := folder.claim()) else None
 
     def release(self) -> None:
         self._lease.release()
@@ -58,8 +61,11 @@ class Attempt:
         self._lease.confirm()
         write_atomically(path, earlier + f"{provenance.now()} {text}\n".encode(errors="backslashreplace"))
 
-    def begin(self, config: Record, environment: Record) -> None:
-        """Set aside a failed or damaged attempt, read the checkpoint of an interrupted one, and record this one."""
+    def begin(self, config: Record, environment: Record, earlier: CellFolder | None) -> None:
+        """Set aside a failed or damaged attempt, read the checkpoint of an interrupted one, and record this one.
+
+        Without a checkpoint, the cell goes on from the `earlier` one that is its predecessor.
+        """
         path = self.folder.path
         for leftover in path.glob(f".*{PARTIAL}"):
             leftover.unlink(missing_ok=True)
@@ -69,11 +75,24 @@ class Attempt:
             self._attempts[-1]["outcome"] = "interrupted"
         if fault := self._fault():
             self._set_aside(fault)
+        if earlier and not self.stored:
+            self._inherit(earlier)
         done = int(self.stored[0]["round"]) if self.stored else 0
         self._attempts.append({"started": provenance.now(), "from_round": done, "outcome": "running", **environment})
-        store.write_record(path / store.CONFIG, config)
+        store.write_record(path / store.CONFIG, {k: v for k, v in config.items() if k != predecessor.PREDECESSOR})
         self._write_provenance()
         self.log(f"{'resumed after round ' + str(done) if done else 'started'}: {self.cell}")
+
+    def _inherit(self, earlier: CellFolder) -> None:
+        """Take over its rounds, and the record of the attempts that trained them."""
+        try:
+            attempts = (store.read_record(earlier.path / store.PROVENANCE) or {}).get("attempts", [])
+            self.stored = predecessor.inherit(self.cell, earlier)
+        except (Damaged, InputError, FileNotFoundError) as error:
+            warnings.warn(f"Cell {self.folder.id} trains from round 1, not from {earlier.id}: {error}.", stacklevel=2)
+            return
+        own = [attempt for attempt in self._attempts if "cell" not in attempt]
+        self._attempts = own + [{"cell": earlier.id, **attempt} for attempt in attempts]
 
     def _fault(self) -> str | None:
         """Why the earlier attempt cannot be continued. If it can, this reads its checkpoint."""
@@ -132,10 +151,12 @@ class Attempt:
         write_atomically(self.folder.path / store.CLIENTS, history.number_table(header, table.tolist()))
         return trajectory
 
-    def _write_history(self, records: Sequence[Record]) -> None:
+    def _write_history(self, records: Sequence[Record]) -> bytes:
+        """Returns the table of the clients' rounds."""
         self._lease.confirm()
         write_atomically(self.folder.path / store.ROUNDS, history.rounds_csv(records))
-        write_atomically(self.folder.path / store.WEIGHTS, history.weights_csv(records))
+        write_atomically(self.folder.path / store.WEIGHTS, clients := history.weights_csv(records).encode())
+        return clients
 
     def checkpoint(self, state: State, records: Sequence[Record]) -> None:
         arrays = to_arrays(state)
@@ -144,16 +165,16 @@ class Attempt:
         self._lease.checkpointed()
 
     def _seal(self, status: str, records: Sequence[Record], error: str | None) -> Summary:
-        last = records[-1] if status == "done" else {}
+        clients = self._write_history(records)
+        last = records[-1] | outcomes.detection(history.read_table(clients)) if status == "done" else {}
         summary = {
             "status": status,
             "provenance": self._class,
             "rounds": len(records),
-            "metrics": {name: last.get(name) for name in METRICS},
+            "metrics": {name: last.get(name) for name in (*METRICS, *DETECTION)},
             "error": error,
             "environment": provenance.in_one_line(self._attempts[-1]),
         }
-        self._write_history(records)
         self.end(status)
         self.folder.seal(summary)
         return summary
@@ -172,22 +193,34 @@ class Attempt:
             write_atomically(self.folder.path / name, history.number_table(header, rows))
         notes = self.cell.source.dataset.notes()
         write_arrays(self.folder.path / store.MODEL, model_arrays(trajectory.federation, state), notes)
+        self._write_backdoor(trajectory.federation, state)
+        predecessor.keep(self.folder, state, trajectory.history, self._execution)
         return self._seal("done", trajectory.history, None)
+
+    def _write_backdoor(self, federation: Federation, state: State) -> None:
+        if self.cell.settings.backdoor:
+            pair = (self.cell.source.dataset.show(np.asarray(part)) for part in federation.triggered(state, SHOWN))
+            shown: Record = dict(zip(("clean", "stamped"), pair, strict=True))
+            images, texts = ({}, shown) if isinstance(shown["clean"], list) else (shown, None)
+            write_arrays(self.folder.path / store.TRIGGER, images, texts)
+        if state.learned:
+            write_arrays(self.folder.path / store.LEARNED, by_name({"state": state.learned.state}))
 
     def fail(self, error: Exception, records: Sequence[Record]) -> Summary:
         self.log("failed:\n" + "".join(traceback.format_exception(error)))
-        return self._seal("failed", records, f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}")
+        brief = f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
+        return self._seal("failed", records, f"it {explain(error)}" if untraceable(error) else brief)
 
 
 def model_arrays(federation: Federation, state: State) -> dict[str, np.ndarray]:
     """The global model's tensors, under names such as `params/hidden/kernel`."""
-    model = federation.task.net.whole.unflatten_on_host(np.asarray(state.model))
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in jax.tree.leaves_with_path(model)}
+    return by_name(federation.task.net.whole.unflatten_on_host(np.asarray(state.model)))
 
 
 def recorded_conv(folder: CellFolder) -> Strategy | None:
-    """The convolution strategy that a cut-off cell has trained under, which it keeps."""
+    """The convolution strategy that a cell has trained under, which whatever goes on from its state keeps."""
+    resumable = any(folder.path.glob("checkpoint*")) or (folder.path / store.STATE).exists()
     with contextlib.suppress(Damaged):
-        if any(folder.path.glob("checkpoint*")) and (record := store.read_record(folder.path / store.PROVENANCE)):
+        if resumable and (record := store.read_record(folder.path / store.PROVENANCE)):
             return record["attempts"][-1]["execution"].get("conv", "grouped")
     return None

@@ -1,6 +1,7 @@
 """Choices that only the real device can settle: the way to convolve, and how much fits in its memory."""
 
 import contextlib
+import functools
 import math
 import time
 import typing
@@ -38,7 +39,7 @@ def step_seconds(task: Task, device: jax.Device, count: int, batch_size: int) ->
     try:
         with jax.default_device(device):
             buffers, params = jnp.split(jnp.tile(net.init(0), (count, 1)), [net.buffers.size], axis=1)
-            state = Lane(buffers, params, jnp.zeros_like(params), jnp.zeros((count, 3)))
+            state = jax.vmap(functools.partial(Lane.begin, net.params))(buffers, params, jnp.zeros((count, 3)))
             images = jax.random.uniform(jax.random.key(0), (count, batch_size, *task.x_train.shape[1:]))
             labels, bits = jnp.zeros((count, batch_size), jnp.int32), jnp.zeros((count, 2), jnp.uint32)
             batches = Batch(images, labels, jnp.full(count, batch_size, jnp.int32), bits)

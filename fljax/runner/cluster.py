@@ -16,7 +16,7 @@ from fljax.errors import InputError
 from fljax.results.store import STUDY, Store
 from fljax.runner import runner
 from fljax.runner.allocation import by_task
-from fljax.runner.listing import config_of
+from fljax.runner.listing import configs_of
 from fljax.runner.progress import Progress, say
 from fljax.runner.session import outcome, run_cells
 from fljax.study.cells import JAX_DEFAULTS, Cell, make_cell
@@ -73,7 +73,7 @@ def _work(order: Order, dataset: Dataset) -> None:
         cell = make_cell(settings, resolver, datasets)
         if cell.id != config["cell"]:
             raise InputError("a worker has another version of fljax, or of an option's file. Install the same on all.")
-        cell.labels, cell.axes = config["labels"], config["axes"]
+        cell.labels, cell.axes, cell.tuned = config["labels"], config["axes"], config.get("tuned", {})
         configs[cell] = config
     run_cells(order.execution, Store(order.root), configs)
 
@@ -95,6 +95,7 @@ def execute_on_ray(address: str, study: Study, store: Store, cells: Sequence[Cel
     except ImportError:
         raise InputError("--ray needs fljax's `ray` extra, here and on every worker.") from None
     todo = runner.unsettled(store, cells)
+    configs = configs_of(study, store, todo)
     try:
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
@@ -107,8 +108,7 @@ def execute_on_ray(address: str, study: Study, store: Store, cells: Sequence[Cel
         data = {source: ray.put(source.dataset) for source in {cell.source for cell in todo}}
         for own in by_task(todo):
             for group in (own[start : start + size] for start in range(0, len(own), size)):
-                configs = [config_of(study, cell) for cell in group]
-                order = Order(store.root.resolve(), plugins, study.execution, configs, accelerator)
+                order = Order(store.root.resolve(), plugins, study.execution, [configs[c] for c in group], accelerator)
                 pending[work.remote(order, data[group[0].source])] = group
         say(f"{study.name}: {len(todo)} of {len(cells)} cells to run on the Ray cluster at {address}, in {store.root}")
         _gather(ray, pending, store)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import jax
 
-from fljax.engine.federation import Federation
+from fljax.engine.federation import Federation, unstacked
 from fljax.engine.loops import Lanes
 from fljax.results.lease import LeaseLost
 from fljax.runner.allocation import out_of_memory
@@ -69,7 +69,11 @@ class Group:
     def _train(self) -> Iterator[Lockstep]:
         for member in list(self._members):
             with self._isolated(member):
-                member.trajectory = member.attempt.resume(self.federate(member.attempt.cell))
+                member.trajectory = trajectory = member.attempt.resume(self.federate(member.attempt.cell))
+                if trajectory.ended:  # its predecessor had all of its rounds
+                    alone = Lockstep(self.lanes, [trajectory])
+                    trajectory.final = unstacked(alone.evaluate()[0], 0)
+                    self._finish(member, trajectory, alone)
         if not self._members:
             return
         self._together = list(self._members)

@@ -1,6 +1,7 @@
 """What the result folder records of a study and of each of its cells, so that they can be read without running it."""
 
 import contextlib
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from fljax.results.outcomes import timing
 from fljax.results.store import Store
 from fljax.runner.lockstep import Record
 from fljax.runner.preparing import seen_in_fitting
+from fljax.runner.reuse.predecessor import PREDECESSOR, predecessors
 from fljax.study.cells import Cell
 from fljax.study.study import Study
 
@@ -36,21 +38,25 @@ def _entry(cell: Cell) -> Record:
         "labels": cell.labels,
         "axes": cell.axes,
         "facts": facts,
+    } | ({"tuned": cell.tuned} if cell.tuned else {})
+
+
+def configs_of(study: Study, store: Store, cells: Sequence[Cell]) -> dict[Cell, Record]:
+    """Each cell's config.json. Its `settings` are a study of that one cell, and its name is the hash of `hashed`."""
+    plugins, earlier = [str(plugin.path) for plugin in study.plugins], predecessors(store, cells)
+    return {
+        cell: {**_entry(cell), "settings": {**cell.described, "plugins": plugins}, "hashed": cell.hashed}
+        | ({PREDECESSOR: earlier[cell]} if cell in earlier else {})
+        for cell in cells
     }
-
-
-def config_of(study: Study, cell: Cell) -> Record:
-    """A cell's config.json. Its `settings` are a study of that one cell, and its name is the hash of `hashed`."""
-    plugins = [str(plugin.path) for plugin in study.plugins]
-    return {**_entry(cell), "settings": {**cell.described, "plugins": plugins}, "hashed": cell.hashed}
 
 
 def record_study(store: Store, study: Study) -> Record:
     """Make this the folder's study, unless it only selects cells of the study that is there. Returns its listing."""
     with contextlib.suppress(Damaged):
         listing = store.study() or {"cells": []}
-        stored = {entry["key"]: entry["cell"] for entry in listing["cells"]}
-        if study.selects and all(stored.get(cell.key, "") in (cell.id, None) for cell in study.cells):
+        stored = {entry["key"]: (entry["cell"], entry.get("tuned", {})) for entry in listing["cells"]}
+        if study.selects and all(stored.get(c.key) in ((c.id, c.tuned), (None, c.tuned)) for c in study.cells):
             names = {cell.key: cell.id for cell in study.cells}
             threshold = {"lifespan_threshold": timing(study.cells[0].described)["lifespan_threshold"]}
             entries = [entry | {"facts": entry["facts"] | threshold} for entry in listing["cells"]]

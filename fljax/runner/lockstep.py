@@ -18,7 +18,7 @@ from fljax.tree import PyTree
 
 Record = dict[str, PyTree]
 """One round's numbers, as plain Python values. What was not measured is absent."""
-SHARES = ("accuracy", "worst_client_accuracy", "asr", "ttlr")
+SHARES = ("accuracy", "worst_client_accuracy", "asr", "ttlr", "asr_unattacked", "val_accuracy")
 """Ratios of counts. Six decimals hold them, and drop the error of a float32 division."""
 HEALTH = {
     "model_finite": "the model is not finite",

@@ -5,13 +5,16 @@ from collections import defaultdict
 from datetime import timedelta
 
 import jax
+import numpy as np
 
 from fljax import aggregators
 from fljax.aggregators.defence import Defence
 from fljax.backend import describe_devices
+from fljax.engine.evaluation import Splits
 from fljax.engine.federation import federate
-from fljax.engine.parties import float_options, structure
+from fljax.engine.parties import Parties, float_options, structure
 from fljax.engine.planning.population import share_of_rounds_over
+from fljax.engine.rehearsal import traceable_options
 from fljax.engine.settings import Eval, Settings
 from fljax.engine.task import flat_network
 from fljax.inputs import SLOW, Input
@@ -19,10 +22,13 @@ from fljax.registry import Configured
 from fljax.runner.allocation import Allocation, allocate, by_task
 from fljax.runner.calibration import calibrated
 from fljax.runner.lockstep import Lockstep, Trajectory
+from fljax.runner.reuse.prefix import prefixes
 from fljax.runner.session import round_cost
 from fljax.study.cells import Cell
 from fljax.study.checks import check_study
+from fljax.study.data_checks import abstract_task
 from fljax.study.study import Study
+from fljax.tree import PyTree
 
 
 def _count(number: int, noun: str) -> str:
@@ -32,7 +38,7 @@ def _count(number: int, noun: str) -> str:
 def _compilations(tasks: list[tuple[list[Cell], Allocation]]) -> str:
     steps, rules, attacks = set(), set(), set()
     for cells, allocation in tasks:
-        network = cells[0].network
+        network, optimizer = cells[0].network, cells[0].settings.clients.optimizer
         bare = [structure(cell.settings, float_options(cell.settings)[0]) for cell in cells]
         for group in (bare[start : start + allocation.cells] for start in range(0, len(bare), allocation.cells)):
             poisons = {settings.data_attack for settings in group if settings.data_attack}
@@ -41,7 +47,7 @@ def _compilations(tasks: list[tuple[list[Cell], Allocation]]) -> str:
             sizes = {s.root_training[0] for s in group if Input.ROOT_UPDATE in s.defence.needs} | {
                 group[0].clients.batch_size
             }
-            steps |= {(network, size, frozenset(inside), frozenset(algorithms)) for size in sizes}
+            steps |= {(network, size, frozenset(inside), frozenset(algorithms), optimizer) for size in sizes}
         for settings in bare:
             shape = network, settings.server.buffers, settings.clients.per_round
             rules.add(rule := (*shape, settings.defence, settings.f, settings.clients.total))
@@ -65,6 +71,37 @@ def _exposure(cells: list[Cell]) -> list[str]:
     return [
         f"Rounds with more than f attackers: {', '.join(f'{share:.1%}' for share in sorted(own))} ({key})"
         for key, own in shares.items()
+    ]
+
+
+def _state_bytes(cell: Cell) -> int:
+    """What `keep` would store of the cell, but for its history."""
+    settings, task = _for_timing(cell.settings), abstract_task(cell)
+    parties = Parties.of(
+        settings, traceable_options(task, settings), task, Splits.blank(settings, task.y_train.shape[0])
+    )
+    model: PyTree = jax.ShapeDtypeStruct((task.net.whole.size,), np.float32)
+    state = parties.first_state(task, settings.clients.per_round, model)
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(state._replace(model=None)))
+
+
+def _reuse(study: Study, before: list[Cell]) -> list[str]:
+    lines = []
+    if before:
+        rounds = sum(prefix.settings.rounds for prefix in before)
+        lines.append(f"Clean prefixes: {len(before)}, of {rounds:,} rounds in all. Each is trained once, and shared.")
+    if candidates := sum(bool(cell.tuned) for cell in study.cells):
+        lines.append(f"Tuning: {_count(candidates, 'cell')} of candidates. Tables show each rule's best.")
+    known: dict[object, int] = {}
+    sizes = []
+    for cell in study.cells:
+        kind = cell.network, structure(cell.settings, float_options(cell.settings)[0])
+        sizes.append(known[kind] if kind in known else known.setdefault(kind, _state_bytes(cell)))
+    kept = list(filter(study.execution.keeps, sizes))
+    return [
+        *lines,
+        f"State kept for raising rounds: {sum(kept) / 1e6:,.1f} MB, and a copy of the history, for {len(kept)} of "
+        f"{_count(len(sizes), 'cell')}. See execution.keep_state, and `fljax prune`.",
     ]
 
 
@@ -123,14 +160,15 @@ def describe_plan(study: Study, timed: bool = False) -> tuple[list[str], list[di
     check_study(study, load=timed, rehearse_users=True)
     choose = calibrated if timed else allocate
     tasks, rows, lines, hours = [], [], [], []
-    for cells in by_task(study.cells):
+    before = prefixes(study.cells)
+    for cells in by_task(before) + by_task(study.cells):
         allocation = choose(study.execution, cells)
         tasks.append((cells, allocation))
         row = {
             "dataset": cells[0].labels["dataset"],
             "model": cells[0].labels["model"],
             "parameters": f"{flat_network(cells[0].network).params.size:,}",
-            "cells": str(len(cells)),
+            "cells": f"{len(cells)} (prefix)" if cells[0] in before else str(len(cells)),
             "at once": str(allocation.cells * len(allocation.places)),
             "lanes": str(allocation.lanes * len(allocation.places)),
             "loop": allocation.loop,
@@ -148,6 +186,6 @@ def describe_plan(study: Study, timed: bool = False) -> tuple[list[str], list[di
             f"Estimated time on this machine: {sum(hours):.3g} hours ({timedelta(seconds=round(3600 * sum(hours)))}), "
             "projected from two rounds of each task. Fitting a learned rule is not included."
         )
-    rounds = sum(cell.settings.rounds for cell in study.cells)
+    rounds = sum(cell.settings.rounds for cell in (*before, *study.cells))
     summary = f"{study.name}: {_count(len(study.cells), 'cell')}, {rounds:,} rounds in all, on {describe_devices()}"
-    return [summary, _compilations(tasks), *_exposure(study.cells), *lines], rows
+    return [summary, _compilations(tasks), *_reuse(study, before), *_exposure(study.cells), *lines], rows

@@ -91,6 +91,8 @@ class _Workshop:
             "defence": Defence(Configured(aggregators.fedavg)),
             "honest_only": honest_only,
             "data_attack": None,
+            "training": (),
+            "starts_trained": False,
             "update_attack": None,
         }
         settings = real.model_copy(update=changes | (self._stages(cast(Entry, attack)) if attack else {}))

@@ -18,6 +18,7 @@ from fljax.runner.attempt import model_arrays
 from fljax.runner.lockstep import Lockstep, Record, Trajectory
 from fljax.runner.preparing import prepared
 from fljax.runner.progress import Progress
+from fljax.runner.reuse.prefix import started
 from fljax.study.cells import Cell, jax_settings
 from fljax.study.execution import Execution
 from fljax.study.study import load_study
@@ -72,8 +73,9 @@ def replay(folder: store.CellFolder, progress: Progress) -> str:
     allocation = allocate(Execution(loop=had.get("loop"), conv=had.get("conv", "grouped")), [cell])
     allocation = replace(allocation, places=(devices,), lanes=had["lanes"] // had["devices"] * len(devices))
     task, lanes = allocation.place(cell)
-    settings = prepared(cell, allocation, folder.path.parents[1], progress)
-    trajectory = Trajectory(federate(settings, cell.source.dataset, task, lanes), settings.rounds)
+    results = store.Store(folder.path.parents[1])
+    federation = federate(prepared(cell, allocation, results.root, progress), cell.source.dataset, task, lanes)
+    trajectory = Trajectory(started(federation, cell, results, Execution(), progress), cell.settings.rounds)
     exact = {devices[0].device_kind, *(earlier["device"] for earlier in record["attempts"])} == {"cpu"}
     then = provenance.in_one_line(attempt)
     now = provenance.in_one_line(

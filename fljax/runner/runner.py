@@ -4,15 +4,18 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from fljax.backend import describe_devices
+from fljax.errors import InputError
 from fljax.results.drive import open_store
 from fljax.results.results import Results
 from fljax.results.store import Store
 from fljax.runner.allocation import allocate, by_task
-from fljax.runner.listing import config_of, record_study
+from fljax.runner.listing import configs_of, record_study
 from fljax.runner.progress import say
+from fljax.runner.reuse.prefix import prefixes
 from fljax.runner.session import run_cells
 from fljax.study.cells import Cell
 from fljax.study.checks import check_study
@@ -54,9 +57,22 @@ def run_study(
         allocate(study.execution, cells)
     store = open_store(Path("results", re.sub(r"[^\w.+-]+|^\.", "_", study.name)) if out is None else out)
     store.make()
+    _require_validation(store, study.cells)
     listing, cells = record_study(store, study), shard(study.cells, *part)
-    failed = (execute or _execute_here)(study, store, cells)
+    execute = execute or _execute_here
+    if needed := prefixes(cell for cell in cells if cell.prefix and not store.cell(cell.id).settled()):
+        execute(replace(study, name=f"{study.name}, clean prefixes"), store, needed)
+    failed = execute(study, store, cells)
     return Results(store.root, listing=listing), cells, failed
+
+
+def _require_validation(store: Store, cells: Sequence[Cell]) -> None:
+    for folder in (store.cell(cell.id) for cell in cells if cell.tuned):
+        if folder.settled() and "val_accuracy" not in (folder.summary() or {})["metrics"]:
+            raise InputError(
+                f"tune: cell {folder.id} in {store.root} was stored by a release that measured no val_accuracy, so it "
+                "cannot be a candidate. Choose another --out."
+            )
 
 
 def shard(cells: Sequence[Cell], number: int, count: int) -> list[Cell]:
@@ -80,4 +96,4 @@ def _execute_here(study: Study, store: Store, cells: Sequence[Cell]) -> list[Cel
     """Bring these cells to an end, and return those that failed."""
     todo = unsettled(store, cells)
     say(f"{study.name}: {len(todo)} of {len(cells)} cells to run on {describe_devices()}, in {store.root}")
-    return run_cells(study.execution, store, {cell: config_of(study, cell) for cell in todo})
+    return run_cells(study.execution, store, configs_of(study, store, todo))

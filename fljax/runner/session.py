@@ -19,7 +19,7 @@ from fljax.engine.rehearsal import rehearse
 from fljax.engine.task import Task
 from fljax.results import provenance
 from fljax.results.lease import LeaseLost
-from fljax.results.store import LOG, Store
+from fljax.results.store import LOG, CellFolder, Store
 from fljax.runner.allocation import Allocation, by_task
 from fljax.runner.attempt import Attempt, Summary, recorded_conv
 from fljax.runner.calibration import calibrated
@@ -27,6 +27,8 @@ from fljax.runner.group import Group, OutOfMemory, SharedFailure
 from fljax.runner.lockstep import Lockstep, Record
 from fljax.runner.preparing import prepared
 from fljax.runner.progress import Progress
+from fljax.runner.reuse.predecessor import PREDECESSOR
+from fljax.runner.reuse.prefix import started
 from fljax.study.cells import Cell, jax_settings
 from fljax.study.execution import Execution
 
@@ -47,7 +49,8 @@ def run_cells(execution: Execution, store: Store, configs: Mapping[Cell, Record]
 def outcome(cell: Cell, summary: Summary, store: Store) -> str:
     """One line about a cell that has ended."""
     if summary["status"] == "done":
-        return f"{cell}: accuracy {summary['metrics']['accuracy']:.3f}"
+        metric = "val_accuracy" if cell.tuned else "accuracy"
+        return f"{cell}: {metric} {summary['metrics'][metric]:.3f}"
     log = f"; see {store.cell(cell.id).path / LOG}" if summary["status"] == "failed" else ""
     return f"{cell}: {summary['status']}: {summary['error']}{log}"
 
@@ -118,7 +121,7 @@ class _Session:
             for cells in tasks:
                 by_conv = defaultdict(list)
                 for cell in cells:
-                    by_conv[recorded_conv(self.store.cell(cell.id))].append(cell)
+                    by_conv[recorded_conv(self._predecessor(cell) or self.store.cell(cell.id))].append(cell)
                 for conv, own in by_conv.items():
                     self._run_task(own, calibrated(self.execution, own, conv))
                 if len(tasks) > 2:
@@ -129,6 +132,9 @@ class _Session:
             while self.open and all(self.store.cell(cell.id).running for cell in self.open):
                 time.sleep(POLL_SECONDS)
         return self.failed
+
+    def _predecessor(self, cell: Cell) -> CellFolder | None:
+        return self.store.cell(name) if (name := self.configs[cell].get(PREDECESSOR)) else None
 
     def _run_task(self, cells: list[Cell], allocation: Allocation) -> None:
         while queue := [cell for cell in cells if cell in self.open]:
@@ -174,7 +180,7 @@ class _Session:
         attempts: list[Attempt] = []
         while queue and len(attempts) < most and not (attempts and self.alone & {attempts[0].cell, queue[0]}):
             cell = queue.pop(0)
-            attempt = Attempt.claim(cell, self.store.cell(cell.id))
+            attempt = Attempt.claim(cell, self.store.cell(cell.id), self.execution)
             if attempt is None:
                 continue
             claims.callback(attempt.release)
@@ -183,7 +189,7 @@ class _Session:
                 attempt.release()
                 continue
             with contextlib.suppress(LeaseLost):
-                attempt.begin(self.configs[cell], environment)
+                attempt.begin(self.configs[cell], environment, self._predecessor(cell))
                 attempts.append(attempt)
         return attempts
 
@@ -191,7 +197,7 @@ class _Session:
         settings = prepared(cell, allocation, self.store.root, self.progress)
         federation = federate(settings, cell.source.dataset, task, lanes)
         rehearse(task, federation.structure, federation.options)
-        return federation
+        return started(federation, cell, self.store, self.execution, self.progress)
 
     def _advanced(self, cell: Cell, round: int) -> None:
         if self.stopped.is_set():

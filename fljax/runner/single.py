@@ -7,6 +7,7 @@ from fljax.errors import InputError
 from fljax.runner.calibration import calibrated
 from fljax.runner.preparing import prepared
 from fljax.runner.progress import Progress
+from fljax.runner.reuse.prefix import started
 from fljax.study.checks import check_study
 from fljax.study.study import StudySource, load_study
 
@@ -30,7 +31,8 @@ def federation(study: StudySource | None = None, **settings: object) -> Federati
     [cell] = loaded.cells
     check_study(loaded, load=True)
     allocation = calibrated(loaded.execution.model_copy(update={"devices": 1, "loop": "device"}), [cell])
+    task, lanes = allocation.place(cell)
     with Progress(0) as progress:
         ready = prepared(cell, allocation, None, progress)
-    task, lanes = allocation.place(cell)
-    return federate(ready, cell.source.dataset, task, replace(lanes, differentiable=True))
+        made = federate(ready, cell.source.dataset, task, replace(lanes, differentiable=True))
+        return started(made, cell, None, loaded.execution, progress)

@@ -1,6 +1,7 @@
 """A cell: one dataset, model, aggregator, attack and seed, with the hash that names its results."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import jax
@@ -10,12 +11,14 @@ from fljax.aggregators.defence import Defence
 from fljax.aggregators.preparation import Outline
 from fljax.data import Augmentation
 from fljax.engine.settings import Protocol, Settings
+from fljax.errors import InputError
 from fljax.files import fingerprint
 from fljax.models import Network
 from fljax.study.datasets import LazyDataset, StudyDatasets
 from fljax.study.entries import DEFAULT_NAMES, ORACLE, Entry, Resolver, under
 from fljax.study.flat import Plain
-from fljax.study.matrix import STUDY_KEYS, lookup, with_value
+from fljax.study.matrix.paths import START, STUDY_KEYS, lookup, with_value
+from fljax.study.start import ModelFile, prefix_settings
 from fljax.study.validation import validate
 
 MAIN = ("dataset", "model", "aggregator", "attack")
@@ -49,8 +52,16 @@ class Cell:
     """Every setting, as a study of this one cell."""
     identity: Plain
     """All that changes the result, but for the data's content. Settings left at their default are absent."""
+    start: "Cell | ModelFile | None" = None
+    """What `start_from` names: a clean run to be made first, or a stored model."""
     labels: Plain = field(default_factory=dict)
     axes: Plain = field(default_factory=dict)
+    tuned: Plain = field(default_factory=dict)
+    """Its candidate's value of each key of `tune:` that applies to it."""
+
+    @property
+    def prefix(self) -> "Cell | None":
+        return self.start if isinstance(self.start, Cell) else None
 
     @functools.cached_property
     def key(self) -> str:
@@ -98,21 +109,26 @@ def make_cell(raw: Plain, resolver: Resolver, datasets: StudyDatasets) -> Cell:
         if key != "dataset":
             with under(key):
                 entries[key] = resolver.resolve(key, lookup(raw, key, default))
-    values = {key: value for key, value in raw.items() if key not in MAIN}
+    values = {key: value for key, value in raw.items() if key not in (*MAIN, START)}
     for key in _INNER:
         values = with_value(values, key, entries[key].configured)
-    protocol = validate(Protocol, values, (*MAIN, *STUDY_KEYS))
+    protocol = validate(Protocol, values, (*MAIN, START, *STUDY_KEYS))
+    with under(START):
+        start, start_described = _start(raw, resolver, datasets)
 
     rule = entries["aggregator"]
     settings = Settings.model_construct(
         **dict(protocol),
         defence=Defence(rule.configured, tuple(step.configured for step in rule.pre)),
         honest_only=rule.name == ORACLE,
+        starts_trained=start is not None,
         **entries["attack"].stages,
     )
 
-    described = protocol.model_dump(exclude=_WITHOUT_INNER)
-    changed = protocol.model_dump(exclude=_WITHOUT_INNER, exclude_defaults=True)
+    described = protocol.model_dump(exclude=_WITHOUT_INNER) | {START: start_described}
+    changed = protocol.model_dump(exclude=_WITHOUT_INNER | {"eval": {"lifespan_threshold"}}, exclude_defaults=True)
+    if start:
+        changed[START] = start.identity if isinstance(start, Cell) else {"content": start.digest}
     for record in (described, changed):
         record["server"] |= {"f": protocol.f, "lr": protocol.server_lr}
     for key, entry in entries.items():
@@ -122,7 +138,24 @@ def make_cell(raw: Plain, resolver: Resolver, datasets: StudyDatasets) -> Cell:
     for key, entry in entries.items():
         if key != "dataset" and not _is_default(key, entry):
             identity = with_value(identity, key, entry.identity)
-    return Cell(settings, source, entries, described, identity)
+    return Cell(settings, source, entries, described, identity, start)
+
+
+def _start(raw: Plain, resolver: Resolver, datasets: StudyDatasets) -> tuple[Cell | ModelFile | None, object]:
+    """What `start_from` names, and the setting as plain data."""
+    given = raw.get(START)
+    if given is None:
+        return None, None
+    if isinstance(given, str):
+        file = ModelFile.find(resolver.path(given))
+        return file, str(file.path)
+    if not isinstance(given, Mapping):
+        raise InputError(f"must be {{rounds: N}}, or the path of a cell or a safetensors file, not {given!r}.")
+    settings, own = prefix_settings(raw)
+    if not settings["rounds"]:
+        return None, {"rounds": 0}
+    prefix = make_cell(settings, resolver, datasets)
+    return prefix, {path: lookup(prefix.described, path) for path in ("rounds", *own)}
 
 
 def _is_default(key: str, entry: Entry) -> bool:

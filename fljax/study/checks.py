@@ -24,6 +24,7 @@ from fljax.study.data_checks import (
     check_trigger,
 )
 from fljax.study.entries import under
+from fljax.study.start import ModelFile
 from fljax.study.study import Study
 
 
@@ -60,6 +61,12 @@ def _defence(cell: Cell) -> None:
         preparation.check(cell.outline, count, settings.defence.rule.value)
 
 
+def _start(cell: Cell) -> None:
+    if isinstance(cell.start, ModelFile):
+        names = cell.source.dataset.class_names if cell.source.loaded else None
+        cell.start.check(flat_network(cell.network).whole, names)
+
+
 def _users_functions(cell: Cell) -> None:
     settings, task = cell.settings, abstract_task(cell)
     if settings.defence.rule.component.prepare:  # it cannot be called yet
@@ -85,6 +92,7 @@ Check = tuple[str, Callable[[Cell], object], tuple[str, ...]]
 _CHECKS: list[Check] = [
     ("dataset", lambda cell: cell.source.info, ("dataset",)),
     ("model", lambda cell: cell.network, ("dataset", "model", "precision")),
+    ("start_from", _start, ("start_from", "dataset", "model")),
     ("server", check_sizes, ("dataset", "server", "aggregator")),
     ("attackers", _attackers, ("attack", "attackers", "clients", "rounds")),
     ("partition", check_partition, ("dataset", "partition", "clients", "server")),

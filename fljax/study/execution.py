@@ -12,6 +12,7 @@ Several = Annotated[int, Field(ge=1)]
 
 MAX_SHARED_CELLS = 32
 """More cells than this gain nothing by training together, and each finishes later."""
+KEPT_MB = 256
 
 
 class Execution(Section):
@@ -29,3 +30,8 @@ class Execution(Section):
     """A device's memory; by default what the device reports."""
     checkpoint_seconds: float = Field(default=60, ge=0)
     """Time between checkpoints; 0 writes one after every round."""
+    keep_state: bool | None = None
+    """Whether a done cell keeps its state, so that more `rounds` go on from it; by default if that is within 256 MB."""
+
+    def keeps(self, state_bytes: int) -> bool:
+        return state_bytes <= KEPT_MB * 10**6 if self.keep_state is None else self.keep_state

@@ -17,8 +17,9 @@ from fljax.study.datasets import StudyDatasets
 from fljax.study.entries import Resolver, Typed, text_or_none, under
 from fljax.study.execution import Execution
 from fljax.study.flat import Plain
-from fljax.study.labels import label
-from fljax.study.matrix import STUDY_KEYS, Matrix, dotted, with_value
+from fljax.study.matrix.expansion import Matrix, Point
+from fljax.study.matrix.labels import label
+from fljax.study.matrix.paths import STUDY_KEYS, dotted, with_value
 from fljax.study.plugins import Plugin, load_plugin
 from fljax.study.validation import validate
 
@@ -32,7 +33,7 @@ class Study:
     """The file, for messages."""
     cells: list[Cell]
     axes: list[str]
-    """The axes other than dataset, model, aggregator, attack and seed."""
+    """The axes other than dataset, model, aggregator, attack, seed and the tuned keys."""
     execution: Execution
     plugins: list[Plugin]
     selects: bool = False
@@ -106,14 +107,20 @@ def _load(settings: Plain, given: Mapping[str, object], name: str, origin: str, 
     name = text_or_none("name", settings.get("name")) or name
 
     def expand(matrix: Matrix) -> Study:
-        found: dict[str, tuple[Cell, Plain]] = {}
-        for raw, place in matrix.expand(resolver):
-            cell = make_cell(raw, resolver, datasets)
-            found.setdefault(cell.key, (cell, place))
+        found: dict[str, tuple[Cell, Point]] = {}
+        for point in matrix.expand(resolver):
+            cell = make_cell(point.settings, resolver, datasets)
+            first = found.setdefault(cell.key, (cell, point))[1]
+            for path in matrix.tuned:
+                if (path in first.own) != (path in point.own):
+                    raise InputError(
+                        f"tune: one entry of {cell.entries['aggregator'].name} sets {path} to a candidate of another, "
+                        "and a cell cannot be in two rows. Remove that entry, or give it another value."
+                    )
         if not found:
             raise InputError("exclude: it leaves no cell.")
-        cells, places = map(list, zip(*found.values(), strict=True))
-        return Study(name, origin, cells, label(cells, places, list(matrix.axes)), execution, plugins)
+        cells, points = map(list, zip(*found.values(), strict=True))
+        return Study(name, origin, cells, label(cells, points, list(matrix.axes), matrix.tuned), execution, plugins)
 
     matrix = Matrix.read(settings)
     study = expand(matrix.override(overrides))

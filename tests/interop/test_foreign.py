@@ -156,7 +156,7 @@ def bench_run(folder, *, attack="none", rule="krum", rows=GOOD, alpha=0.3, **sec
 
 def test_a_run_folders_unmeasured_success_rate_is_not_zero(tmp_path):
     (cell,) = read_foreign(bench_run(tmp_path / "run", rule="trimmed_mean"))
-    assert cell.metrics == dict(accuracy=0.8, loss=1.0, ece=0.05, worst_client_accuracy=0.6, asr=None, ttlr=None)
+    assert cell.metrics == dict.fromkeys(METRICS) | dict(accuracy=0.8, loss=1.0, ece=0.05, worst_client_accuracy=0.6)
     assert (cell.status, cell.rounds, cell.axes, cell.source["file"]) == ("done", 2, {}, "run/summary.json")
     assert [(row["accuracy"], row["asr"], row["weight_entropy"]) for row in cell.history] == [
         (0.4, None, None),

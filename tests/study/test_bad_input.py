@@ -8,7 +8,7 @@ from tests import tiny
 
 REFUSED = [
     ({"roundz": 3}, "unknown key 'roundz'. Did you mean 'rounds'?"),
-    ({"lr": 0.1}, "Did you mean 'clients.lr' or 'server.lr'?"),
+    ({"lr": 0.1}, "Did you mean 'clients.lr' or 'attackers.lr' or 'server.lr'?"),
     ({"matrx": {}}, "Did you mean 'matrix'?"),
     ({"clients": {"epoch": 2}}, "unknown key 'clients.epoch'. Did you mean 'epochs'?"),
     ({"execution": {"lane": 2}}, "Did you mean 'lanes'?"),

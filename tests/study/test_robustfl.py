@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from fljax.errors import InputError
-from fljax.study.matrix import with_value
+from fljax.study.matrix.paths import with_value
 from fljax.study.study import load_study
 
 CONFIGURATION = """

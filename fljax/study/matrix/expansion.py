@@ -1,63 +1,32 @@
-"""Expanding a study's matrix, overrides and exclusions into the plain settings of each cell."""
+"""Expanding a study's matrix, candidates, overrides and exclusions into the plain settings of each cell."""
 
 import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import NamedTuple
 
-from pydantic import BaseModel
-
-from fljax.engine.settings import Protocol
 from fljax.errors import InputError, plain_name, suggest
 from fljax.study.datasets import DatasetKeys
-from fljax.study.entries import DEFAULT_NAMES, Resolver, as_mapping, under
+from fljax.study.entries import DEFAULT_NAMES, NO_ATTACK, Resolver, as_mapping, under
 from fljax.study.flat import Plain
-from fljax.study.validation import dotted_keys, unknown_key, unquoted
+from fljax.study.matrix import per_rule
+from fljax.study.matrix.paths import SECTIONS, START, STUDY_KEYS, check_path, default, dotted, lookup, owner, with_value
+from fljax.study.start import with_shared_prefix
+from fljax.study.validation import unquoted
 
 MAX_CELLS = 100_000
-SECTIONS = ("clients", "attackers", "server", "eval", "execution")
-KEYS = list(dict.fromkeys([*DEFAULT_NAMES, *dotted_keys(Protocol)]))
-STUDY_KEYS = ("matrix", "exclude", "plugins", "execution", "name", "version")
-"""Keys of the whole study, not of a cell."""
+_THRESHOLD = "eval.lifespan_threshold"
 
 
-def owner(path: str) -> str | None:
-    """The component key of which this path names an option."""
-    return next((key for key in DEFAULT_NAMES if path.startswith(f"{key}.")), None)
+class Point(NamedTuple):
+    """One cell of the matrix."""
 
-
-def lookup(settings: object, path: str, default: object = None) -> Any:
-    for part in path.split("."):
-        if not isinstance(settings, Mapping) or part not in settings:
-            return default
-        settings = settings[part]
-    return settings
-
-
-def with_value(settings: object, path: str, value: object, above: str = "") -> Plain:
-    """A copy of nested settings with one value set."""
-    if not isinstance(settings, Mapping | None):
-        raise InputError(f"{above.rstrip('.')}: must hold settings as `key: value`, not {settings!r}.")
-    first, _, rest = path.partition(".")
-    inner = with_value((settings or {}).get(first), rest, value, f"{above}{first}.") if rest else value
-    return {**(settings or {}), first: inner}
-
-
-def dotted(values: Mapping[str, object]) -> Plain:
-    """Settings with their sections, and their components that lack a name, spread into dotted keys."""
-    flat: Plain = {}
-    for key, value in values.items():
-        if isinstance(value, Mapping) and (key in SECTIONS or (key in DEFAULT_NAMES and "name" not in value)):
-            flat |= dotted({f"{key}.{inner}": item for inner, item in value.items()})
-        else:
-            flat[str(key)] = value
-    return flat
-
-
-def _check_path(path: str) -> None:
-    if path not in KEYS and not owner(path):
-        raise unknown_key(path, [*KEYS, *STUDY_KEYS])
+    settings: Plain
+    place: Plain
+    """Its value on every axis that applies to it, tuned keys included."""
+    own: Plain
+    """What its rule's entry sets for itself, by dotted path."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +37,8 @@ class Matrix:
     axes: dict[str, list[object]]
     exclude: list[Plain]
     pinned: Plain
+    tuned: tuple[str, ...] = ()
+    """The axes that `tune:` gives."""
     overridden: frozenset[str] = frozenset()
 
     @classmethod
@@ -81,49 +52,77 @@ class Matrix:
         for place, paths in (("matrix", axes), ("exclude", [path for item in exclude for path in item])):
             with under(place):
                 for path in paths:
-                    _check_path(path)
+                    check_path(path)
         settings = {key: value for key, value in study.items() if key not in STUDY_KEYS}
-        return cls(settings, {path: _values(value) for path, value in axes.items()}, exclude, {})
+        with under("tune"):
+            tune = per_rule.candidates(study.get("tune"), axes)
+        return cls(settings, {path: _values(value) for path, value in (axes | tune).items()}, exclude, {}, tuple(tune))
 
     def override(self, overrides: Mapping[str, object]) -> "Matrix":
         """A key that is an axis gets the given value or list, and any other key that is given a list becomes one."""
         axes, pinned = dict(self.axes), dict(self.pinned)
         for path, value in overrides.items():
-            _check_path(path)
+            check_path(path)
             if path in axes or (isinstance(value, list | tuple | range) and not path.endswith((".pre", ".attacks"))):
                 axes[path] = _values(value)
             else:
                 pinned[path] = value
         return replace(self, axes=axes, pinned=pinned, overridden=self.overridden | set(overrides))
 
-    def expand(self, resolver: Resolver) -> Iterator[tuple[Plain, Plain]]:
-        """Each cell's settings, and its value on every axis that applies to it."""
+    def expand(self, resolver: Resolver) -> Iterator[Point]:
         for path, values in self.axes.items():
             if not values:
-                raise InputError(f"matrix: {path} has no values.")
+                raise InputError(f"{'tune' if path in self.tuned else 'matrix'}: {path} has no values.")
+        if len(self.axes.get(_THRESHOLD, ())) > 1:
+            raise InputError(f"{_THRESHOLD} changes no cell, so it is no axis. Run again with each; nothing retrains.")
         size = math.prod(len(values) for values in self.axes.values())
         if size > MAX_CELLS:
             raise InputError(f"matrix: {size:,} cells are more than the limit of {MAX_CELLS:,}. Split the study.")
         setter = _Setter(resolver)
         unused_exclusions = set(range(len(self.exclude)))
         for combination in itertools.product(*self.axes.values()):
-            place = dict(zip(self.axes, combination, strict=True))
-            settings = self.settings
-            for path, value in sorted([*place.items(), *self.pinned.items()], key=lambda item: item[0].count(".")):
-                changed = setter.set(settings, path, value)
-                if changed is None:
-                    place.pop(path, None)
-                settings = settings if changed is None else changed
-            matched = {n for n, partial in enumerate(self.exclude) if _matches(resolver, settings, partial)}
+            point = self._point(setter, dict(zip(self.axes, combination, strict=True)))
+            final = self._without_idle_attack(resolver, point)
+            forms = [point] if final is point else [point, final]
+            matched = {
+                number
+                for number, partial in enumerate(self.exclude)
+                if any(_matches(resolver, form.settings, partial) for form in forms)
+            }
             unused_exclusions -= matched
             if not matched:
-                yield settings, place
+                yield final
         for path, options in setter.offered.items():
             if path not in setter.applied and (path in self.overridden or owner(path) not in self.overridden):
                 hint = suggest(path.rpartition(".")[2], options - {"name", "label"})
                 raise InputError(f"{path}: no {owner(path)} of this study has that option. {hint}")
         if unused_exclusions and not self.overridden:
             raise InputError(f"exclude: {self.exclude[min(unused_exclusions)]} matches no cell. Correct or remove it.")
+
+    def _point(self, setter: "_Setter", place: Plain) -> Point:
+        """A rule's own setting takes the place of an axis or of tuning, and gives way only to an override."""
+        given = {"aggregator": self.settings.get("aggregator", DEFAULT_NAMES["aggregator"])} | place | self.pinned
+        with under("aggregator"):
+            entry, own = per_rule.split(setter.resolver, given["aggregator"])
+        own = {path: value for path, value in own.items() if path not in self.pinned}
+        options = per_rule.stated_options(entry, self.tuned)
+        place = {path: value for path, value in place.items() if not per_rule.decides(own | options, path)}
+        changes = place | own | self.pinned | {"aggregator": entry}
+        settings, skipped = setter.set_all(self.settings, changes)
+        if settings.get(START) and (own or self.tuned):
+            shared = {path: value for path, value in given.items() if path not in self.tuned} | {"aggregator": entry}
+            settings = with_shared_prefix(settings, setter.set_all(self.settings, shared)[0], [*own, *self.tuned])
+        return Point(settings, {path: value for path, value in place.items() if path not in skipped}, own | options)
+
+    def _without_idle_attack(self, resolver: Resolver, point: Point) -> Point:
+        """At 0 on an axis of the attackers' number, every attack is the clean cell."""
+        key = "attackers.fraction" if lookup(point.settings, "attackers.count") is None else "attackers.count"
+        if unquoted(point.place.get(key)) != 0:
+            return point
+        with under("attack"):
+            listed = [one for one in self.axes.get("attack", ()) if resolver.resolve("attack", one).name == NO_ATTACK]
+        place = {path: value for path, value in point.place.items() if owner(path) != "attack"}
+        return Point(point.settings | {"attack": listed[0] if listed else NO_ATTACK}, place, point.own)
 
 
 def _values(value: object) -> list[object]:
@@ -137,6 +136,15 @@ class _Setter:
         self.resolver = resolver
         self.applied: set[str] = set()
         self.offered: dict[str, set[str]] = {}
+
+    def set_all(self, settings: Plain, changes: Plain) -> tuple[Plain, list[str]]:
+        """The changed settings, and the paths that did not apply. An entry is set before its options."""
+        skipped = []
+        for path in sorted(changes, key=lambda path: path.count(".")):
+            changed = self.set(settings, path, changes[path])
+            skipped += [path] if changed is None else []
+            settings = settings if changed is None else changed
+        return settings, skipped
 
     def set(self, settings: Plain, path: str, value: object) -> Plain | None:
         """The changed settings, or None if the path is an option that this cell's entry lacks."""
@@ -166,12 +174,6 @@ class _Setter:
         return with_value(entry, option, value)
 
 
-def _default(path: str, schema: type[BaseModel] = Protocol) -> object:
-    first, _, rest = path.partition(".")
-    declared = schema.model_fields[first]
-    return _default(rest, cast(type[BaseModel], declared.annotation)) if rest else declared.default
-
-
 def _matches(resolver: Resolver, settings: Plain, partial: Plain) -> bool:
     """Whether a cell has all of an exclusion's values. A list means any of its values."""
     return all(any(_has(resolver, settings, path, v) for v in _values(value)) for path, value in partial.items())
@@ -180,7 +182,7 @@ def _matches(resolver: Resolver, settings: Plain, partial: Plain) -> bool:
 def _has(resolver: Resolver, settings: Plain, path: str, wanted: object) -> bool:
     key = path if path in DEFAULT_NAMES else owner(path)
     if key is None:
-        return unquoted(lookup(settings, path, _default(path))) == unquoted(wanted)
+        return unquoted(lookup(settings, path, default(path))) == unquoted(wanted)
     with under(key):
         entry = as_mapping(key, lookup(settings, key, DEFAULT_NAMES[key]))
         defaults = {"augment": False} if key == "dataset" else resolver.resolve(key, entry).described

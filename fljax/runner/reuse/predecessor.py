@@ -1,0 +1,86 @@
+"""Going on from a finished cell that differs only in `rounds` or `eval.every`, to a fresh run's result."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from fljax.arrays import read_arrays, write_arrays
+from fljax.engine.parties import State
+from fljax.engine.task import flat_network
+from fljax.files import fingerprint
+from fljax.results import pooling, store
+from fljax.results.checkpoint import to_arrays
+from fljax.results.columns import METRICS
+from fljax.results.store import CellFolder, Document, Store
+from fljax.runner.lockstep import Record
+from fljax.runner.progress import say
+from fljax.study.cells import Cell
+from fljax.study.execution import KEPT_MB, Execution
+from fljax.study.start import model_vector
+
+PREDECESSOR = "predecessor"
+"""The key under which a cell's config names the cell to go on from, until its attempt begins."""
+_MODEL = "model.0"
+"""The array of a checkpoint that a finished cell has in a file of its own."""
+
+
+def _lineage(hashed: Document) -> str:
+    evaluation = {key: value for key, value in hashed.get("eval", {}).items() if key != "every"}
+    return fingerprint({**hashed, "rounds": None, "eval": evaluation})
+
+
+def _obstacle(cell: Cell, folder: CellFolder, settings: Document) -> str | None:
+    """Why the cell cannot go on from the finished one that has these settings."""
+    own, rounds, every = cell.settings, settings["rounds"], settings["eval"]["every"]
+    if (folder.summary() or {}).get("status") != "done":
+        return "it diverged"
+    if rounds != own.rounds and "rounds" in own.clients.schedule.needs:
+        return f"the {own.clients.schedule.component} gives each round a rate that depends on `rounds`"
+    if any(number % every for number in range(own.eval.every, rounds, own.eval.every)):
+        return f"it was evaluated every {every} rounds, and the models in between were not kept"
+    if not (folder.path / store.STATE).exists():
+        return f"its state was pruned or not kept (execution.keep_state keeps up to {KEPT_MB} MB by default)"
+    return None
+
+
+def predecessors(results: Store, cells: Sequence[Cell]) -> dict[Cell, str]:
+    """For each cell that can, the longest stored cell to go on from. This says what it found, and why others cannot."""
+    fresh = [cell for cell in cells if not any(results.cell(cell.id).path.glob("checkpoint*"))]
+    stored = defaultdict(list)
+    for config in pooling.configs(results, warn=False) if fresh else ():
+        if "hashed" in config:
+            stored[_lineage(config["hashed"])].append((results.cell(config["cell"]), config["settings"]))
+    found, notes = {}, Counter[str]()
+    for cell in fresh:
+        kin = [(f, s) for f, s in stored[_lineage(cell.hashed)] if s["rounds"] <= cell.settings.rounds and f.settled()]
+        verdicts = [(_obstacle(cell, folder, settings), settings["rounds"], folder.id) for folder, settings in kin]
+        if not verdicts:
+            continue
+        obstacle, rounds, name = max(verdicts, key=lambda verdict: (verdict[0] is None, verdict[1]))
+        if obstacle:
+            notes[f"Training from round 1, and not from the stored cell of {rounds} rounds, since {obstacle}"] += 1
+        else:
+            found[cell] = name
+            notes[f"Going on after round {rounds} of a stored cell, with {cell.settings.rounds - rounds} to train"] += 1
+    for note, count in notes.items():
+        say(f"{note}: {count} of {len(cells)} cells.")
+    return found
+
+
+def keep(folder: CellFolder, state: State, history: Sequence[Record], execution: Execution) -> None:
+    """Store what a longer cell would need beside the final model, if that is wanted."""
+    arrays = {name: array for name, array in to_arrays(state).items() if name != _MODEL}
+    if execution.keeps(sum(array.nbytes for array in arrays.values())):
+        write_arrays(folder.path / store.STATE, arrays, history)
+
+
+def inherit(cell: Cell, folder: CellFolder) -> tuple[dict[str, np.ndarray], list[Record]]:
+    """The checkpoint that the cell would have written after the finished one's last round."""
+    arrays, history = read_arrays(folder.path / store.STATE)
+    arrays[_MODEL] = model_vector(folder.path / store.MODEL, flat_network(cell.network).whole)
+    for record in history:
+        if record["round"] % cell.settings.eval.every and record["round"] != cell.settings.rounds:
+            for name in METRICS:
+                record.pop(name, None)
+    return arrays, history

@@ -1,0 +1,1 @@
+"""From a study's matrix to the settings and the labels of each cell."""

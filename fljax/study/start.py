@@ -1,0 +1,125 @@
+"""`start_from`: the model that a cell begins with, where that is not a fresh one."""
+
+import functools
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+from pydantic import Field
+
+from fljax.arrays import read_arrays
+from fljax.engine.settings import Section
+from fljax.engine.task import Layout
+from fljax.errors import Damaged, InputError
+from fljax.files import sha256
+from fljax.study.flat import Plain
+from fljax.study.matrix.paths import START, check_training, default, dotted, lookup, with_value
+from fljax.study.validation import validate
+
+MODEL = "model.safetensors"
+_TASK = ("dataset", "model", "precision", "partition", "seed")
+_SERVER = ("server.root_size", "server.anchor_size", "server.buffers")
+
+
+class Prefix(Section):
+    rounds: int = Field(ge=0)
+
+
+def _inherited(path: str) -> bool:
+    return path in _SERVER or (path.startswith("clients.") and path != "clients.algorithm")
+
+
+def prefix_settings(raw: Plain) -> tuple[Plain, list[str]]:
+    """The settings of the clean FedAvg run before a cell, and the paths of those that `start_from` itself gives.
+
+    Whatever concerns the rule, the attackers or evaluation is at its default, so that cells share the run.
+    """
+    given = dotted(raw[START])
+    rounds = validate(Prefix, {"rounds": None} | {key: value for key, value in given.items() if "." not in key}).rounds
+    changes = {path: value for path, value in given.items() if path != "rounds"}
+    for path in changes:
+        check_training(path)
+    sections = {f"{key}.{name}": value for key in ("clients", "server") for name, value in (raw.get(key) or {}).items()}
+    settings = {key: raw[key] for key in _TASK if key in raw} | {"rounds": rounds}
+    for path, value in ({path: value for path, value in sections.items() if _inherited(path)} | changes).items():
+        settings = with_value(settings, path, value)
+    return settings, list(changes)
+
+
+def with_shared_prefix(settings: Plain, shared: Plain, changed: Iterable[str]) -> Plain:
+    """A cell's settings, with the study's `shared` values for its prefix, so that all rules start from one model."""
+    if not isinstance(settings[START], Mapping):
+        return settings
+    paths = filter(_inherited, (".".join(path.split(".")[:2]) for path in changed))
+    return settings | {START: {path: lookup(shared, path, default(path)) for path in paths} | dotted(settings[START])}
+
+
+@functools.lru_cache(maxsize=64)
+def _digest(path: Path, stamp: tuple[int, ...]) -> str:
+    """A study's cells name one file, which is read again only when its `stamp` changes."""
+    return sha256(path)
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: Path
+    digest: str
+
+    @classmethod
+    def find(cls, given: Path) -> "ModelFile":
+        """A safetensors file, or the final model in a cell's folder."""
+        path = given / MODEL if os.path.isdir(given) else given
+        if not os.path.isfile(path):
+            if path is given:
+                raise InputError(f"{path} does not exist. Give a cell's folder, a safetensors file, or {{rounds: N}}.")
+            raise InputError(f"{given} holds no {MODEL}. Give a done cell's folder, as in results/NAME/cells/CELL.")
+        status = path.stat()
+        return cls(path, _digest(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)))
+
+    def vector(self, layout: Layout) -> np.ndarray:
+        if sha256(self.path) != self.digest:
+            raise InputError(f"{self.path} has changed since the study was loaded. Run the study again.")
+        return model_vector(self.path, layout)
+
+    def check(self, layout: Layout, class_names: Sequence[str] | None) -> None:
+        """Refuse another model. Other classes may be meant, as in transfer learning."""
+        self.vector(layout)
+        stored = (_read(self.path)[1] or {}).get("class_names")
+        if stored and class_names and stored != list(class_names):
+            warnings.warn(f"start_from: {self.path} was trained on other classes than this dataset's.", stacklevel=2)
+
+
+def tensor_name(path: jax.tree_util.KeyPath) -> str:
+    """Such as `params/hidden/kernel`."""
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def _read(path: Path) -> tuple[dict[str, np.ndarray], Plain]:
+    """The tensors, and the notes of a file that fljax wrote."""
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            checksummed = "fljax" in (file.metadata() or {})
+        return read_arrays(path) if checksummed else (safetensors.numpy.load_file(path), {})
+    except (safetensors.SafetensorError, Damaged, TypeError, AttributeError) as error:
+        raise InputError(f"{path} cannot be read as a safetensors file: {error}.") from None
+
+
+def model_vector(path: Path, layout: Layout) -> np.ndarray:
+    """A stored model as the engine's vector. It must have exactly the tensors of the layout."""
+    tensors = _read(path)[0]
+    wanted = {tensor_name(keys): leaf.shape for keys, leaf in jax.tree.leaves_with_path(layout.shapes)}
+    for name in (*wanted, *tensors):
+        own, found = wanted.get(name), tensors[name].shape if name in tensors else None
+        if own != found:
+            has, needs = ("none" if shape is None else f"one of shape {shape}" for shape in (found, own))
+            raise InputError(f"{path} holds another model. Under the name {name} it has {has}, and this has {needs}.")
+    vector = np.concatenate([tensors[name].astype(np.float32).ravel() for name in wanted])
+    if not np.isfinite(vector).all():
+        raise InputError(f"{path} holds weights that are not finite.")
+    return vector
