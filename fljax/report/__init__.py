@@ -2,8 +2,9 @@
 
 from fljax.report.faceting import facets
 from fljax.report.inputs import StudyData
-from fljax.report.page import write_report
+from fljax.report.page import figure, write_report
 from fljax.report.statistics.audit import attacker_exposure, original_ranks, provenance_ledger
+from fljax.report.statistics.backdoors import detection_rates, lifespans
 from fljax.report.statistics.final import (
     attack_change,
     backdoor_defences,
@@ -17,6 +18,7 @@ from fljax.report.statistics.final import (
     worst_case,
 )
 from fljax.report.statistics.intervals import bootstrap_interval, t_interval
+from fljax.report.statistics.sweeps import breakdown_points, worst_along
 from fljax.report.tables.summary import headline
 
 __all__ = [
@@ -26,9 +28,13 @@ __all__ = [
     "backdoor_defences",
     "beside_accuracy",
     "bootstrap_interval",
+    "breakdown_points",
+    "detection_rates",
     "facets",
+    "figure",
     "headline",
     "leave_one_out",
+    "lifespans",
     "macro_means",
     "mean_ranks",
     "original_ranks",
@@ -37,6 +43,7 @@ __all__ = [
     "ranks_by",
     "t_interval",
     "task_means",
+    "worst_along",
     "worst_case",
     "write_report",
 ]

@@ -5,9 +5,13 @@ from typing import Any
 
 import pandas as pd
 
+from fljax.report.statistics.pairing import measured
+
 # A count of cells, its mark after a number, and the word for it.
 MARKS = (("diverged", "†", "diverged"), ("failed", "!", "failed"), ("incomplete", "?", "missing"))
 NOTHING = "–"
+UNEVEN = 1.15
+"""Classes are uneven when the largest is this many times the mean class."""
 
 
 def percent(mean: float, margin: float = float("nan"), *, signed: bool = False) -> str:
@@ -15,6 +19,10 @@ def percent(mean: float, margin: float = float("nan"), *, signed: bool = False) 
         return NOTHING
     text = f"{100 * mean:+z.1f}" if signed else f"{100 * mean:z.1f}"
     return text if pd.isna(margin) else f"{text} ± {100 * margin:.1f}"
+
+
+def number(value: float, digits: int) -> str:
+    return NOTHING if pd.isna(value) else f"{value:.{digits}f}"
 
 
 def marked(text: str, row: Any) -> str:
@@ -35,6 +43,23 @@ def legend(texts: Iterable[str]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def unfinished(cells: pd.DataFrame) -> str:
+    """A sentence if cells are missing, which goes wherever their figures do."""
+    missing = cells["status"].eq("incomplete").sum()
+    return f"Unfinished: no result yet for {missing:,} of {counted(len(cells), 'cell')}." if missing else ""
+
+
+def floor(cells: pd.DataFrame) -> float:
+    """The macro-mean accuracy of always answering the largest class; NaN unless some task's classes are uneven."""
+    share = pd.Series(measured(cells, "majority_share"))
+    by_task = share.groupby([cells[key].to_numpy() for key in ("dataset", "model")]).mean()
+    return by_task.mean(skipna=False) if (share * measured(cells, "num_classes") >= UNEVEN).any() else float("nan")
+
+
+def floor_note(cells: pd.DataFrame) -> str:
+    return "" if pd.isna(share := floor(cells)) else f"Always answering the largest class scores {percent(share)}%."
 
 
 def rule_labels(cells: pd.DataFrame) -> dict[str, str]:

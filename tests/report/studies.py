@@ -2,9 +2,15 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 
 from fljax.report import StudyData
-from fljax.results.columns import CELL_COLUMNS, FACT_COLUMNS, KEYS, METRICS, ROUND_COLUMNS
+from fljax.results.columns import CELL_COLUMNS, FACT_COLUMNS, FIGURES, KEYS, METRICS, ROUND_COLUMNS
+
+
+def check(table, **columns):
+    for name, expected in columns.items():
+        assert table[name].tolist() == pytest.approx(expected, abs=1e-4, nan_ok=True), (name, table[name].tolist())
 
 
 def cells(results, *, attack="none", dataset="mnist", model="mlp", metric="accuracy", **columns):
@@ -13,11 +19,22 @@ def cells(results, *, attack="none", dataset="mnist", model="mlp", metric="accur
     for rule, values in results.items():
         for seed, value in enumerate(values, 1):
             outcome = {"status": value} if isinstance(value, str) else {"accuracy": 0.5, metric: value, **columns}
-            axes = {name: setting for name, setting in columns.items() if name not in METRICS}
+            axes = {name: setting for name, setting in columns.items() if name not in FIGURES}
             labels = dict(dataset=dataset, model=model, aggregator=rule, attack=attack, seed=seed)
             fixed = dict(status="done", provenance="original", rounds=4, num_classes=10)
-            rows.append(dict.fromkeys(METRICS, np.nan) | labels | fixed | axes | outcome)
+            rows.append(dict.fromkeys(FIGURES, np.nan) | labels | fixed | axes | outcome)
     return pd.DataFrame(rows)
+
+
+def sweep(accuracy, *, fractions=(0.1, 0.2, 0.4), **axes):
+    """Frames from `{rule: {attack: [an outcome for each fraction]}}`. The attack `none` has one, at fraction 0."""
+    return [
+        cells({rule: [value]}, attack=attack, **{"attackers.fraction": fraction}, **axes)
+        for rule, by_attack in accuracy.items()
+        for attack, values in by_attack.items()
+        for fraction, value in zip([0] if attack == "none" else fractions, values, strict=True)
+        if value is not None
+    ]
 
 
 def join(*frames):

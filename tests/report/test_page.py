@@ -17,7 +17,7 @@ from fljax.errors import InputError
 from fljax.report import headline, write_report
 from fljax.report.csv_text import to_csv, unguard
 from fljax.report.figures import gallery
-from fljax.report.figures.drawing import Picture, rule_styles
+from fljax.report.figures.drawing import rule_styles
 from tests.report.studies import cells, study
 
 LABELS = ["a_b & <i>50%", "$x$", "=1+1", "a|b", "../x", "_[y]*", "\\emph{z} #1 ~^", "$\\bad{$", "α é 中"]
@@ -54,19 +54,6 @@ def full_study(rules, attacks, values=("$v$", "<b>")):
     data.facts["seen_in_fitting"] = (learned["attack"] == "badnets").astype(object).set_axis(learned["cell"])
     data.title = "<script>title</script>"
     return data
-
-
-@pytest.fixture
-def drawn(monkeypatch):
-    """The figures by name, which are built but not rendered."""
-    figures = {}
-
-    def keep(figure, name):
-        figures[name] = figure
-        return Picture(name, b"", b"", 1)
-
-    monkeypatch.setattr(gallery, "saved", keep)
-    return figures
 
 
 @pytest.fixture(scope="module")

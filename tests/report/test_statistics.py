@@ -6,7 +6,7 @@ from fljax import report
 from fljax.errors import InputError
 from fljax.report.statistics.curves import by_round, learning_curves
 from fljax.report.statistics.pairing import pair
-from tests.report.studies import cells, join, study
+from tests.report.studies import cells, check, join, study
 
 NAN = float("nan")
 THREE_TASKS = join(
@@ -14,11 +14,6 @@ THREE_TASKS = join(
     cells({"a": [0.6], "b": [0.6], "c": [0.5]}, model="cnn"),
     cells({"a": [0.3], "b": [0.4], "c": [0.6]}, dataset="svhn"),
 )
-
-
-def check(table, **columns):
-    for name, expected in columns.items():
-        assert table[name].tolist() == pytest.approx(expected, abs=1e-4, nan_ok=True), name
 
 
 def test_macro_means_and_their_deviation_across_tasks():

@@ -4,19 +4,14 @@ import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from fljax.report.faceting import Facet
-from fljax.report.figures.drawing import panels, wrapped
+from fljax.report.figures.drawing import panels, whole_numbers, wrapped
 from fljax.report.inputs import StudyData
 
 MOST_MIXES = 9
 MOST_WEIGHT_PANELS = 12
 ATTACKER = "#D55E00"
-
-
-def _whole_numbers() -> MaxNLocator:
-    return MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10])
 
 
 def class_mix(data: StudyData, facets: list[Facet]) -> Figure | None:
@@ -35,8 +30,8 @@ def class_mix(data: StudyData, facets: list[Facet]) -> Figure | None:
     for axes, (_, mix) in zip(all_axes, mixes.values(), strict=True):
         image = axes.imshow(mix.T, cmap="Blues", vmin=0, aspect="auto", interpolation="nearest")
         axes.set(xlabel="client", ylabel="class")
-        axes.xaxis.set_major_locator(_whole_numbers())
-        axes.yaxis.set_major_locator(_whole_numbers())
+        axes.xaxis.set_major_locator(whole_numbers(6))
+        axes.yaxis.set_major_locator(whole_numbers(6))
         figure.colorbar(image, label="examples")
     return figure
 
@@ -66,7 +61,7 @@ def client_weights(data: StudyData, cells: pd.DataFrame, heading: str) -> Figure
         rows = range(0, len(clients), 1 + (len(clients) - 1) // 10)
         axes.set_yticks(rows, [str(clients[row]) for row in rows], size=8)
         axes.set(xlabel="round", ylabel="client")
-        axes.xaxis.set_major_locator(_whole_numbers())
+        axes.xaxis.set_major_locator(whole_numbers(6))
         if attackers:
             edge, beside = len(attackers) - 0.5, axes.get_yaxis_transform()
             axes.axhline(edge, color=ATTACKER, lw=1.2)

@@ -10,10 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import matplotlib.style
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 
 from fljax.report import wording
 
@@ -22,6 +25,8 @@ DPI = 160
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#882255", "#999933")
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 DASHES = ("-", "--", ":", "-.")
+AXIS_LABELS = {"accuracy": "accuracy (%)", "asr": "ASR (%)", "ttlr": "TTLR (%)"}
+SLANTED: dict[str, Any] = dict(rotation=40, ha="right", rotation_mode="anchor")
 _SETTINGS = {
     "text.parse_math": False,
     "pdf.fonttype": 42,
@@ -41,6 +46,18 @@ _SETTINGS = {
 
 Styles = dict[str, dict[str, Any]]
 """Each rule's label, colour, marker and line style, as keywords of `Axes.plot`."""
+Curves = dict[tuple[str, str], dict[str, pd.DataFrame]]
+"""By attack and metric, each rule's `mean` and `margin` at each x. A column `ran` that is false hides the points."""
+
+
+class _Displayed(Figure):
+    """A notebook shows this although pyplot does not know it."""
+
+    def _repr_png_(self) -> bytes:
+        png = io.BytesIO()
+        with house_style():
+            self.savefig(png, format="png")
+        return png.getvalue()
 
 
 @dataclass
@@ -76,19 +93,86 @@ def wrapped(text: str, width: int, lines: int = 3) -> str:
     return textwrap.fill(text, width, max_lines=lines, placeholder="…")
 
 
+def whole_numbers(most: int) -> MaxNLocator:
+    return MaxNLocator(most, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10])
+
+
+def within_percent(limits: tuple[float, float]) -> tuple[float, float]:
+    return max(limits[0], -2), min(limits[1], 102)
+
+
+def new_figure(width: float, height: float, heading: str) -> Figure:
+    figure = _Displayed(figsize=(width, height), layout="constrained")
+    if heading:
+        figure.suptitle(wrapped(heading, int(width * 10)))
+    return figure
+
+
+def add_remark(figure: Figure, remark: str) -> None:
+    """A line under the heading, for which the figure grows."""
+    figure.suptitle("\n".join(filter(None, [figure.get_suptitle(), remark])))
+    figure.set_figheight(figure.get_figheight() + 0.2)
+
+
 def panels(
     titles: list[str], heading: str, *, across: int = 3, size: tuple[float, float] = (3.1, 2.4)
 ) -> tuple[Figure, list[Axes]]:
     """A figure with a titled panel for each title."""
     columns = 2 if len(titles) == 4 and across == 3 else min(len(titles), across)
     rows = math.ceil(len(titles) / columns)
-    width = max(size[0] * columns + 0.5, 5.5)
-    figure = Figure(figsize=(width, size[1] * rows + 0.6), layout="constrained")
+    figure = new_figure(max(size[0] * columns + 0.5, 5.5), size[1] * rows + 0.6, heading)
     grid = figure.add_gridspec(rows, columns)
     axes = [figure.add_subplot(grid[i], title=wrapped(title, int(size[0] * 10))) for i, title in enumerate(titles)]
-    if heading:
-        figure.suptitle(wrapped(heading, int(width * 10)))
     return figure, axes
+
+
+def mark_floor(axes: Axes, cells: pd.DataFrame, *, upright: bool = False) -> None:
+    """A line at the accuracy of always answering the largest class, where classes are uneven."""
+    if pd.notna(share := wording.floor(cells)):
+        line = (axes.axvline if upright else axes.axhline)(100 * share, color="grey", linestyle=":", lw=1)
+        axes.annotate("largest class", (1, 1), (-2, 2), line, "offset points", ha="right", color="grey", size=7)
+
+
+def line_panels(
+    curves: Curves, cells: pd.DataFrame, heading: str, x_label: str, styles: Styles, *, bands: bool
+) -> tuple[Figure, list[Axes]]:
+    """A panel for each attack and metric, with a line for each rule."""
+    titles = [attack if metric == "accuracy" else f"{attack}: {metric.upper()}" for attack, metric in curves]
+    figure, all_axes = panels(titles, heading, across=3 if len(titles) < 10 else 4)
+    for axes, ((_, metric), lines) in zip(all_axes, curves.items(), strict=True):
+        for rule, line in lines.items():
+            x, mean, margin = line.index.to_numpy(float), 100 * line["mean"].to_numpy(), 100 * line["margin"].to_numpy()
+            points = max(1, len(x) // 5) if bands else np.flatnonzero(line.get("ran", np.ones(len(x))))
+            axes.plot(x, mean, markevery=points, **styles[rule])
+            if bands:
+                opacity = 0.15 if len(lines) <= 8 else 0.07
+                axes.fill_between(x, mean - margin, mean + margin, color=styles[rule]["color"], alpha=opacity, lw=0)
+            else:
+                axes.vlines(x, mean - margin, mean + margin, color=styles[rule]["color"], lw=1)
+        if metric == "accuracy":
+            mark_floor(axes, cells)
+        axes.set(xlabel=wrapped(x_label, 34), ylabel=AXIS_LABELS[metric])
+        axes.grid()
+    for metric in {metric for _, metric in curves}:
+        alike = [axes for axes, (_, shown) in zip(all_axes, curves, strict=True) if shown == metric]
+        limits = np.array([axes.get_ylim() for axes in alike])
+        for axes in alike:
+            axes.set_ylim(within_percent((limits.min(), limits.max())))
+    add_legend(figure, styles, {rule for lines in curves.values() for rule in lines})
+    return figure, all_axes
+
+
+def accuracy_grid(axes: Axes, values: np.ndarray, texts: np.ndarray, scale: pd.Series) -> AxesImage:
+    """Accuracies as colours with a text on each. The colours span the accuracies of `scale`."""
+    colours = matplotlib.colormaps["cividis"].with_extremes(bad="#eeeeee")
+    low, high = 10 * np.floor(10 * scale.min() - 0.01), 10 * np.ceil(10 * scale.max())
+    image = axes.imshow(100 * values, cmap=colours, vmin=max(low, 0), vmax=max(high, 10), aspect="auto")
+    for (row, place), text in np.ndenumerate(texts):
+        dark = 100 * values[row, place] < np.mean(image.get_clim())
+        axes.text(place, row, text, ha="center", va="center", size=8, color="white" if dark else "black")
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    return image
 
 
 def add_legend(figure: Figure, styles: Styles, rules: set[str], *, lines: bool = True) -> None:

@@ -5,8 +5,8 @@ The cells are those of one facet, in the columns of `fljax export`. They may als
 TTLR, or with an ASR where no cell has a TTLR) and `reference` (by default, the aggregator is `oracle`).
 
 Rules are compared on the tasks and seeds that all of them finished. A diverged cell ranks last and counts as 1/C in
-a mean of accuracy; means of other metrics leave it out. Every task weighs the same. `margin` is half the width of a
-95% interval over seeds, and NaN with one seed.
+a mean of accuracy or balanced accuracy; means of other metrics leave it out. Every task weighs the same. `margin` is
+half the width of a 95% interval over seeds, and NaN with one seed.
 """
 
 import itertools
@@ -18,7 +18,7 @@ import pandas as pd
 
 from fljax.errors import InputError, suggest
 from fljax.report.statistics.intervals import t_interval
-from fljax.report.statistics.pairing import Paired, flag, pair, scores, shared_runs
+from fljax.report.statistics.pairing import Paired, flag, measured, pair, scores, shared_runs
 from fljax.results.columns import STATUSES
 
 _RULE = ["attack", "aggregator"]
@@ -68,8 +68,8 @@ def macro_means(cells: pd.DataFrame, metric: str = "accuracy") -> pd.DataFrame:
         if paired and rule in paired.rules:
             values = paired.values[:, paired.rules.index(rule)]
             mean, margin = paired.estimate(values)
-            measured = paired.by_task(~np.isnan(values))
-            means = paired.by_task(np.nan_to_num(values))[measured > 0] / measured[measured > 0]
+            share = paired.by_task(~np.isnan(values))
+            means = paired.by_task(np.nan_to_num(values))[share > 0] / share[share > 0]
             spread, tasks, runs = means.std(ddof=1) if len(means) > 1 else np.nan, len(means), len(values)
         rows.append((attack, rule, mean, margin, spread, tasks, runs, finished[at].sum() - runs, *_count(status[at])))
     return pd.DataFrame(rows, columns=[*_RULE, "mean", "margin", "sd", "tasks", "runs", "dropped", *STATUSES])
@@ -237,12 +237,14 @@ def backdoor_defences(cells: pd.DataFrame) -> pd.DataFrame:
 
     A diverged cell has no success rate and ranks last. Where only TTLR was measured, the rank is `ranked_by` that.
     The clean cells measure a trigger, so an attack without one, such as a directed label flip, has no baseline.
+    `peak_asr` and `asr_unattacked` are NaN where they were not measured.
 
     Args:
         cells: One facet's cells.
     """
     clean, metrics = cells[flag(cells, "clean")], success_metrics(cells)
-    table = beside_accuracy(cells[cells["attack"].isin(metrics)], ("asr", "ttlr"))
+    later = {name: measured(cells, name) for name in ("peak_asr", "asr_unattacked")}
+    table = beside_accuracy(cells.assign(**later)[cells["attack"].isin(metrics)], ("asr", "ttlr", *later))
     triggered = table["attack"].isin(cells["attack"][flag(cells, "backdoor")])
     for metric in ("asr", "ttlr"):
         baseline = macro_means(clean, metric).drop_duplicates("aggregator").set_index("aggregator")["mean"]
@@ -265,6 +267,7 @@ def success_metrics(cells: pd.DataFrame) -> dict[str, str]:
     return {name: "ttlr" if name in ttlr - asr else "asr" for name in cells["attack"].unique() if name in targeted}
 
 
-def success_cells(cells: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
-    """The measure and the cells of each attack of `success_metrics`."""
-    return [(metric, cells[cells["attack"] == attack]) for attack, metric in success_metrics(cells).items()]
+def measures(cells: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    """Accuracy with all cells, and then the measure and the cells of each attack of `success_metrics`."""
+    success = [(metric, cells[cells["attack"] == attack]) for attack, metric in success_metrics(cells).items()]
+    return [("accuracy", cells), *success]

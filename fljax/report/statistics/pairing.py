@@ -13,9 +13,14 @@ from fljax.report.statistics.intervals import Estimate, bootstrap_interval
 from fljax.results.columns import METRICS
 
 IDENTITY = ["dataset", "model", "aggregator", "attack", "seed"]
-HIGHER_IS_BETTER = ("accuracy", "worst_client_accuracy")
+HIGHER_IS_BETTER = ("accuracy", "worst_client_accuracy", "val_accuracy", "balanced_accuracy", "macro_f1", "auc", "tpr")
 Run = tuple[str, str, Any]
 """A dataset, a model and a seed."""
+
+
+def measured(cells: pd.DataFrame, name: str) -> np.ndarray:
+    """A column of numbers, which is all NaN in results that are older than it."""
+    return cells[name].to_numpy(float, na_value=np.nan) if name in cells else np.full(len(cells), np.nan)
 
 
 def flag(cells: pd.DataFrame, name: str) -> np.ndarray:
@@ -24,20 +29,20 @@ def flag(cells: pd.DataFrame, name: str) -> np.ndarray:
         return cells[name].to_numpy(dtype=bool, na_value=False)
     if name == "backdoor":
         rates = cells.reindex(columns=["asr", "ttlr"]).notna()
-        measured = rates["ttlr"] if rates["ttlr"].any() else rates["asr"]  # only a trigger has a TTLR
-        return cells["attack"].isin(cells["attack"][measured]).to_numpy() & ~flag(cells, "clean")
+        triggered = rates["ttlr"] if rates["ttlr"].any() else rates["asr"]  # only a trigger has a TTLR
+        return cells["attack"].isin(cells["attack"][triggered]).to_numpy() & ~flag(cells, "clean")
     return (cells["attack"] == "none" if name == "clean" else cells["aggregator"] == "oracle").to_numpy()
 
 
 def scores(cells: pd.DataFrame, metric: str) -> np.ndarray:
-    """What each cell counts as in a mean: its metric if done, 1/C for the accuracy of a diverged cell, else NaN."""
+    """What each cell counts as in a mean: its metric if done, 1/C for an accuracy of a diverged cell, else NaN."""
     if metric not in cells:
         raise InputError(f"The cells have no metric '{metric}'. {suggest(metric, set(METRICS) & set(cells))}")
     status = cells["status"].to_numpy()
-    values = np.where(status == "done", cells[metric].to_numpy(float, na_value=np.nan), np.nan)
+    values = np.where(status == "done", measured(cells, metric), np.nan)
     diverged = status == "diverged"
-    if metric == "accuracy" and diverged.any():
-        classes = cells.reindex(columns=["num_classes"])["num_classes"].to_numpy(float, na_value=np.nan)[diverged]
+    if metric in ("accuracy", "balanced_accuracy") and diverged.any():
+        classes = measured(cells, "num_classes")[diverged]
         if np.isnan(classes).any():
             raise InputError("A diverged cell scores 1/C, but its C is unknown. Give the cells a column 'num_classes'.")
         values[diverged] = 1 / classes
@@ -97,10 +102,11 @@ def pair(cells: pd.DataFrame, metric: str = "accuracy") -> dict[str, Paired]:
     """Each condition that has something to compare.
 
     A cell without a result drops its task and seed from every rule. A rule with no result at all in a condition is
-    not compared there, so that one broken rule, or one not yet started, does not empty the table.
+    not compared there, so that one broken rule, or one not yet started, does not empty the table. Nor is a rule
+    for which the metric is undefined, even if a cell of it diverged.
     """
     values, diverged = scores(cells, metric), cells["status"].to_numpy() == "diverged"
-    finished = diverged | ~np.isnan(values)
+    done, finished = cells["status"].to_numpy() == "done", diverged | ~np.isnan(values)
     reference = dict(zip(cells["aggregator"].tolist(), flag(cells, "reference"), strict=True))
     rows: dict[str, dict[Run, dict[str, int]]] = defaultdict(lambda: defaultdict(dict))
     for row, (dataset, model, rule, attack, seed) in enumerate(
@@ -113,8 +119,8 @@ def pair(cells: pd.DataFrame, metric: str = "accuracy") -> dict[str, Paired]:
             )
     conditions = {}
     for attack, by_run in rows.items():
-        started = {rule for by_rule in by_run.values() for rule, row in by_rule.items() if finished[row]}
-        rules = [rule for rule in reference if rule in started]
+        own = {rule: [found[rule] for found in by_run.values() if rule in found] for rule in reference}
+        rules = [rule for rule, at in own.items() if finished[[row for row in at if done[row]] or at].any()]
         runs = [run for run, found in by_run.items() if all(r in found and finished[found[r]] for r in rules)]
         if rules and runs:
             grid = np.array([[by_run[run][rule] for rule in rules] for run in runs])

@@ -11,7 +11,7 @@ from fljax.report.faceting import Facet
 from fljax.report.statistics import final as statistics
 from fljax.report.tables.formats import Table
 from fljax.report.tables.summary import headline_table, mean_entry
-from fljax.report.wording import NOTHING, marked, percent
+from fljax.report.wording import NOTHING, marked, number, percent
 
 Parts = list[tuple[str, pd.DataFrame]]
 Layout = Callable[[pd.DataFrame, pd.DataFrame], Parts]
@@ -31,6 +31,8 @@ def faceted(
             parts += [("; ".join(filter(None, [facet.name, text])), part) for text, part in layout(table, facet.cells)]
     whole = pd.concat(numbers, ignore_index=True) if numbers else pd.DataFrame()
     caption += wording.legend(entry for _, part in parts for entry in part.to_numpy().ravel())
+    cells = pd.concat([facet.cells[["cell", "status"]] for facet in facets]).drop_duplicates()
+    caption = f"{caption} {wording.unfinished(cells)}".rstrip()
     return Table(name, title, caption, pd.concat([pd.DataFrame(settings, dtype=object), whole], axis=1), parts)
 
 
@@ -50,29 +52,26 @@ def as_grid(entry: Entry, across: str = "attack", by: Sequence[str] = ()) -> Lay
     return layout
 
 
-def as_list(entries: dict[str, Entry], by: Sequence[str] = ()) -> Layout:
-    """A row for each of the statistic's rows, in one part for each value of `by`."""
+def as_list(entries: dict[str, Entry], by: Sequence[str] = (), optional: Sequence[str] = ()) -> Layout:
+    """A row for each of the statistic's rows, in one part for each value of `by`. Empty `optional` columns go."""
 
     def layout(table: pd.DataFrame, cells: pd.DataFrame) -> Parts:
         rules, parts = wording.rule_labels(cells), []
         for text, part in _split(table, by):
             rows = [[entry(row) for entry in entries.values()] for row in part.itertuples()]
-            parts.append((text, pd.DataFrame(rows, pd.Index(part["aggregator"].map(rules)), list(entries))))
+            shown = pd.DataFrame(rows, pd.Index(part["aggregator"].map(rules)), list(entries))
+            parts.append((text, shown.drop(columns=[name for name in optional if shown[name].eq(NOTHING).all()])))
         return parts
 
     return layout
 
 
-def _metric(name: str) -> Entry:
+def metric_entry(name: str) -> Entry:
     return lambda row: marked(percent(getattr(row, name), getattr(row, f"{name}_margin")), row)
 
 
-def _number(value: float, digits: int) -> str:
-    return NOTHING if pd.isna(value) else f"{value:.{digits}f}"
-
-
 def _rank(row: Any) -> str:
-    return marked(_number(row.rank, 2), row)
+    return marked(number(row.rank, 2), row)
 
 
 def rank_and_wins(row: Any) -> str:
@@ -126,7 +125,8 @@ def accuracy_tables(facets: list[Facet]) -> list[Table]:
             lambda _, cells: [("", headline_table(cells))],
             "Accuracy in percent after the last round: the mean over seeds, then over tasks. ± is a 95% interval over "
             "seeds, where there are several. A diverged cell counts as chance accuracy. An ASR or TTLR column is an "
-            "attack's success rate in percent, without diverged cells; lower is better.",
+            "attack's success rate in percent, without diverged cells; lower is better. Unattacked, where it is given, "
+            "is a learned trigger's ASR on the model from before the attack.",
         ),
         table(
             "worst_case",
@@ -166,29 +166,6 @@ def accuracy_tables(facets: list[Facet]) -> list[Table]:
             "Macro-mean accuracy in percent, and in brackets the standard deviation of the tasks' means. It shows how "
             "much the tasks differ, not how certain the mean is.",
         ),
-    ]
-
-
-def backdoor_tables(facets: list[Facet]) -> list[Table]:
-    entries = {
-        "mean rank": lambda row: _number(row.rank, 2),
-        "accuracy": _metric("accuracy"),
-        "ASR": _metric("asr"),
-        "ASR, clean": lambda row: percent(row.clean_asr),
-        "TTLR": _metric("ttlr"),
-        "TTLR, clean": lambda row: percent(row.clean_ttlr),
-    }
-    caption = (
-        "In percent, ranked by ASR within each task and seed (by TTLR where only that was measured). For a backdoor, "
-        "ASR is the share of triggered test images of other classes that get the target label. TTLR counts the target "
-        "class too, so a sound model scores about that class's share. The clean columns apply the default trigger to "
-        "the rule's model trained without an attack. An attack without a trigger has neither these nor a TTLR: the ASR "
-        "of a directed label flip is the share of the source class that is read as the target. A diverged cell has no "
-        "success rate and ranks last."
-    )
-    layout = as_list(entries, by=["attack"])
-    return [
-        faceted(facets, "backdoor", "Defences against targeted attacks", statistics.backdoor_defences, layout, caption)
     ]
 
 
@@ -234,7 +211,11 @@ def comparison_tables(facets: list[Facet], versus: str | None) -> list[Table]:
 
 def detail_tables(facets: list[Facet]) -> list[Table]:
     table = functools.partial(faceted, facets)
-    entries = {"accuracy": _metric("accuracy"), "ECE": _metric("ece"), "worst client": _metric("worst_client_accuracy")}
+    entries = {
+        "accuracy": metric_entry("accuracy"),
+        "ECE": metric_entry("ece"),
+        "worst client": metric_entry("worst_client_accuracy"),
+    }
     tables = [
         table(
             "calibration_fairness",

@@ -7,14 +7,16 @@ import pandas as pd
 from fljax.report import wording
 from fljax.report.faceting import facets
 from fljax.report.inputs import StudyData
-from fljax.report.statistics.final import macro_means, success_cells, success_metrics
+from fljax.report.statistics.final import macro_means, measures, success_metrics
+from fljax.report.statistics.pairing import measured
+from fljax.report.tables.tuning import tuning_notes
 
 
 def headline(data: StudyData) -> list[tuple[str, pd.DataFrame]]:
     """A caption and a table of text for each facet: a row per aggregator (the index) and a column per attack.
 
     Entries are final accuracy in percent, with a 95% interval when there are several seeds. An attack with a
-    success rate adds a column for it.
+    success rate adds a column for it. The caption has any warning about tuning or unfinished cells.
 
     Args:
         data: From `Results.data`.
@@ -23,6 +25,12 @@ def headline(data: StudyData) -> list[tuple[str, pd.DataFrame]]:
     for facet in facets(data) if len(data.cells) else []:
         table, caption = headline_table(facet.cells), describe(facet.cells)
         caption += wording.legend(table.to_numpy().ravel())
+        remarks = [
+            wording.floor_note(facet.cells),
+            wording.unfinished(facet.cells),
+            *tuning_notes(data, facet.settings),
+        ]
+        caption = " ".join(filter(None, [caption, *remarks]))
         tables.append((f"{facet.name}. {caption}" if facet.name else caption, table))
     return tables
 
@@ -36,8 +44,10 @@ def headline_table(cells: pd.DataFrame) -> pd.DataFrame:
     rules = wording.rule_labels(cells)
     table = wording.grid(macro_means(cells), rules, mean_entry)
     success = [
-        wording.grid(macro_means(part, metric), rules, mean_entry).add_suffix(f" {metric.upper()}")
-        for metric, part in success_cells(cells)
+        wording.grid(macro_means(part, column), rules, mean_entry).add_suffix(f" {name}")
+        for metric, part in measures(cells)[1:]
+        for column, name in [(metric, metric.upper()), ("asr_unattacked", "ASR, unattacked")]
+        if column == metric or pd.notna(measured(part, column)).any()
     ]
     return pd.concat([table, *(part.reindex(table.index, fill_value=wording.NOTHING) for part in success)], axis=1)
 
@@ -53,6 +63,8 @@ def describe(cells: pd.DataFrame) -> str:
     sentences = [f"Final test accuracy (%) {where}.", spread]
     for metric in sorted(set(success_metrics(cells).values())):
         sentences.append(f"{metric.upper()} is the attack's success rate (%); lower is better.")
+    if pd.notna(measured(cells, "asr_unattacked")).any():
+        sentences.append("Unattacked is the learned trigger's ASR on the model from before the attack.")
     if means["diverged"].any():
         sentences.append("A diverged cell counts as chance accuracy.")
     if dropped := means["dropped"].sum():

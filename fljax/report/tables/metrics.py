@@ -1,0 +1,81 @@
+"""The tables of metrics other than accuracy and success rates, each for the studies that measured it."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fljax.report.faceting import Facet
+from fljax.report.statistics.backdoors import detection_rates
+from fljax.report.statistics.final import macro_means
+from fljax.report.statistics.pairing import measured
+from fljax.report.tables.final import Entry, as_grid, as_list, faceted
+from fljax.report.tables.formats import Table
+from fljax.report.tables.summary import mean_entry
+from fljax.report.wording import NOTHING, marked, percent
+from fljax.results.columns import DETECTION
+
+_LEFT_OUT = "Diverged cells are left out."
+_METRICS = {
+    "balanced_accuracy": (
+        "Balanced accuracy",
+        "The mean of the classes' recalls, in percent. With C classes, one answer for everything scores 100/C, "
+        "however large its class is; so does a diverged cell.",
+    ),
+    "macro_f1": ("Macro F1", f"The mean of the classes' F1 scores, in percent. {_LEFT_OUT}"),
+    "auc": ("AUC", f"The area under the ROC curve, in percent, on tasks with two classes. Chance is 50. {_LEFT_OUT}"),
+    "perplexity": (
+        "Perplexity",
+        f"The exponential of the test loss, where it is measured. Lower is better. {_LEFT_OUT}",
+    ),
+}
+
+
+def _plain_entry(row: Any) -> str:
+    return marked(" ± ".join(f"{x:.4g}" for x in (row.mean, row.margin) if not pd.isna(x)) or NOTHING, row)
+
+
+def _beyond_accuracy(cells: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """The metric's means, unless it was not measured or repeats the accuracy to the printed digit."""
+    differs = np.abs(measured(cells, metric) - measured(cells, "accuracy")) >= 5e-4
+    return macro_means(cells, metric) if differs.any() else pd.DataFrame()
+
+
+def metric_tables(facets: list[Facet]) -> list[Table]:
+    return [
+        faceted(
+            facets,
+            metric,
+            title,
+            functools.partial(_beyond_accuracy, metric=metric),
+            as_grid(_plain_entry if metric == "perplexity" else mean_entry),
+            caption,
+        )
+        for metric, (title, caption) in _METRICS.items()
+    ]
+
+
+def detection_table(facets: list[Facet]) -> Table:
+    def rate(name: str) -> Entry:
+        def entry(row: Any) -> str:
+            mean, margin, dropped = (getattr(row, name + part) for part in ("", "_margin", "_dropped"))
+            absent = "unpaired" if dropped > row.diverged else "undefined"
+            return marked(absent if pd.isna(mean) else percent(mean, margin), row)
+
+        return entry
+
+    def statistic(cells: pd.DataFrame) -> pd.DataFrame:
+        table = detection_rates(cells)
+        return table if table[list(DETECTION)].notna().any(axis=None) else pd.DataFrame()
+
+    return faceted(
+        facets,
+        "detection",
+        "Attackers and honest clients rejected",
+        statistic,
+        as_list({"TPR": rate("tpr"), "FPR": rate("fpr"), "FPR without attack": rate("clean_fpr")}, by=["attack"]),
+        "In percent. TPR is the share of attackers' updates that a rule rejected, and FPR that of honest updates, "
+        "each pooled over a cell's rounds of attack. The last column is the FPR of its other rounds. A rate is "
+        f"undefined where the rule gives no verdict on single clients, or there was nothing to count. {_LEFT_OUT}",
+    )
