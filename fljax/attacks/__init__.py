@@ -3,23 +3,31 @@
 from fljax.attacks.base import ATTACKS, Attacked, attack, data_attack
 from fljax.attacks.crafted import alie, ipm, mimic, min_max, min_sum
 from fljax.attacks.fang import fang_krum, fang_trimmed_mean
+from fljax.attacks.learned import a3fl, iba
 from fljax.attacks.line_search import opt_alie, opt_ipm
 from fljax.attacks.own import gaussian, inf, model_replacement, nan, omniscient, sign_flip
 from fljax.attacks.poisoning import badnets, dba, label_flip, neurotoxin
 from fljax.attacks.search import adaptive
+from fljax.attacks.stealth import constrain_and_scale, pgd
+from fljax.attacks.unpatched import blended, edge_case
 
 __all__ = [
     "ATTACKS",
     "Attacked",
+    "a3fl",
     "adaptive",
     "alie",
     "attack",
     "badnets",
+    "blended",
+    "constrain_and_scale",
     "data_attack",
     "dba",
+    "edge_case",
     "fang_krum",
     "fang_trimmed_mean",
     "gaussian",
+    "iba",
     "inf",
     "ipm",
     "label_flip",
@@ -32,5 +40,6 @@ __all__ = [
     "omniscient",
     "opt_alie",
     "opt_ipm",
+    "pgd",
     "sign_flip",
 ]

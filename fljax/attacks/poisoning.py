@@ -16,7 +16,7 @@ from fljax.tree import Update
 Space = Literal["pixel", "normalized"]
 
 
-def _square(
+def square(
     images: jax.Array,
     *,
     pixel_mean: jax.Array,
@@ -37,7 +37,7 @@ def _square(
     return jnp.where(patch, jnp.asarray(colour, images.dtype), images)
 
 
-@data_attack(kinds="images", trigger=_square)
+@data_attack(kinds="images", trigger=square)
 def badnets(
     images: jax.Array,
     labels: jax.Array,
@@ -74,7 +74,7 @@ def badnets(
         ([16.0, 16.0, 0.0, 0.0], [0, 0, 7, 8])
     """
     check_label("target_label", target_label, num_classes)
-    stamped = _square(
+    stamped = square(
         images,
         pixel_mean=pixel_mean,
         pixel_std=pixel_std,
@@ -162,7 +162,7 @@ def _quiet_coordinates(previous_update: Update, *, keep_ratio: float) -> Update:
     return tree.unflattener(jax.tree.map(lambda leaf: leaf[None], previous_update))(bits <= threshold)
 
 
-@data_attack(kinds="images", trigger=_square, gradient_mask=_quiet_coordinates)
+@data_attack(kinds="images", trigger=square, gradient_mask=_quiet_coordinates)
 def neurotoxin(
     images: jax.Array,
     labels: jax.Array,
