@@ -135,7 +135,8 @@ TABLE = {
     Input.DEFENCE: Row(
         "rows -> Aggregate",
         "adversary",
-        "The cell's real pre-aggregators and rule over their live state, which probing never advances.",
+        "The cell's real pre-aggregators and rule over their live state, which probing never advances. A verdict "
+        "without weights shows as equal weights.",
         Taker.ATTACK,
         cost="the rule's, at each call",
         on_device=True,

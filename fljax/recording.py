@@ -44,8 +44,8 @@ def record(name: str, value: ArrayLike) -> None:
     call = f"fljax.record({name!r}, ...)"
     if sink.rows is None:
         raise InputError(f"{call} is called for every batch, and a round keeps one value. Record it in `adapt`.")
-    if not isinstance(name, str) or not name or name in TAKEN:
-        raise InputError(f"{call} needs a name as text, other than {', '.join(TAKEN)}.")
+    if not isinstance(name, str) or not name.strip() or not name.isprintable() or name in TAKEN or "/" in name:
+        raise InputError(f"{call} needs a name of one line without a slash, other than {', '.join(TAKEN)}.")
     if name in sink.records:
         raise InputError(f"{call} is called twice in a round. Give each value a name of its own.")
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))

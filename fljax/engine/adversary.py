@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from fljax import tree
 from fljax.aggregators import Aggregate, Evidence
+from fljax.aggregators.weighting import normalise
 from fljax.attacks import Attacked
 from fljax.attacks.base import Attack
 from fljax.engine import evaluation
@@ -22,7 +23,7 @@ from fljax.engine.poisoning import if_present
 from fljax.engine.server import Received, Server, ServerState, first_or_kept, optimise, strongly_typed
 from fljax.engine.task import Layout, Task
 from fljax.inputs import Input
-from fljax.recording import Records
+from fljax.recording import REJECTED, Records
 from fljax.registry import Configured
 from fljax.tree import PyTree, Supplied, Update, Updates
 
@@ -47,7 +48,10 @@ class Probe(NamedTuple):
             received = honest._replace(updates=rows)
             if honest.evidence is not None:
                 received = received._replace(evidence=self._rescore(task, received, honest.evidence))
-            return server.aggregate(task, model, rule_state, received, Stream.PROBE)[0]
+            result, records = server.aggregate(task, model, rule_state, received, Stream.PROBE)
+            if result.weights is None and REJECTED in records:
+                return result._replace(weights=normalise(~records[REJECTED]))
+            return result
 
         return aggregate
 

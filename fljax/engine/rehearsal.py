@@ -15,6 +15,7 @@ from fljax.engine.parties import Options, Parties, State, float_options
 from fljax.engine.planning.plan import Cast, Plan
 from fljax.engine.settings import Settings
 from fljax.engine.task import Task
+from fljax.inputs import Input
 from fljax.registry import Configured
 from fljax.tree import PyTree
 
@@ -48,7 +49,7 @@ def rehearse(task: Task, settings: Settings, options: Options) -> None:
     if poisoner and any(attack and not attack.component.builtin for attack in (poisoner.attack, *poisoner.training)):
         rehearse_poisoning(task, parties, settings)
     own_attack = settings.update_attack and not settings.update_attack.component.builtin
-    own_defence = not settings.defence.builtin
+    own_defence = not settings.defence.builtin or Input.INSPECTOR in settings.defence.needs
     if own_attack or own_defence:
         model: PyTree = jax.ShapeDtypeStruct((task.net.whole.size,), np.float32)
         n = settings.clients.per_round

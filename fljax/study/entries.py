@@ -76,6 +76,8 @@ def under(key: object) -> Iterator[None]:
 
 def as_mapping(key: str, value: object) -> Plain:
     """An entry in its long form, `{name: ..., options}`."""
+    if key == "clients.optimizer" and isinstance(value, list | tuple) and all(map(callable, value)):
+        raise InputError("takes a factory, such as optax.adam, and not an optimiser that is already made.")
     if isinstance(value, list | tuple):
         raise InputError(f"takes one value, not a list. To compare several, list them under `matrix: {key}:`.")
     entry = dict(value) if isinstance(value, Mapping) else {"name": value}

@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 import fljax
+from fljax.attacks.base import Attack
 from fljax.models.blocks import ConvNorm, Style
 from fljax.models.initialisers import WeightSampler, fan_in_uniform
 from fljax.models.layers import Mode
@@ -29,7 +30,7 @@ def test_a_scan_gives_the_numbers_of_a_study(tmp_path):
     state, diagnostics = jax.lax.scan(federation.round, federation.init(), federation.plans(1, 10))
     assert state.round == 10
     assert jax.tree.map(float, federation.evaluate(state)) == pytest.approx(
-        results.cells[list(METRICS)].iloc[0].to_dict(), abs=1e-4
+        results.cells[list(METRICS)].iloc[0].dropna().to_dict(), abs=1e-4
     )
     for name in DIAGNOSTICS:
         np.testing.assert_allclose(diagnostics[name], results.rounds[name], atol=1e-4)
@@ -146,7 +147,9 @@ def test_misuse_is_named():
 QUICK_FIT = {"name": "attention", "fit": {"rounds": 2, "steps": 2, "attacks": ["ipm"]}}
 RULES = [QUICK_FIT if rule.name == "attention" else rule.name for rule in KINDS["aggregator"][0]]
 RULES += [{"name": "trimmed_mean", "pre": [step.name]} for step in KINDS["pre"][0]]
-ATTACKS = [{"name": "dba", "bar_length": 2} if attack.name == "dba" else attack.name for attack in KINDS["attack"][0]]
+SMALL = {"dba": {"bar_length": 2}, "a3fl": {"passes": 1, "step_size": 1e-4}, "iba": {"passes": 1}}
+FOR_IMAGES = [attack.name for attack in KINDS["attack"][0] if isinstance(attack, Attack) or attack.fits("images")]
+ATTACKS = [{"name": name, **SMALL.get(name, {})} for name in FOR_IMAGES]
 
 
 @pytest.mark.slow
