@@ -4,6 +4,7 @@ from fljax.models import installation as installation  # first, since the others
 
 # isort: split
 from fljax.models import deep as deep
+from fljax.models import pretrained as pretrained
 from fljax.models import small as small
 from fljax.models import text as text
 from fljax.models.adapters import Frozen, FrozenBody

@@ -138,6 +138,11 @@ def keep_factors(key: Array | None, rate: float | np.ndarray, shape: tuple[int, 
     return (jax.random.uniform(key, shape) >= rate) / jnp.float32(1 - rate)
 
 
+def project(x: Array, kernel: Array) -> Array:
+    """A matrix product with the last axis."""
+    return cpu.matmul(x.reshape(-1, x.shape[-1]), kernel.astype(x.dtype)).reshape(*x.shape[:-1], -1)
+
+
 class Dense(nnx.Module):
     def __init__(
         self,
@@ -151,8 +156,7 @@ class Dense(nnx.Module):
         self.bias = weights.bias(self.kernel, zero_bias)
 
     def __call__(self, x: Array) -> Array:
-        rows = cpu.matmul(x.reshape(-1, x.shape[-1]), self.kernel.get_value().astype(x.dtype))
-        return (rows + self.bias.get_value().astype(x.dtype)).reshape(*x.shape[:-1], -1)
+        return project(x, self.kernel.get_value()) + self.bias.get_value().astype(x.dtype)
 
 
 class Conv(nnx.Module):

@@ -26,7 +26,7 @@ class Embedding(nnx.Module):
         self.table, self.gain = table, gain
         self.dtype: DTypeLike | None = None
 
-    def __call__(self, tokens: Array) -> Array:
+    def __call__(self, tokens: Array | np.ndarray) -> Array:
         return (jnp.take(self.table.get_value(), tokens, axis=0, mode="clip") * self.gain).astype(self.dtype)
 
 

@@ -1,0 +1,100 @@
+"""What fljax reads of a pretrained model's JSON files. A value that it cannot honour is refused by its key."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field, model_validator
+
+from fljax.options import Count, Positive
+
+ActivationName = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu"]
+
+RESNETS = {
+    "resnet18": ((2, 2, 2, 2), False),
+    "resnet34": ((3, 4, 6, 3), False),
+    "resnet50": ((3, 4, 6, 3), True),
+    "resnet101": ((3, 4, 23, 3), True),
+    "resnet152": ((3, 8, 36, 3), True),
+}
+"""The blocks of each stage, and whether they are bottlenecks."""
+
+
+class Images(BaseModel):
+    input_size: tuple[Literal[3], Count, Count]
+    mean: tuple[float, float, float]
+    std: tuple[Positive, Positive, Positive]
+
+
+class ResNetConfig(BaseModel):
+    """timm's."""
+
+    architecture: str
+    pretrained_cfg: Images
+    global_pool: Literal["avg"] = "avg"
+    model_args: dict[str, object] = Field(default={}, max_length=0)
+
+
+class BertConfig(BaseModel):
+    vocab_size: Count
+    width: Count = Field(alias="hidden_size")
+    inner: Count = Field(alias="intermediate_size")
+    layers: Count = Field(alias="num_hidden_layers")
+    heads: Count = Field(alias="num_attention_heads")
+    positions: Count = Field(alias="max_position_embeddings")
+    eps: Positive = Field(default=1e-12, alias="layer_norm_eps")
+    activation: ActivationName = Field(default="gelu", alias="hidden_act")
+    position_embedding_type: Literal["absolute"] = "absolute"
+    is_decoder: Literal[False] = False
+
+
+class Gpt2Config(BaseModel):
+    vocab_size: Count
+    width: Count = Field(alias="n_embd")
+    inner: Count | None = Field(default=None, alias="n_inner")
+    layers: Count = Field(alias="n_layer")
+    heads: Count = Field(alias="n_head")
+    positions: Count = Field(alias="n_positions")
+    eps: Positive = Field(default=1e-5, alias="layer_norm_epsilon")
+    activation: ActivationName = Field(default="gelu_new", alias="activation_function")
+    scale_attn_weights: Literal[True] = True
+    scale_attn_by_inverse_layer_idx: Literal[False] = False
+    tie_word_embeddings: Literal[True] = True
+
+
+Config = ResNetConfig | BertConfig | Gpt2Config
+ARCHITECTURES: dict[str, type[Config]] = {
+    **dict.fromkeys(RESNETS, ResNetConfig),
+    "bert": BertConfig,
+    "gpt2": Gpt2Config,
+}
+"""By timm's `architecture`, or by the `model_type` of Transformers."""
+
+
+class Architecture(BaseModel):
+    architecture: str | None = None
+    model_type: str | None = None
+
+
+class Pooling(BaseModel):
+    """How Sentence Transformers makes one vector of a text's states."""
+
+    first: bool = Field(default=False, alias="pooling_mode_cls_token")
+    mean: bool = Field(default=True, alias="pooling_mode_mean_tokens")
+    pooling_mode: Literal["mean", "cls"] | None = None
+    pooling_mode_max_tokens: Literal[False] = False
+    pooling_mode_mean_sqrt_len_tokens: Literal[False] = False
+    pooling_mode_weightedmean_tokens: Literal[False] = False
+    pooling_mode_lasttoken: Literal[False] = False
+
+    @model_validator(mode="after")
+    def _one_mode(self) -> "Pooling":
+        if self.pooling_mode is None and self.first == self.mean:
+            raise ValueError("it must pool by either the mean or the first token")
+        return self
+
+    @property
+    def first_token(self) -> bool:
+        return self.pooling_mode == "cls" if self.pooling_mode else self.first
+
+
+class Sentences(BaseModel):
+    max_seq_length: Count | None = None
