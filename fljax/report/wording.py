@@ -1,24 +1,37 @@
 """Numbers as the tables print them."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import pandas as pd
 
+from fljax.report.statistics.intervals import ends
 from fljax.report.statistics.pairing import measured
 
 # A count of cells, its mark after a number, and the word for it.
 MARKS = (("diverged", "†", "diverged"), ("failed", "!", "failed"), ("incomplete", "?", "missing"))
 NOTHING = "–"
+_ENDS = re.compile(r"\d \[[-+\d]")
 UNEVEN = 1.15
 """Classes are uneven when the largest is this many times the mean class."""
 
 
 def percent(mean: float, margin: float = float("nan"), *, signed: bool = False) -> str:
+    """A rate, or if `signed` a difference of rates."""
+    return estimate(100 * mean, 100 * margin, "+z.1f" if signed else "z.1f", -100 if signed else 0, 100)
+
+
+def estimate(mean: float, margin: float, style: str, least: float, most: float) -> str:
+    """A mean ± its margin. An interval that would leave the range is cut there, and given by its ends."""
     if pd.isna(mean):
         return NOTHING
-    text = f"{100 * mean:+z.1f}" if signed else f"{100 * mean:z.1f}"
-    return text if pd.isna(margin) else f"{text} ± {100 * margin:.1f}"
+    if pd.isna(margin):
+        return f"{mean:{style}}"
+    if least <= round(mean - margin, 9) and round(mean + margin, 9) <= most:
+        return f"{mean:{style}} ± {margin:{style.removeprefix('+')}}"
+    low, high = ends(mean, margin, least, most)
+    return f"{mean:{style}} [{float(low):{style}}, {float(high):{style}}]"
 
 
 def number(value: float, digits: int) -> str:
@@ -38,6 +51,7 @@ def legend(texts: Iterable[str]) -> str:
     """A sentence for the marks that occur in a table's entries."""
     everything = " ".join(texts)
     used = [f"{mark}n: n cells {word}" for _, mark, word in MARKS if f" {mark}" in everything]
+    used += ["[a, b]: the ends of an interval that was cut to the possible range"] * bool(_ENDS.search(everything))
     return f" {'; '.join(used)}." if used else ""
 
 

@@ -1,7 +1,11 @@
 import numpy as np
 import pytest
+from scipy.special import expit
 
-from fljax.report import bootstrap_interval, t_interval
+from fljax.report import bootstrap_interval, pairwise, t_interval
+from fljax.report.statistics.intervals import ends
+from fljax.report.wording import percent
+from tests.report.studies import cells
 
 
 def test_three_seeds_take_students_t():
@@ -32,3 +36,27 @@ def test_intervals_cover_95_percent(seeds, spreads):
     samples = random.normal(truth[tasks], np.array(spreads)[tasks] / 100, (trials, len(tasks)))
     mean, margin = np.transpose([bootstrap_interval(sample, tasks) for sample in samples])
     assert 0.93 <= np.mean(abs(mean - truth.mean()) <= margin) <= 0.975
+
+
+def test_an_interval_that_would_leave_the_range_is_given_by_its_ends():
+    assert percent(0.82, 0.05) == "82.0 ± 5.0"
+    assert percent(0.51, 0.882) == "51.0 [0.0, 100.0]"
+    assert percent(0.97, 0.05) == "97.0 [92.0, 100.0]"
+    assert percent(-0.02, 0.05, signed=True) == "-2.0 ± 5.0"
+    assert percent(-0.6, 0.5, signed=True) == "-60.0 [-100.0, -10.0]"
+
+
+@pytest.mark.parametrize("seeds", [3, 5])
+@pytest.mark.parametrize(("centre", "spread"), [(0, 1.5), (3, 0.5), (-2, 0.7)])
+def test_cut_intervals_of_skewed_rates_cover_90_percent(seeds, centre, spread):
+    samples = expit(np.random.default_rng(1).normal(centre, spread, (4000, seeds)))
+    low, high = ends(*np.transpose([t_interval(sample) for sample in samples]))
+    assert low.min() >= 0 and high.max() <= 1
+    assert np.mean((low <= samples.mean()) & (samples.mean() <= high)) >= 0.9
+
+
+def test_the_seeds_that_would_decide_a_comparison():
+    # Differences of mean 0.02 and deviation 0.02 need t(n - 1) < sqrt(n), which first holds at 7: 2.447 < 2.646.
+    rules = {"base": [0.5] * 3, "near": [0.5, 0.52, 0.54], "far": [0.8, 0.81, 0.82], "level": [0.4, 0.5, 0.6]}
+    assert pairwise(cells(rules), "base")["more_seeds"].tolist() == [4, 0, np.inf]
+    assert pairwise(cells({"a": [0.5], "b": [0.6]}))["more_seeds"].isna().all()

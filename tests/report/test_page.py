@@ -144,7 +144,7 @@ def test_every_rule_has_a_style_of_its_own():
 
 EDGES = {
     "one cell": ([cells({"a": [0.5]})], "descriptive", {"heat_map", "learning"}),
-    "no clean cell": ([cells({"a": [0.5, 0.6]}, attack="x")], "55.0 ± 63.5", {"heat_map", "learning"}),
+    "no clean cell": ([cells({"a": [0.5, 0.6]}, attack="x")], "55.0 [0.0, 100.0]", {"heat_map", "learning"}),
     "nothing finished": ([cells({"a": ["incomplete"], "b": ["failed"]}, attack="badnets")], "No cell has", set()),
     "all diverged": (
         [cells({"a": ["diverged"] * 2, "b": ["diverged"] * 2}, attack=attack) for attack in ("none", "badnets")],

@@ -19,6 +19,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from fljax.report import wording
+from fljax.report.statistics.intervals import ends
 
 DPI = 160
 # Six of Okabe and Ito's colours and two of Paul Tol's; black is kept for reference lines.
@@ -141,14 +142,15 @@ def line_panels(
     figure, all_axes = panels(titles, heading, across=3 if len(titles) < 10 else 4)
     for axes, ((_, metric), lines) in zip(all_axes, curves.items(), strict=True):
         for rule, line in lines.items():
-            x, mean, margin = line.index.to_numpy(float), 100 * line["mean"].to_numpy(), 100 * line["margin"].to_numpy()
+            x, mean = line.index.to_numpy(float), 100 * line["mean"].to_numpy()
+            low, high = ends(mean, 100 * line["margin"].to_numpy(), most=100)
             points = max(1, len(x) // 5) if bands else np.flatnonzero(line.get("ran", np.ones(len(x))))
             axes.plot(x, mean, markevery=points, **styles[rule])
             if bands:
                 opacity = 0.15 if len(lines) <= 8 else 0.07
-                axes.fill_between(x, mean - margin, mean + margin, color=styles[rule]["color"], alpha=opacity, lw=0)
+                axes.fill_between(x, low, high, color=styles[rule]["color"], alpha=opacity, lw=0)
             else:
-                axes.vlines(x, mean - margin, mean + margin, color=styles[rule]["color"], lw=1)
+                axes.vlines(x, low, high, color=styles[rule]["color"], lw=1)
         if metric == "accuracy":
             mark_floor(axes, cells)
         axes.set(xlabel=wrapped(x_label, 34), ylabel=AXIS_LABELS[metric])

@@ -1,7 +1,6 @@
 """The figures that compare rules. Each function gives None where it would have nothing to draw."""
 
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -20,6 +19,7 @@ from fljax.report.figures.drawing import (
     wrapped,
 )
 from fljax.report.statistics import final as statistics
+from fljax.report.statistics.intervals import ends
 
 
 def _rule_rows(labels: list[str], width: float, extra_height: float, heading: str) -> tuple[Figure, Axes]:
@@ -62,8 +62,8 @@ def worst_case(facet: Facet, styles: Styles) -> Figure | None:
         labels[place] += " (not ranked)"
     figure, axes = _rule_rows(labels, 4.5, 0.2, facet.name)
     for place, row in enumerate(table.itertuples()):
-        margin = None if pd.isna(row.margin) else 100 * row.margin
-        axes.errorbar(100 * row.mean, place, xerr=margin, **styles[row.aggregator])
+        axes.plot(100 * row.mean, place, **styles[row.aggregator])
+        axes.hlines(place, *ends(100 * row.mean, 100 * row.margin, most=100), color=styles[row.aggregator]["color"])
         if row.aggregator in references:
             axes.axvline(100 * row.mean, color="black", linestyle=styles[row.aggregator]["linestyle"], lw=0.8)
     axes.set_xlabel("accuracy under the worst attack (%)")

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from fljax.errors import InputError, suggest
-from fljax.report.statistics.intervals import t_interval
+from fljax.report.statistics.intervals import more_seeds, t_interval
 from fljax.report.statistics.pairing import Paired, flag, measured, pair, scores, shared_runs
 from fljax.results.columns import STATUSES
 
@@ -157,7 +157,8 @@ def pairwise(cells: pd.DataFrame, versus: str | None = None) -> pd.DataFrame:
     """Accuracy of each rule minus that of each `other` rule, or of the rule `versus`, with seeds paired.
 
     `wins`, `ties` and `losses` count tasks. `probability` is the chance that the rule beats the other on a task and
-    seed drawn from the study; a tie counts as a half. A reference rule takes part only as `versus`.
+    seed drawn from the study; a tie counts as a half. A reference rule takes part only as `versus`. `more_seeds`
+    estimates the further seeds that would take the interval off 0; it is infinite where 100 in all would not.
 
     Args:
         cells: One facet's cells.
@@ -175,10 +176,10 @@ def pairwise(cells: pd.DataFrame, versus: str | None = None) -> pd.DataFrame:
             record = [beats(task_merit[:, a], task_merit[:, b]).sum() for beats in (np.greater, np.equal, np.less)]
             chance = paired.by_task((merit[:, a] > merit[:, b]) + (merit[:, a] == merit[:, b]) / 2).mean()
             diverged = paired.diverged[:, [a, b]].sum()
-            rows.append((attack, paired.rules[a], paired.rules[b], *difference, *record, chance, diverged))
-    return pd.DataFrame(
-        rows, columns=[*_RULE, "other", "mean", "margin", "wins", "ties", "losses", "probability", "diverged"]
-    )
+            needed = more_seeds(difference, np.bincount(paired.task).min(), len(task_merit))
+            rows.append((attack, paired.rules[a], paired.rules[b], *difference, *record, chance, diverged, needed))
+    figures = ["mean", "margin", "wins", "ties", "losses", "probability", "diverged", "more_seeds"]
+    return pd.DataFrame(rows, columns=[*_RULE, "other", *figures])
 
 
 def require_rule(cells: pd.DataFrame, rule: str) -> None:

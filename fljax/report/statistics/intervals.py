@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
 RESAMPLES = 4000
+MOST_SEEDS = 100
 
 
 class Estimate(NamedTuple):
@@ -65,6 +66,24 @@ def bootstrap_interval(values: ArrayLike, tasks: ArrayLike) -> Estimate:
     freedom = 1 / (shares**2 / (seeds - 1)).sum()
     resampled = _resampling_weights(tuple(seeds)) @ deviations[np.argsort(task, kind="stable")]
     return Estimate(float(means.mean()), float(stdtrit(freedom, 0.975) * resampled.std()))
+
+
+def ends(mean: ArrayLike, margin: ArrayLike, least: float = 0, most: float = 1) -> tuple[np.ndarray, np.ndarray]:
+    """An interval's ends, cut to the metric's range. The true mean lies in that range, so no coverage is lost."""
+    return np.clip(np.subtract(mean, margin), least, most), np.clip(np.add(mean, margin), least, most)
+
+
+def more_seeds(difference: Estimate, seeds: int, tasks: int) -> float:
+    """The further seeds with which the interval would exclude 0, if the mean and the spread stayed as they are.
+
+    It is 0 where it already does, infinite past `MOST_SEEDS`, and NaN without an interval.
+    """
+    if np.isnan(difference.margin):
+        return np.nan
+    counts = np.arange(seeds, max(seeds, MOST_SEEDS) + 1)
+    widths = stdtrit(tasks * (counts - 1), 0.975) / np.sqrt(counts)
+    decided = difference.margin * widths / widths[0] < abs(difference.mean)
+    return float(decided.argmax()) if decided.any() else np.inf
 
 
 @functools.lru_cache(maxsize=8)

@@ -9,6 +9,7 @@ import pandas as pd
 from fljax.report import wording
 from fljax.report.faceting import Facet
 from fljax.report.statistics import final as statistics
+from fljax.report.statistics.intervals import MOST_SEEDS
 from fljax.report.tables.formats import Table
 from fljax.report.tables.summary import headline_table, mean_entry
 from fljax.report.wording import NOTHING, marked, number, percent
@@ -94,6 +95,18 @@ def _verdict(row: Any) -> str:
     if pd.isna(row.margin):
         return "no interval"
     return "within the seeds' spread" if abs(row.mean) <= row.margin else "better" if row.mean > 0 else "worse"
+
+
+def _more_seeds(row: Any) -> str:
+    return f"over {MOST_SEEDS} in all" if row.more_seeds > MOST_SEEDS else number(row.more_seeds, 0)
+
+
+def _each_seed(cells: pd.DataFrame) -> pd.DataFrame:
+    return cells[["dataset", "model", "attack", "aggregator", "seed", "status", "accuracy"]].reset_index(drop=True)
+
+
+def _seed_entry(row: Any) -> str:
+    return percent(row.accuracy) if row.status == "done" else row.status.replace("incomplete", "missing")
 
 
 def _spread(row: Any) -> str:
@@ -197,6 +210,7 @@ def comparison_tables(facets: list[Facet], versus: str | None) -> list[Table]:
         "tasks": _record,
         "probability": lambda row: f"{row.probability:.2f}",
         "verdict": _verdict,
+        "more seeds needed": _more_seeds,
     }
     against = table(
         "versus",
@@ -204,7 +218,8 @@ def comparison_tables(facets: list[Facet], versus: str | None) -> list[Table]:
         _when(lambda cells: cells["aggregator"].eq(versus).any(), lambda cells: statistics.pairwise(cells, versus)),
         as_list(entries, by=["attack"]),
         f"Each rule's accuracy minus that of {versus}, in points, with seeds paired; its {record}; and the chance that "
-        "it is ahead on one task and seed. The verdict says whether the 95% interval excludes zero.",
+        "it is ahead on one task and seed. The verdict says whether the 95% interval excludes zero. The last "
+        "column is a rough plan: the seeds to add for it to do so, if the difference and its spread held.",
     )
     return [against, *tables]
 
@@ -232,6 +247,13 @@ def detail_tables(facets: list[Facet]) -> list[Table]:
             as_grid(mean_entry, by=["dataset", "model"]),
             "Accuracy in percent over every seed that the rule itself finished, with Student's 95% interval where "
             "there are several.",
+        ),
+        table(
+            "seeds",
+            "Accuracy of each seed",
+            _when(_several("seed"), _each_seed),
+            as_grid(_seed_entry, "seed", by=["dataset", "model", "attack"]),
+            "Accuracy in percent, with a column for each seed. With few seeds, these say more than an interval.",
         ),
     ]
     nouns: dict[Literal["dataset", "model"], str] = {"dataset": "dataset", "model": "architecture"}

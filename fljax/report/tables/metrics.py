@@ -13,7 +13,7 @@ from fljax.report.statistics.pairing import measured
 from fljax.report.tables.final import Entry, as_grid, as_list, faceted
 from fljax.report.tables.formats import Table
 from fljax.report.tables.summary import mean_entry
-from fljax.report.wording import NOTHING, marked, percent
+from fljax.report.wording import estimate, marked, percent
 from fljax.results.columns import DETECTION
 
 _LEFT_OUT = "Diverged cells are left out."
@@ -32,8 +32,8 @@ _METRICS = {
 }
 
 
-def _plain_entry(row: Any) -> str:
-    return marked(" ± ".join(f"{x:.4g}" for x in (row.mean, row.margin) if not pd.isna(x)) or NOTHING, row)
+def _perplexity_entry(row: Any) -> str:
+    return marked(estimate(row.mean, row.margin, ".4g", 1, np.inf), row)
 
 
 def _beyond_accuracy(cells: pd.DataFrame, metric: str) -> pd.DataFrame:
@@ -49,7 +49,7 @@ def metric_tables(facets: list[Facet]) -> list[Table]:
             metric,
             title,
             functools.partial(_beyond_accuracy, metric=metric),
-            as_grid(_plain_entry if metric == "perplexity" else mean_entry),
+            as_grid(_perplexity_entry if metric == "perplexity" else mean_entry),
             caption,
         )
         for metric, (title, caption) in _METRICS.items()
