@@ -3,18 +3,20 @@
 import copy
 import functools
 import hashlib
+import itertools
+import json
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, overload
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fljax.data.forms import Pixels
+from fljax.data.forms import Form, Kind, Pixels
 from fljax.data.images import pixels
 from fljax.data.images.augmentation import Augmentation, check_policy
-from fljax.data.labels import clean_client_ids, clean_labels, hold_out
+from fljax.data.labels import clean_client_ids, clean_labels, hold_out, topics
 from fljax.errors import InputError
 from fljax.registry import Component, Registry
 
@@ -24,22 +26,40 @@ class DatasetInfo:
     """What planning a study needs to know of a dataset.
 
     Args:
-        image_shape: Height, width and channels.
+        image_shape: Height, width and channels; or the shape of an example of another kind.
         num_classes: How many classes there are.
         num_train: The number of training examples.
         num_test: The number of test examples.
         augmentation: The policy that applies when a study turns augmentation on.
+        next_token: Whether each token is labelled with the one after it.
+        form: What an example is. By default, an image.
     """
 
-    image_shape: tuple[int, int, int]
+    image_shape: tuple[int, ...]
     num_classes: int
     num_train: int
     num_test: int
     augmentation: Augmentation = "shift"
+    next_token: bool = field(default=False, kw_only=True, repr=False)
+    form: Form | None = field(default=None, kw_only=True, repr=False, compare=False)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.image_shape
+
+    @property
+    def kind(self) -> Kind:
+        return (self.form or Pixels).kind
+
+    @property
+    def vocab_size(self) -> int | None:
+        return self.form.vocab_size if self.form else None
 
 
 class Dataset:
     """Labelled images, cleaned into read-only uint8 NHWC arrays and int32 labels 0..C-1.
+
+    `fljax.load_dataset` reads tables and text into this class too. Its `form` then says what the arrays hold.
 
     Args:
         x_train: Images as NHWC, NCHW or NHW: integers in 0..255, uint16, or floats in [0, 1] or 0..255.
@@ -50,7 +70,17 @@ class Dataset:
         name: Its name in tables.
         class_names: Every class, in the order of their numbers. By default, the labels found, sorted.
         augmentation: The policy that applies when a study turns augmentation on.
+        x_val: Validation images, on which `val_accuracy` is then measured.
+        y_val: Validation labels.
     """
+
+    x_val: np.ndarray | None = None
+    y_val: np.ndarray | None = None
+    remarks: tuple[str, ...] = ()
+    """How it was read, for `fljax plan` to say."""
+    federated: bool = False
+    """Whether its `client_ids` are a study's clients unless the study says otherwise."""
+    _form: Form | None = None
 
     def __init__(
         self,
@@ -63,19 +93,22 @@ class Dataset:
         *,
         class_names: Sequence[str] | None = None,
         augmentation: Augmentation = "shift",
+        x_val: ArrayLike | None = None,
+        y_val: ArrayLike | None = None,
     ) -> None:
         check_policy(augmentation)
         if (x_test is None) != (y_test is None):
             raise InputError("give both x_test and y_test, or neither to have a test set held out.")
-        parts = {"train": (x_train, y_train)} | ({} if x_test is None or y_test is None else {"test": (x_test, y_test)})
+        if (x_val is None) != (y_val is None):
+            raise InputError("give both x_val and y_val, or neither.")
+        given = {"train": (x_train, y_train), "test": (x_test, y_test), "val": (x_val, y_val)}
+        parts: dict[str, Any] = {part: pair for part, pair in given.items() if part == "train" or pair[0] is not None}
         images = pixels.clean_images({f"x_{part}": x for part, (x, _) in parts.items()})
         labels, self.class_names = clean_labels({f"y_{part}": y for part, (_, y) in parts.items()}, class_names)
         for part, x, y in zip(parts, images, labels, strict=True):
-            if len(x) != len(y):
-                raise InputError(
-                    f"x_{part} has {len(x):,} images but y_{part} has {len(y):,} labels. Give one label for each "
-                    "image, along the first axis."
-                )
+            _check_lengths(part, x, y)
+        if x_val is not None:
+            self.x_val, self.y_val = _read_only(images.pop()), _read_only(labels.pop())
         owners = None if client_ids is None else clean_client_ids(client_ids, len(labels[0]))
         if x_test is None:
             held = hold_out(labels[0])
@@ -87,8 +120,44 @@ class Dataset:
         self.name = name
         self.augmentation = augmentation
 
+    @classmethod
+    def encoded(
+        cls,
+        form: Form,
+        x_train: np.ndarray,
+        y_train: np.ndarray,
+        x_test: np.ndarray,
+        y_test: np.ndarray,
+        client_ids: np.ndarray | None = None,
+        name: str = "custom",
+        *,
+        class_names: Sequence[str],
+        remarks: Sequence[str] = (),
+    ) -> Self:
+        """A dataset of any kind, from arrays that a reader has cleaned. They are not copied.
+
+        Args:
+            form: What an example is.
+            x_train: Stored examples, as `form.encode` makes them.
+            y_train: `(N,)` classes from 0; or for next-token prediction `(N, L)` tokens, -1 where none is scored.
+            x_test: Stored test examples.
+            y_test: Their labels.
+            client_ids: Each training example's owner, a number or a name. Studies take them as their clients.
+            name: Its name in tables.
+            class_names: Every class, or every token, in the order of their numbers.
+            remarks: Sentences that say how it was read.
+        """
+        self = cls.__new__(cls)
+        self.x_train, self.x_test = (_read_only(np.asarray(x, form.dtype)) for x in (x_train, x_test))
+        self.y_train, self.y_test = (_read_only(np.asarray(y, np.int32)) for y in (y_train, y_test))
+        self.client_ids = None if client_ids is None else _read_only(clean_client_ids(client_ids, len(y_train)))
+        self.name, self.class_names, self.augmentation = name, tuple(class_names), "shift"
+        self._form, self.remarks, self.federated = form, tuple(remarks), client_ids is not None
+        return self
+
     def __repr__(self) -> str:
-        sizes = f"{len(self.x_train):,} + {len(self.x_test):,} images of shape {self.image_shape}"
+        examples = "images" if isinstance(self.form, Pixels) else "examples"
+        sizes = f"{len(self.x_train):,} + {len(self.x_test):,} {examples} of shape {self.input_shape}"
         return f"<Dataset {self.name!r}: {sizes}, {self.num_classes} classes>"
 
     @property
@@ -96,13 +165,42 @@ class Dataset:
         return len(self.class_names)
 
     @property
-    def image_shape(self) -> tuple[int, int, int]:
-        _, height, width, channels = self.x_train.shape
-        return height, width, channels
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one example."""
+        return self.x_train.shape[1:]
+
+    image_shape = input_shape
+
+    @property
+    def form(self) -> Form:
+        """What an example is."""
+        return self._form or Pixels(self.mean, self.std, self.input_shape)
 
     @property
     def info(self) -> DatasetInfo:
-        return DatasetInfo(self.image_shape, self.num_classes, len(self.x_train), len(self.x_test), self.augmentation)
+        sizes = self.num_classes, len(self.x_train), len(self.x_test)
+        next_token = self.y_train.ndim > 1
+        return DatasetInfo(self.input_shape, *sizes, self.augmentation, next_token=next_token, form=self._form)
+
+    def notes(self) -> dict[str, object]:
+        """What a stored model needs to predict from raw examples, as plain data."""
+        notes = {**self.form.notes(), "class_names": list(self.class_names)}
+        if isinstance(self.form, Pixels):
+            return notes
+        return notes | {"kind": self.form.kind, "input_shape": self.input_shape, "next_token": self.info.next_token}
+
+    def show(self, inputs: ArrayLike) -> np.ndarray | list[str]:
+        """Inputs as uint8 images, or as a string for each.
+
+        Args:
+            inputs: A batch as attacks see it.
+        """
+        return self.form.show(np.asarray(inputs))
+
+    @functools.cached_property
+    def groups(self) -> np.ndarray:
+        """What partitions divide: each training example's class, or for next-token prediction its topic."""
+        return self.y_train if self.y_train.ndim == 1 else topics(self.y_train)
 
     @functools.cached_property
     def _statistics(self) -> tuple[np.ndarray, np.ndarray]:
@@ -138,18 +236,59 @@ class Dataset:
 
     @functools.cached_property
     def digest(self) -> str:
-        """The SHA-256 of the cleaned images, labels and client ids. Names and paths do not count."""
-        content = hashlib.sha256(f"{self.num_classes} classes".encode())
-        for array in (self.x_train, self.y_train, self.x_test, self.y_test, self.client_ids):
-            if array is not None:
-                content.update(str(array.shape).encode())
-                content.update(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)
-        return content.hexdigest()
+        """The SHA-256 of the cleaned examples, labels and client ids. Names, paths and validation data do not count."""
+        header = f"{self.num_classes} classes"
+        if not isinstance(self._form, Pixels | None):  # attacks name its columns and words
+            header += json.dumps(self.form.notes(), sort_keys=True)
+        return _hashed(header, self.x_train, self.y_train, self.x_test, self.y_test, self.client_ids)
+
+    @functools.cached_property
+    def val_digest(self) -> str | None:
+        """The SHA-256 of the validation data, if there are any. They change `val_accuracy` and no other result."""
+        return None if self.x_val is None else _hashed("", self.x_val, self.y_val)
+
+
+def _check_lengths(part: str, images: np.ndarray, labels: np.ndarray) -> None:
+    if len(images) != len(labels):
+        raise InputError(
+            f"x_{part} has {len(images):,} images but y_{part} has {len(labels):,} labels. Give one label for each "
+            "image, along the first axis."
+        )
+
+
+def _hashed(header: str, *arrays: np.ndarray | None) -> str:
+    content = hashlib.sha256(header.encode())
+    for array in arrays:
+        if array is not None:
+            content.update(str(array.shape).encode())
+            content.update(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)
+    return content.hexdigest()
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
     array.flags.writeable = False
     return array
+
+
+def with_validation(arrays: Mapping[str, Any], validation: Callable[[], Mapping[str, Any]], name: str) -> Dataset:
+    """The dataset of a file's arrays. Only `val_accuracy` needs its validation part, so a faulty one gets a note."""
+    whole = Dataset(**arrays, name=name)
+    try:
+        if part := validation():
+            labelled = {key: arrays[key] for key in ("y_train", "y_test") if key in arrays} | {"y_val": part["y_val"]}
+            with warnings.catch_warnings(action="ignore"):  # how classes are numbered has been said
+                *_, y_val = clean_labels(labelled, arrays.get("class_names"))[0]
+            _, x_val = pixels.clean_images({"x_train": whole.x_train[:1], "x_val": part["x_val"]})
+            _check_lengths("val", x_val, y_val)
+            return _with_arrays(whole, x_val=x_val, y_val=y_val)
+    except InputError as error:
+        warnings.warn(f"The validation part of {name} is not used: {error}", stacklevel=2)
+    return whole
+
+
+def require_images(dataset: Dataset, purpose: str) -> None:
+    if not isinstance(dataset.form, Pixels):
+        raise InputError(f"{purpose} is for images, but {dataset.name} holds {dataset.form.kind}. Remove it.")
 
 
 def resized(dataset: Dataset, image_size: int | None) -> Dataset:
@@ -160,18 +299,36 @@ def resized(dataset: Dataset, image_size: int | None) -> Dataset:
         image_size: The squares' side, or None to keep the size.
     """
     pixels.check_image_size(image_size)
-    height, width, channels = dataset.image_shape
-    if image_size is None or height == width == image_size:
+    if image_size is None:
         return dataset
-    images = pixels.allocate(len(dataset.x_train) + len(dataset.x_test), image_size, image_size, channels)
-    for index, image in enumerate([*dataset.x_train, *dataset.x_test]):
+    require_images(dataset, "image_size")
+    height, width, channels = dataset.image_shape
+    if height == width == image_size:
+        return dataset
+    parts = _examples(dataset)
+    ends = np.cumsum([len(part) for part in parts.values()])
+    images = pixels.allocate(int(ends[-1]), image_size, image_size, channels)
+    for index, image in enumerate(itertools.chain(*parts.values())):
         images[index] = pixels.resize(image, image_size, image_size)
     warnings.warn(
         f"The images of {dataset.name} are resized from {height} × {width} to {image_size} × {image_size}.",
         stacklevel=2,
     )
-    x_train, x_test = np.split(images, [len(dataset.x_train)])
-    return _with_arrays(dataset, x_train=x_train, x_test=x_test)
+    return _with_arrays(dataset, **dict(zip(parts, np.split(images, ends[:-1]), strict=True)))
+
+
+def normalised_by(dataset: Dataset, mean: ArrayLike, std: ArrayLike) -> Dataset:
+    """Images as a pretrained model wants them: with its channels, and its statistics in place of their own."""
+    if not isinstance(dataset.form, Pixels):
+        return dataset
+    shape = (*dataset.input_shape[:2], np.size(mean))
+    result = _with_arrays(dataset, **{k: np.broadcast_to(x, (len(x), *shape)) for k, x in _examples(dataset).items()})
+    result._form = Pixels(np.asarray(mean, np.float32), np.asarray(std, np.float32), shape)
+    return result
+
+
+def _examples(dataset: Dataset) -> dict[str, np.ndarray]:
+    return {name: x for name in ("x_train", "x_test", "x_val") if (x := getattr(dataset, name)) is not None}
 
 
 def subset(dataset: Dataset, train: np.ndarray, test: np.ndarray | None) -> Dataset:
@@ -186,16 +343,16 @@ def subset(dataset: Dataset, train: np.ndarray, test: np.ndarray | None) -> Data
 def _with_arrays(dataset: Dataset, **arrays: np.ndarray) -> Dataset:
     result = copy.copy(dataset)
     vars(result).update({name: _read_only(array) for name, array in arrays.items()})
-    for cached in ("digest", "_statistics"):
+    for cached in ("digest", "val_digest", "groups", "_statistics"):
         vars(result).pop(cached, None)
     return result
 
 
 class NamedDataset(Component):
-    """A function that returns a `Dataset`. It may ask for `root`: the study's `dataset.root`, or None."""
+    """A function that returns a `Dataset`. It may ask for the study's `dataset.root` and its `reading` keys."""
 
     kind = "dataset"
-    supplied = frozenset({"root"})
+    supplied = frozenset({"root", "reading"})
 
     def __init__(self, fn: Callable[..., Dataset], *, info: DatasetInfo | None = None, **settings: Any) -> None:
         super().__init__(fn, **settings)
@@ -223,7 +380,8 @@ def dataset(fn: Callable[..., Dataset] | None = None, /, **settings: Any) -> obj
     """Make `fn() -> Dataset` a dataset that studies can name.
 
     Args:
-        fn: Loads the data. It may ask for `root`, which is the study's `dataset.root` or None.
+        fn: Loads the data. It may ask for `root`, which is the study's `dataset.root` or None, and for `reading`, the
+            study's keys for tables and text.
         **settings: `name` and `aliases`, by which studies find it; and `info`, a `DatasetInfo` that lets `fljax plan`
             work without loading the data.
     """

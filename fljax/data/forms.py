@@ -1,34 +1,113 @@
-"""What an example is: how it is stored, how an attack sees it, and how a model does."""
+"""What an example is: how it is stored, what attacks and models see of it, and how raw data becomes one."""
 
-from typing import NamedTuple
+import abc
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from fljax.tree import Supplied
+from fljax.data.images.pixels import clean_images
+from fljax.errors import InputError
+
+Kind = Literal["images", "tables", "text"]
+
+PADDING = -1
+"""Fills a row of tokens on the right, and marks a label that is not scored."""
 
 
-class Pixels(NamedTuple):
-    """Images, with the training set's channel statistics."""
+class Form(abc.ABC):
+    """One kind of example, fitted to a training set.
+
+    A subclass is a frozen dataclass that is registered as a pytree. Its arrays are leaves, so that no compiled program
+    holds them, and its other fields are static and hashable.
+    """
+
+    kind: ClassVar[Kind]
+    dtype: ClassVar[type]
+    """Of the stored examples."""
+
+    @property
+    def vocab_size(self) -> int | None:
+        """How many tokens there are, if examples are made of them."""
+        return None
+
+    def decode(self, stored: jax.Array) -> jax.Array:
+        """A stored batch as the inputs that attacks see."""
+        return stored
+
+    def normalise(self, inputs: jax.Array) -> jax.Array:
+        """Inputs as models see them."""
+        return inputs
+
+    def attack_inputs(self) -> dict[str, object]:
+        """What a data attack on this kind may ask for, by name."""
+        return {}
+
+    @abc.abstractmethod
+    def noise(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        """A batch of random inputs."""
+
+    @abc.abstractmethod
+    def encode(self, raw: Any) -> np.ndarray:
+        """Examples as a user has them, as a stored batch."""
+
+    @abc.abstractmethod
+    def show(self, inputs: np.ndarray) -> np.ndarray | list[str]:
+        """Inputs for people to look at: uint8 images, or a string for each."""
+
+    @abc.abstractmethod
+    def notes(self) -> dict[str, object]:
+        """All that `from_notes` needs, as plain data. It is stored with a model."""
+
+    @classmethod
+    @abc.abstractmethod
+    def from_notes(cls, notes: Mapping[str, Any]) -> Self:
+        """The form that wrote these notes."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Pixels(Form):
+    """Images, stored as uint8 NHWC. Attacks see them in [0, 1], and models see each channel standardised."""
+
+    kind: ClassVar[Kind] = "images"
+    dtype: ClassVar[type] = np.uint8
 
     mean: ArrayLike
     std: ArrayLike
-
-    @property
-    def kind(self) -> str:
-        return "images"
+    shape: tuple[int, ...] = field(metadata={"static": True})
 
     def decode(self, stored: jax.Array) -> jax.Array:
-        """As attacks see them: in [0, 1]."""
         return stored.astype(jnp.float32) / 255
 
     def normalise(self, inputs: jax.Array) -> jax.Array:
-        """As models see them."""
         return (inputs - self.mean) * (1 / self.std)
 
-    def attack_inputs(self) -> Supplied:
+    def attack_inputs(self) -> dict[str, object]:
         return {"pixel_mean": self.mean, "pixel_std": self.std}
 
     def noise(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        return jax.random.uniform(key, shape)
+        return jax.random.uniform(key, shape, jnp.float32)
+
+    def encode(self, raw: Any) -> np.ndarray:
+        if getattr(raw, "shape", ())[1:] == (math.prod(self.shape),):  # rows of a table of pixels
+            raw = np.asarray(raw).reshape(-1, *self.shape)
+        [images] = clean_images({"images": raw})
+        if images.shape[1:] not in (self.shape, (*self.shape[:2], 1)):
+            raise InputError(f"the model takes images of shape {self.shape}, not {images.shape[1:]}.")
+        return np.broadcast_to(images, (len(images), *self.shape))
+
+    def show(self, inputs: np.ndarray) -> np.ndarray:
+        return np.rint(np.clip(inputs, 0, 1) * 255).astype(np.uint8)
+
+    def notes(self) -> dict[str, object]:
+        return {"image_shape": self.shape, "mean": np.asarray(self.mean).tolist(), "std": np.asarray(self.std).tolist()}
+
+    @classmethod
+    def from_notes(cls, notes: Mapping[str, Any]) -> Self:
+        return cls(np.array(notes["mean"], np.float32), np.array(notes["std"], np.float32), tuple(notes["image_shape"]))

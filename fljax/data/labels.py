@@ -1,4 +1,4 @@
-"""Labels and client ids, as people have them, into int32 from 0; and the stratified test split."""
+"""Labels and client ids, as people have them, into int32 from 0; and the test split, and topics of text."""
 
 import unicodedata
 import warnings
@@ -7,10 +7,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.cluster.vq import kmeans2, vq
 
 from fljax.errors import InputError
 
 TEST_SHARE = 0.2
+MIN_EXAMPLES = 2
+"""What a client needs: one to train on and one to evaluate on."""
+TOPICS, _BUCKETS, _SAMPLE = 10, 256, 4096
 
 Label: TypeAlias = Any
 """A class or a client as the user names it: an int or a str, and in one list all of one kind."""
@@ -74,7 +78,7 @@ def clean_client_ids(client_ids: ArrayLike, count: int) -> np.ndarray:
     """One client number for each of `count` examples, in the order of the given ids."""
     ids = _vector("client_ids", _array("client_ids", client_ids))
     if len(ids) != count:
-        raise InputError(f"client_ids has {len(ids):,} entries for {count:,} training images. Give one for each.")
+        raise InputError(f"client_ids has {len(ids):,} entries for {count:,} training examples. Give one for each.")
     return _positions(ids, _distinct(ids))
 
 
@@ -128,18 +132,51 @@ def _positions(values: np.ndarray, distinct: list[Label]) -> np.ndarray:
     return order[np.searchsorted(distinct, values, sorter=order)].astype(np.int32)
 
 
-def hold_out(labels: np.ndarray) -> np.ndarray:
-    """A mask of a fifth of each class, and at least one of two or more. It is the same for every seed of a study."""
+def place_among_own(owners: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """For each example, how many of its owner's come before it in this order."""
+    by_owner = order[np.argsort(owners[order], kind="stable")]
+    place = np.empty(len(order), int)
+    place[by_owner] = np.arange(len(order)) - np.searchsorted(owners[by_owner], owners[by_owner])
+    return place
+
+
+def hold_out(labels: np.ndarray, noun: str = "images", clients: np.ndarray | None = None) -> np.ndarray:
+    """A mask of a fifth of each class, and at least one of two or more. It is the same for every seed of a study.
+
+    Each of the `clients`, which name the examples' owners, keeps two examples if it has them.
+    """
     rng = np.random.RandomState(0)  # NumPy promises that this generator's stream never changes
     held = np.zeros(len(labels), bool)
     for label in np.unique(labels):
         members = rng.permutation(np.flatnonzero(labels == label))
         held[members[: min(max(round(TEST_SHARE * len(members)), 1), len(members) - 1)]] = True
     if not held.any():
-        raise InputError("there is no test set, and no class has two images to make one from. Add images.")
+        raise InputError(f"there is no test set, and no class has two {noun} to make one from. Add {noun}.")
+    if clients is not None:
+        held &= place_among_own(clients, np.argsort(held, kind="stable")) >= MIN_EXAMPLES
+        if not held.any():
+            raise InputError(
+                f"there is no test set, and no client has {noun} to spare for one. Give dataset.test, or clients "
+                f"with more than {MIN_EXAMPLES} {noun}."
+            )
     warnings.warn(
-        f"There is no test set, so {held.sum():,} of the {len(labels):,} images are held out as one: about "
+        f"There is no test set, so {held.sum():,} of the {len(labels):,} {noun} are held out as one: about "
         f"{TEST_SHARE:.0%} of each class, the same for every seed.",
         stacklevel=2,
     )
     return held
+
+
+def topics(tokens: np.ndarray) -> np.ndarray:
+    """For each row of tokens, one of `TOPICS` clusters of like rows, by k-means on their tokens' frequencies."""
+
+    def profiles(rows: np.ndarray) -> np.ndarray:
+        places = (np.arange(len(rows))[:, None] * _BUCKETS + rows % _BUCKETS)[rows >= 0]
+        counts = np.bincount(places, minlength=len(rows) * _BUCKETS).reshape(-1, _BUCKETS)
+        return np.sqrt(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))
+
+    sample = profiles(tokens[np.random.RandomState(0).permutation(len(tokens))[:_SAMPLE]])
+    with warnings.catch_warnings(action="ignore"):  # a cluster may stay empty
+        centres, _ = kmeans2(sample, sample[:TOPICS], minit="matrix")
+    parts = np.split(tokens, range(_SAMPLE, len(tokens), _SAMPLE))
+    return np.concatenate([vq(profiles(part), centres)[0] for part in parts])

@@ -1,13 +1,15 @@
 """Datasets in NumPy's .npz files."""
 
+import contextlib
 import warnings
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from fljax.data.base import Dataset
+from fljax.data.base import Dataset, with_validation
 from fljax.data.labels import listing
 from fljax.errors import InputError, plain_name
 
@@ -25,14 +27,26 @@ DAMAGED = (OSError, EOFError, ValueError, NotImplementedError, zipfile.BadZipFil
 
 def read_npz(path: Path) -> Dataset:
     """The dataset in an .npz file, under any of the usual spellings of its keys. Pickles are never opened."""
+    with _opened(path) as archive:
+        roles, validation = _roles(list(archive))
+        arrays = {role: _read(archive, key) for role, key in roles.items()}
+
+    def read_validation() -> dict[str, np.ndarray]:
+        with _opened(path) as archive:
+            return {role: _read(archive, key) for role, key in validation.items()}
+
+    return with_validation(arrays, read_validation, path.stem)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[np.lib.npyio.NpzFile]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            arrays = {role: _read(archive, key) for role, key in _roles(list(archive)).items()}
+            yield archive
     except InputError:
         raise
     except (*DAMAGED, RuntimeError, MemoryError) as error:
         raise InputError(f"cannot be read as an .npz file ({error}). Save it again with numpy.savez.") from None
-    return Dataset(**arrays, name=path.stem)  # type: ignore[arg-type]
 
 
 def _read(archive: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
@@ -45,8 +59,8 @@ def _read(archive: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
         ) from None
 
 
-def _roles(keys: list[str]) -> dict[str, str]:
-    """The key of each of `Dataset`'s arguments."""
+def _roles(keys: list[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """The key of each of `Dataset`'s arguments; those of its validation part come apart."""
 
     def find(words: tuple[str, ...], parts: tuple[str, ...]) -> str | None:
         spellings = {spelling for word in words for part in parts for spelling in (word + part, part + word)}
@@ -73,6 +87,10 @@ def _roles(keys: list[str]) -> dict[str, str]:
         )
     if test is _VALIDATION and "x_test" in roles:
         warnings.warn(f"The .npz has no test part, so '{roles['x_test']}' serves as the test set.", stacklevel=2)
-    if unused := [key for key in keys if key not in roles.values()]:
+    validation = {}
+    with contextlib.suppress(InputError):  # keys that could mean the same are named below
+        if test is _TEST and (x := find(_IMAGES, _VALIDATION)) and (y := find(_LABELS, _VALIDATION)):
+            validation = {"x_val": x, "y_val": y}
+    if unused := [key for key in keys if key not in (roles | validation).values()]:
         warnings.warn(f"These arrays of the .npz are not used: {listing(unused)}.", stacklevel=2)
-    return roles
+    return roles, validation

@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from fljax.data.labels import MIN_EXAMPLES
 from fljax.errors import InputError
 from fljax.options import Count, Positive
 from fljax.registry import Component, Registry
-
-MIN_EXAMPLES = 2
-"""One to train on and one to evaluate on."""
 
 
 class Partition(Component):

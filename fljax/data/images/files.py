@@ -160,8 +160,13 @@ def _decode(source: ImageFile, name: str, white: int | None) -> tuple[np.ndarray
         return on_white(rgba)[..., :channels], changes
 
 
-def decode_all(files: Sequence[tuple[ImageFile, str]], image_size: int | None) -> tuple[np.ndarray, list[str]]:
-    """The named files as one array, and notes on what was done to them. A refusal counts all that cannot be read."""
+def decode_all(
+    files: Sequence[tuple[ImageFile, str]], image_size: int | None, like: np.ndarray | None = None
+) -> tuple[np.ndarray, list[str]]:
+    """The named files as one array, and notes on what was done to them. A refusal counts all that cannot be read.
+
+    They get the size of the images in `like`, and at least their channels.
+    """
     surveys, faults = {}, {}
     for index, file in enumerate(files):
         try:
@@ -169,7 +174,11 @@ def decode_all(files: Sequence[tuple[ImageFile, str]], image_size: int | None) -
         except _Unreadable as fault:
             faults[index] = fault
     shapes = [survey.shape for survey in surveys.values()] or [(1, 1, 1)]
-    height, width = (image_size, image_size) if image_size else _common_size(shapes)
+    if like is None:
+        height, width = (image_size, image_size) if image_size else _common_size(shapes)
+    else:
+        height, width = like.shape[1:3]
+        shapes.append(like.shape[1:])
     channels, whites = max(shape[2] for shape in shapes), _whites(surveys.values())
     images = allocate(len(files), height, width, channels)
     changed = defaultdict(list)
@@ -200,9 +209,11 @@ def decode_all(files: Sequence[tuple[ImageFile, str]], image_size: int | None) -
     return images, notes
 
 
-def read_images(parts: Mapping[str, Sequence[tuple[ImageFile, str]]], image_size: int | None) -> dict[str, np.ndarray]:
+def read_images(
+    parts: Mapping[str, Sequence[tuple[ImageFile, str]]], image_size: int | None, like: np.ndarray | None = None
+) -> dict[str, np.ndarray]:
     """Each part's images, given with their names, as an array `x_PART`. All get one size and one number of channels."""
-    images, notes = decode_all([file for part in parts.values() for file in part], image_size)
+    images, notes = decode_all([file for part in parts.values() for file in part], image_size, like)
     for note in notes:
         warnings.warn(note, stacklevel=2)
     ends = np.cumsum([len(part) for part in parts.values()])

@@ -1,15 +1,18 @@
 """Datasets in a folder of class folders."""
 
+import contextlib
 import os
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from fljax.data.base import Dataset
+from fljax.data.base import Dataset, with_validation
 from fljax.data.downloads import reading
 from fljax.data.images.files import SUFFIXES, UNREAD_SUFFIXES, read_images
 from fljax.data.images.splits import find_splits, is_wrapper
@@ -23,17 +26,38 @@ _ANNOTATIONS, _BOXES = "val_annotations.txt", "_boxes.txt"
 
 def read_folder(folder: Path, image_size: int | None) -> Dataset:
     """The images in `folder/CLASS/`, or in `folder/train/CLASS/` and `folder/test/CLASS/` under any usual names."""
-    skipped: list[Path] = []
+    with _readable():
+        tops = _parts(folder)
+    validation = {"val": tops.pop("val")} if "val" in tops else {}
+    arrays = _arrays(folder, tops, image_size)
+
+    def read_validation() -> dict[str, Any]:
+        return _arrays(folder, validation, image_size, arrays["x_train"]) if validation else {}
+
+    return with_validation(arrays, read_validation, _text(folder.resolve()))
+
+
+@contextlib.contextmanager
+def _readable() -> Iterator[None]:
     try:
-        parts = {part: _labelled(top, skipped) for part, top in _parts(folder).items()}
+        yield
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}.") from None
+
+
+def _arrays(
+    folder: Path, tops: dict[str, Path], image_size: int | None, like: np.ndarray | None = None
+) -> dict[str, Any]:
+    """`x_PART` and `y_PART` of each part's folder."""
+    skipped: list[Path] = []
+    with _readable():
+        parts = {part: _labelled(top, skipped) for part, top in tops.items()}
     if unread := [path.relative_to(folder) for path in skipped if not path.name.endswith(_BOXES)]:
         names = listing(unread, 5)
         warnings.warn(f"Left out of {folder}, as they are not images in a class folder: {names}.", stacklevel=2)
     files = {part: [(path, str(path)) for path in labelled] for part, labelled in parts.items()}
-    arrays = read_images(files, image_size) | {f"y_{part}": list(labelled.values()) for part, labelled in parts.items()}
-    return Dataset(**arrays, name=_text(folder.resolve()))  # type: ignore[arg-type]
+    labels = {f"y_{part}": list(labelled.values()) for part, labelled in parts.items()}
+    return read_images(files, image_size, like) | labels
 
 
 def _text(path: Path) -> str:
@@ -65,7 +89,7 @@ def _unwrapped(top: Path, classes: Container[str] = ()) -> Path:
 
 
 def _parts(folder: Path) -> dict[str, Path]:
-    """The folders that hold the training classes and, if there is one, the labelled test images."""
+    """The folders that hold the training classes and, if there are any, the labelled test and validation images."""
     inner, found = _folders(folder), _splits(folder)
     if not found:
         return {"train": folder}
@@ -81,17 +105,20 @@ def _parts(folder: Path) -> dict[str, Path]:
     for part in ("test", "val"):
         tops = {name: _test_images(inner[name], classes) for name in found.get(part, ())}
         labelled = {name: top for name, top in tops.items() if top}
-        if len(labelled) > 1:
+        if "test" in parts:
+            if len(labelled) == 1:
+                [(name, parts["val"])] = labelled.items()
+                used.append(name)
+        elif len(labelled) > 1:
             raise unclear
-        if labelled:
+        elif labelled:
             [(name, parts["test"])] = labelled.items()
             used.append(name)
             if part == "val":
                 warnings.warn(
                     f"There is no labelled test/ folder, so {inner[name]} serves as the test set.", stacklevel=2
                 )
-            break
-        if tops and classes:
+        elif tops and classes:
             warnings.warn(
                 f"{listing(inner[name] for name in tops)} has no class folders, and so no labels.", stacklevel=2
             )

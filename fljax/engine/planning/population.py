@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fljax.data import Dataset
-from fljax.data.partitions import MIN_EXAMPLES
+from fljax.data.labels import MIN_EXAMPLES, TOPICS, place_among_own
 from fljax.engine.planning.streams import Stream, generator
 from fljax.engine.settings import Protocol, Server, Settings
 
@@ -20,11 +20,7 @@ def server_sets(dataset: Dataset, server: Server) -> tuple[np.ndarray, np.ndarra
     """
     order = generator(0, Stream.SERVER_SETS).permutation(len(dataset.y_train))
     if dataset.client_ids is not None:  # a natural client's first examples go last, so that no client is emptied
-        owners = dataset.client_ids[order]
-        by_owner = np.argsort(owners, kind="stable")
-        place = np.empty(len(order), int)
-        place[by_owner] = np.arange(len(order)) - np.searchsorted(owners[by_owner], owners[by_owner])
-        order = order[np.argsort(place < MIN_EXAMPLES, kind="stable")]
+        order = order[np.argsort(place_among_own(dataset.client_ids, order)[order] < MIN_EXAMPLES, kind="stable")]
     anchor, root, rest = np.split(order, np.cumsum([server.anchor_size, server.root_size]))
     return anchor, root, np.sort(rest)
 
@@ -53,7 +49,7 @@ class Population:
         anchor, root, pool = server_sets(dataset, protocol.server)
         rng = generator(protocol.seed, Stream.PARTITION)
         shares = protocol.partition(
-            dataset.y_train[pool],
+            dataset.groups[pool],
             num_clients=protocol.clients.total,
             rng=rng,
             client_ids=None if dataset.client_ids is None else dataset.client_ids[pool],
@@ -82,8 +78,9 @@ class Population:
         return rng.permutation(np.concatenate([attackers, honest])).astype(np.int32)
 
     def class_mix(self, dataset: Dataset) -> np.ndarray:
-        """Training examples by client and class."""
-        return np.stack([np.bincount(dataset.y_train[own], minlength=dataset.num_classes) for own in self.train])
+        """Training examples by client and class; by topic where each token has a label."""
+        count = TOPICS if dataset.info.next_token else dataset.num_classes
+        return np.stack([np.bincount(dataset.groups[own], minlength=count) for own in self.train])
 
 
 def share_of_rounds_over(protocol: Protocol, f: int) -> float:

@@ -98,7 +98,8 @@ def test_classes_match_across_parts_by_name(tmp_path):
 
 def test_numbered_classes_keep_their_numbers(tmp_path):
     data, notes = load(tmp_path, {f"{part}/{n}/1.png": PNG for part in ("train", "test", "val") for n in range(12)})
-    assert data.class_names == tuple(map(str, range(12))) and "→" not in notes and "not used: val" in notes
+    assert data.class_names == tuple(map(str, range(12))) and "→" not in notes
+    assert data.y_val.tolist() == data.y_test.tolist()
 
 
 def test_sizes_with_no_majority(tmp_path):
