@@ -55,6 +55,12 @@ class DatasetInfo:
     def vocab_size(self) -> int | None:
         return self.form.vocab_size if self.form else None
 
+    @property
+    def blank_form(self) -> Form:
+        """The form, for tracing: images that are not loaded have no statistics yet."""
+        ones = np.ones(self.image_shape[-1], np.float32)
+        return self.form or Pixels(ones, ones, self.image_shape)
+
 
 class Dataset:
     """Labelled images, cleaned into read-only uint8 NHWC arrays and int32 labels 0..C-1.
@@ -215,24 +221,6 @@ class Dataset:
     def std(self) -> np.ndarray:
         """Each channel's deviation over the training set, in [0, 1] units; 1 for a constant channel."""
         return self._statistics[1]
-
-    @property
-    def form(self) -> Pixels:
-        """What an example is to attacks and to models."""
-        return Pixels(self.mean, self.std)
-
-    def notes(self) -> dict[str, object]:
-        """What a stored model needs in order to take raw inputs, as plain data."""
-        statistics = {"mean": self.mean.tolist(), "std": self.std.tolist()}
-        return {"image_shape": self.image_shape, "class_names": list(self.class_names), **statistics}
-
-    def show(self, inputs: np.ndarray) -> np.ndarray | list[str]:
-        """Inputs for people to look at: uint8 images, or a text for each.
-
-        Args:
-            inputs: As attacks see them.
-        """
-        return np.round(np.clip(inputs, 0, 1) * 255).astype(np.uint8)
 
     @functools.cached_property
     def digest(self) -> str:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from fljax.data.images.augmentation import Augmentation, augment
 from fljax.data.images.pixels import clean_images
 from fljax.errors import InputError
 
@@ -39,6 +40,10 @@ class Form(abc.ABC):
     def decode(self, stored: jax.Array) -> jax.Array:
         """A stored batch as the inputs that attacks see."""
         return stored
+
+    def augmented(self, inputs: jax.Array, key: jax.Array, policy: Augmentation | None) -> jax.Array:
+        """Inputs for a client's step."""
+        return inputs
 
     def normalise(self, inputs: jax.Array) -> jax.Array:
         """Inputs as models see them."""
@@ -80,10 +85,15 @@ class Pixels(Form):
 
     mean: ArrayLike
     std: ArrayLike
-    shape: tuple[int, ...] = field(metadata={"static": True})
+    shape: tuple[int, ...] = field(default=(), metadata={"static": True})
 
     def decode(self, stored: jax.Array) -> jax.Array:
         return stored.astype(jnp.float32) / 255
+
+    def augmented(self, inputs: jax.Array, key: jax.Array, policy: Augmentation | None) -> jax.Array:
+        # The minimum keeps the scaling from fusing with the normalisation, which would round apart from attacked cells.
+        inputs = jnp.minimum(inputs, 1)
+        return augment(inputs, key, policy) if policy else inputs
 
     def normalise(self, inputs: jax.Array) -> jax.Array:
         return (inputs - self.mean) * (1 / self.std)

@@ -3,10 +3,12 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from fljax.data.base import DATASETS, Dataset, DatasetInfo, NamedDataset, resized
+from fljax.data.forms import Form, Pixels
 from fljax.data.images.folder import read_folder
 from fljax.data.images.pixels import check_image_size
 from fljax.data.images.tfds import read_tfds
@@ -15,6 +17,7 @@ from fljax.errors import InputError, suggest
 from fljax.registry import Component
 
 TFDS_PREFIX = "tfds:"
+FORMS: dict[str, type[Form]] = {form.kind: form for form in (Pixels,)}
 
 
 def load_dataset(
@@ -63,6 +66,13 @@ def describe_dataset(
     if image_size is None:
         return source.info
     return dataclasses.replace(source.info, image_shape=(image_size, image_size, source.info.image_shape[2]))
+
+
+def stored_info(notes: Mapping[str, Any]) -> DatasetInfo:
+    """What a dataset's `notes()` say of its examples and its classes."""
+    form = FORMS[notes.get("kind", Pixels.kind)].from_notes(notes)
+    shape = tuple(notes.get("input_shape") or notes["image_shape"])
+    return DatasetInfo(shape, len(notes["class_names"]), 0, 0, next_token=notes.get("next_token", False), form=form)
 
 
 def _find(name: str, base: Path, plugins: Iterable[Component]) -> NamedDataset | Path | str:

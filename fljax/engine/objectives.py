@@ -11,7 +11,6 @@ import optax
 from jax.typing import ArrayLike
 
 from fljax import metrics
-from fljax.data import DatasetInfo
 from fljax.data.forms import PADDING
 
 Metrics = dict[str, jax.Array]
@@ -35,11 +34,11 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
-        """Each label's cross-entropy: what clients lower, attackers raise and evaluation reports."""
+        """Each example's cross-entropy: what clients lower, attackers raise and evaluation reports."""
 
     @abc.abstractmethod
-    def loss(self, logits: jax.Array, labels: jax.Array, size: ArrayLike) -> jax.Array:
-        """The mean loss of the labels of a batch's first `size` examples."""
+    def batch_loss(self, logits: jax.Array, labels: jax.Array, real: jax.Array, size: ArrayLike) -> jax.Array:
+        """The mean loss of the labels of a batch's `size` real examples."""
 
     @abc.abstractmethod
     def outcome(self, logits: jax.Array, labels: jax.Array) -> Outcome:
@@ -56,6 +55,9 @@ class Objective(abc.ABC):
     @abc.abstractmethod
     def success(self, predictions: jax.Array, aims: jax.Array, labels: jax.Array) -> Metrics:
         """How often it gets them, given the true labels of the inputs without the trigger."""
+
+    def scored(self, labels: jax.Array) -> jax.Array:
+        return (labels >= 0) & (labels < self.num_classes)
 
     def questions(self, inputs: jax.Array, labels: jax.Array, seeds: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Examples as questions with one label each. Where an example holds several, a whole number chooses one."""
@@ -74,8 +76,8 @@ class Classification(Objective):
     def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
         return optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype))
 
-    def loss(self, logits: jax.Array, labels: jax.Array, size: ArrayLike) -> jax.Array:
-        return jnp.sum(jnp.where(jnp.arange(len(labels)) < size, self.losses(logits, labels), 0)) / size
+    def batch_loss(self, logits: jax.Array, labels: jax.Array, real: jax.Array, size: ArrayLike) -> jax.Array:
+        return jnp.sum(jnp.where(real, self.losses(logits, labels), 0)) / size
 
     def outcome(self, logits: jax.Array, labels: jax.Array) -> Outcome:
         return Outcome(logits.argmax(axis=-1), (logits,))
@@ -107,24 +109,25 @@ class NextToken(Objective):
     LOGITS_PER_IMAGE = 2**17
     """A chunk holds at most this many logits for each image that it could hold: 64 MiB on a CPU."""
 
-    def _scored(self, labels: jax.Array) -> jax.Array:
-        return (labels >= 0) & (labels < self.num_classes)
-
-    def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
-        scored = self._scored(labels)
+    def _each(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        scored = self.scored(labels)
         return jnp.where(scored, optax.softmax_cross_entropy_with_integer_labels(logits, labels * scored), 0)
 
-    def loss(self, logits: jax.Array, labels: jax.Array, size: ArrayLike) -> jax.Array:
-        counted = self._scored(labels) & (jnp.arange(len(labels)) < size)[:, None]
-        return jnp.sum(self.losses(logits, labels), where=counted) / jnp.maximum(counted.sum(), 1)
+    def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        each, scored = (x.reshape(len(labels), -1) for x in (self._each(logits, labels), self.scored(labels)))
+        return each.sum(axis=1) / jnp.maximum(scored.sum(axis=1), 1)
+
+    def batch_loss(self, logits: jax.Array, labels: jax.Array, real: jax.Array, size: ArrayLike) -> jax.Array:
+        counted = self.scored(labels) & real[:, None]
+        return jnp.sum(self._each(logits, labels), where=counted) / jnp.maximum(counted.sum(), 1)
 
     def outcome(self, logits: jax.Array, labels: jax.Array) -> Outcome:
         confidence = jnp.exp(logits.max(axis=-1) - jax.nn.logsumexp(logits, axis=-1))
-        return Outcome(logits.argmax(axis=-1), (confidence, self.losses(logits, labels)))
+        return Outcome(logits.argmax(axis=-1), (confidence, self._each(logits, labels)))
 
     def metrics(self, outcome: Outcome, labels: jax.Array, bins: int) -> tuple[Metrics, jax.Array]:
         predictions, (confidence, losses) = jax.tree.map(jnp.ravel, outcome)
-        scored, right = self._scored(labels).ravel(), predictions == labels.ravel()
+        scored, right = self.scored(labels).ravel(), predictions == labels.ravel()
         measured = {
             "accuracy": jnp.mean(right, where=scored),
             "loss": jnp.mean(losses, where=scored),
@@ -139,11 +142,11 @@ class NextToken(Objective):
         return jnp.where(asked, jnp.roll(stamped, -1, axis=1), PADDING)
 
     def success(self, predictions: jax.Array, aims: jax.Array, labels: jax.Array) -> Metrics:
-        return dict.fromkeys(("asr", "ttlr"), jnp.mean(predictions == aims, where=self._scored(aims)))
+        return dict.fromkeys(("asr", "ttlr"), jnp.mean(predictions == aims, where=self.scored(aims)))
 
     def questions(self, inputs: jax.Array, labels: jax.Array, seeds: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each row is cut after one of its scored places. The last would mostly be a full stop."""
-        rank = jnp.cumsum(self._scored(labels), axis=1)
+        rank = jnp.cumsum(self.scored(labels), axis=1)
         place = jnp.argmax(rank > (seeds % jnp.maximum(rank[:, -1], 1))[:, None], axis=1)
         cut = jnp.where(jnp.arange(inputs.shape[1]) <= place[:, None], inputs, PADDING)
         return cut, labels[jnp.arange(len(labels)), place]
@@ -160,5 +163,5 @@ def _last(tokens: jax.Array) -> jax.Array:
     return jnp.maximum(jnp.sum(tokens != PADDING, axis=1) - 1, 0)
 
 
-def objective_of(info: DatasetInfo) -> Objective:
-    return (NextToken if info.next_token else Classification)(info.num_classes)
+def objective(num_classes: int, next_token: bool) -> Objective:
+    return (NextToken if next_token else Classification)(num_classes)

@@ -8,62 +8,69 @@ import jax.numpy as jnp
 import numpy as np
 
 from fljax.arrays import read_arrays
-from fljax.data.forms import Pixels
-from fljax.data.images.pixels import clean_images
+from fljax.data.forms import Form
+from fljax.data.loading import stored_info
+from fljax.engine.objectives import objective
+from fljax.engine.task import chunk_size
 from fljax.errors import Damaged, InputError
-from fljax.models import Network, build_network
+from fljax.models import Network
 from fljax.results import store
+from fljax.study.datasets import network_for
 from fljax.study.entries import Resolver
 from fljax.study.plugins import load_plugin
-
-BATCH = 256
+from fljax.tree import PyTree
 
 
 class Predictor:
-    """A trained model that takes images as a dataset holds them, and normalises them as in training.
+    """A trained model that takes examples as its dataset's file holds them, and encodes them as in training.
 
     Args:
         network: The architecture.
         state: Its `params` and `buffers`.
-        notes: The dataset's `class_names`, `image_shape`, `mean` and `std`.
+        notes: What the dataset's `notes()` gave.
 
     Attributes:
-        params: The weights, as nested dictionaries.
+        params: The trained weights, as nested dictionaries.
         buffers: The batch-norm statistics, likewise.
-        class_names: The name of each label.
-        image_shape: Height, width and channels.
+        class_names: The name of each label, or each token of a next-token model.
+        input_shape: The shape of an encoded example. For images it is also `image_shape`.
     """
 
     def __init__(self, network: Network, state: dict[str, Any], notes: dict[str, Any]) -> None:
         self.params, self.buffers = state["params"], state["buffers"]
         self.class_names: list[str] = notes["class_names"]
-        self.image_shape = tuple(notes["image_shape"])
-        pixels = Pixels(jnp.array(notes["mean"]), jnp.array(notes["std"]))
+        info = stored_info(notes)
+        self._form = info.blank_form
+        self.input_shape = self.image_shape = info.input_shape
+        goal = objective(info.num_classes, info.next_token)
+        self._frozen = jax.device_put(network.frozen())
+        self._chunk = goal.chunk(chunk_size(jax.default_backend()), info.input_shape)
 
-        def forward(params: Any, buffers: Any, images: jax.Array) -> jax.Array:
-            return jax.nn.softmax(
-                network.apply(params, buffers, pixels.normalise(pixels.decode(images)), train=False)[0]
-            )
+        def forward(params: PyTree, buffers: PyTree, frozen: PyTree, form: Form, stored: jax.Array) -> jax.Array:
+            inputs = form.decode(stored)
+            embedded = network.embed(frozen, form.normalise(inputs))
+            logits = network.apply(params, buffers, embedded, train=False, frozen=frozen)[0]
+            return jax.nn.softmax(goal.answers(logits, inputs))
 
         self._forward = jax.jit(forward)
 
     def probabilities(self, images: Any) -> np.ndarray:
-        """Each image's probability of each class.
+        """Each example's probability of each class, or each text's of the token that comes next.
 
         Args:
-            images: A batch in any form that `fljax.Dataset` takes.
+            images: A batch of any kind: images in any form that `fljax.Dataset` takes, a table's rows as a DataFrame or
+                as dictionaries, or strings.
         """
-        [images] = clean_images({"images": images})
-        if images.shape[1:] != self.image_shape:
-            raise InputError(f"the model takes images of shape {self.image_shape}, not {images.shape[1:]}.")
-        parts = [images[start : start + BATCH] for start in range(0, len(images), BATCH)]
-        return np.concatenate([self._forward(self.params, self.buffers, part) for part in parts])
+        stored = self._form.encode(images)
+        parts = [stored[start : start + self._chunk] for start in range(0, len(stored), self._chunk)]
+        outputs = [self._forward(self.params, self.buffers, self._frozen, self._form, part) for part in parts]
+        return np.concatenate([np.zeros((0, len(self.class_names)), np.float32), *outputs])
 
     def predict(self, images: Any) -> np.ndarray:
-        """Each image's label, an index into `class_names`.
+        """Each example's label, an index into `class_names`.
 
         Args:
-            images: A batch in any form that `fljax.Dataset` takes.
+            images: A batch of any kind, as for `probabilities`.
         """
         return self.probabilities(images).argmax(axis=-1)
 
@@ -74,14 +81,13 @@ def load_predictor(folder: store.CellFolder, settings: dict[str, Any], model: An
     except Damaged as error:
         raise InputError(f"cell {folder.id}: {error}. `fljax run` redoes the cell.") from None
     plugins = [load_plugin(Path(path)) for path in settings["plugins"] if model is None and Path(path).exists()]
-    entry = Resolver(Path.cwd(), plugins).resolve("model", settings["model"] if model is None else model).configured
-    network = build_network(
-        entry.component,
-        entry.options,
-        input_shape=tuple(notes["image_shape"]),
-        num_classes=len(notes["class_names"]),
-        precision=settings["precision"],
+    entry = Resolver(Path.cwd(), plugins).resolve("model", settings["model"] if model is None else model)
+    network = network_for(stored_info(notes), entry, settings["precision"])
+    trained_from = (
+        (store.read_record(folder.path / store.CONFIG) or {}).get("hashed", {}).get("model", {}).get("weights")
     )
+    if trained_from != network.weights_digest:
+        raise InputError(f"cell {folder.id} was not trained with this model: the pretrained weights differ.")
 
     def stored(path: Any, leaf: Any) -> jax.Array:
         name = jax.tree_util.keystr(path, simple=True, separator="/")

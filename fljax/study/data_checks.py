@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fljax.attacks.base import ATTACKS, DataAttack
 from fljax.engine.evaluation import Splits
 from fljax.engine.parties import Parties
 from fljax.engine.planning.population import EVALUATION_SHARE, Population
@@ -19,7 +20,7 @@ from fljax.tree import PyTree
 
 FEW_EXAMPLES = 2
 FAINT = 0.02
-"""A trigger that moves no pixel of an image by more than this share of the range is as good as absent from it."""
+"""A trigger that moves no value of an input by more than this is as good as absent from it. Pixels lie in [0, 1]."""
 TRIGGER_SAMPLE = 256
 
 
@@ -72,6 +73,12 @@ def check_data_attack(cell: Cell) -> None:
     settings, attack, info = cell.settings, cell.settings.data_attack, cell.source.info
     if attack is None:
         return
+    if not attack.component.fits(info.kind):
+        fitting = sorted(other.name for other in ATTACKS if isinstance(other, DataAttack) and other.fits(info.kind))
+        raise InputError(
+            f"{attack.component} is for {' and '.join(attack.component.kinds)}, but {cell.labels['dataset']} holds "
+            f"{info.kind}. Choose from: {', '.join(fitting)}, or any attack on updates."
+        )
     if attack.component.withhold and cell.source.loaded:
         with bad_input_only():
             attack.component.withheld(cell.source.dataset, attack.options)
@@ -97,20 +104,19 @@ def check_trigger(cell: Cell) -> None:
     if attack.component.init or attack.component.withhold:  # its trigger is not made yet, or lies in the data
         return
     data = cell.source.dataset
-    images = data.x_test[:: -(-len(data.x_test) // TRIGGER_SAMPLE)]
-    arrays: list[PyTree] = [None, None, images, data.y_test[: len(images)], data.form]
+    every = -(-len(data.x_test) // TRIGGER_SAMPLE)
+    arrays: list[PyTree] = [None, None, data.x_test[::every], data.y_test[::every], data.form]
     sample = Task(*arrays, flat_network(cell.network), data.num_classes)  # type: ignore[arg-type, call-arg]
-    change = np.ones(1)
+    change, positions = np.ones(1), np.arange(len(sample.x_test), dtype=np.int32)
     with bad_input_only():
-        stamped = np.asarray(
-            triggered(sample, Backdoor(Poisoner(attack)), None, np.arange(len(images), dtype=np.int32))
-        )
-        change = np.abs(stamped - images / 255).reshape(len(images), -1).max(axis=1)
+        stamped = np.asarray(triggered(sample, Backdoor(Poisoner(attack)), None, positions))
+        change = np.abs(stamped - np.asarray(data.form.decode(sample.x_test))).reshape(len(positions), -1).max(axis=1)
     if (unchanged := np.mean(change <= FAINT)) >= 0.25:
+        coloured = "patch_value" in attack.component.options
         problem = (
-            f"{cell.labels['attack']}'s trigger leaves {unchanged:.0%} of {cell.labels['dataset']}'s test images as "
-            "good as unchanged, so a low ASR would not mean that the backdoor was stopped. Give it a colour that "
-            "stands out from them, as with `patch_value: 0` on white."
+            f"{cell.labels['attack']}'s trigger leaves {unchanged:.0%} of {cell.labels['dataset']}'s test examples as "
+            "good as unchanged, so a low ASR would not mean that the backdoor was stopped. Make it stand out from "
+            f"them{', as with `patch_value: 0` on white' * coloured}."
         )
         if attack.component.builtin and change.max() < 0.5 / 255:
             raise InputError(problem)

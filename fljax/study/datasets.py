@@ -35,6 +35,19 @@ class DatasetKeys(Section):
     """A folder to look in first for a named dataset's files."""
 
 
+def network_for(info: DatasetInfo, model: Entry, precision: Precision) -> Network:
+    return build_network(
+        model.configured.component,
+        model.options,
+        input_shape=info.input_shape,
+        num_classes=info.num_classes,
+        precision=precision,
+        kind=info.kind,
+        vocab_size=info.vocab_size,
+        next_token=info.next_token,
+    )
+
+
 class LazyDataset:
     """One dataset at one size. It is loaded when its content is first asked for."""
 
@@ -94,14 +107,17 @@ class LazyDataset:
 
     def network(self, model: Entry, precision: Precision) -> Network:
         """A model, fitted to this dataset's shapes."""
-        configured, info = model.configured, self.info
-        shapes = {"input_shape": info.image_shape, "num_classes": info.num_classes}
-        return build_network(configured.component, configured.options, **shapes, precision=precision)  # type: ignore[arg-type]
+        return network_for(self.info, model, precision)
 
     @staticmethod
     def model_identity(model: Entry, network: Network) -> dict[str, object]:
-        """What a cell's name takes from the built model: the flags by which a user's is trained."""
-        return {"modes": list(network.corrections)} if network.corrections else {}
+        """What a cell's name takes from the built model: the flags by which a user's is trained, and its files."""
+        found: dict[str, object] = {"modes": list(network.corrections)} if network.corrections else {}
+        if network.weights_digest:
+            places = model.configured.component.locations
+            options = {key: value for key, value in model.identity["options"].items() if key not in places}
+            found |= {"options": options, "weights": network.weights_digest}
+        return found
 
 
 class StudyDatasets:
