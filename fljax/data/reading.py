@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
+from fljax.errors import InputError
 from fljax.options import Count
 
 
@@ -21,6 +22,8 @@ class Reading(BaseModel):
     """The column that says whose each row is. Its values become the clients."""
     test: str | InstanceOf[Path] | None = None
     """A file of test rows. Without it, a fifth of the rows are held out."""
+    encoding: str | None = None
+    """A CSV or TSV file's encoding, if it is not UTF-8."""
     image_shape: Annotated[list[Count], Field(min_length=2, max_length=3)] | None = None
     """Read a table's columns as the pixels of an image of this height, width and, if given, channels."""
     drop: list[str] | str | None = None
@@ -33,3 +36,8 @@ class Reading(BaseModel):
     """The most tokens that a tokenizer learns from the training text."""
     max_length: Count | None = None
     """The most tokens in an example."""
+
+    def allow(self, data: str, *keys: str) -> None:
+        """Refuse any key but these, since it would have no effect on such data."""
+        if idle := [key for key in Reading.model_fields if key not in keys and getattr(self, key) is not None]:
+            raise InputError(f"dataset.{idle[0]} has no effect on {data}. Remove it.")

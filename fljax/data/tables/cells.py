@@ -1,0 +1,96 @@
+"""A column's cells as numbers or as names, whatever type the file's format gave them."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import NoReturn
+
+import numpy as np
+import pandas as pd
+
+from fljax.errors import InputError, plain_name, suggest
+
+MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null")
+"""How files spell a missing value."""
+UNKNOWN = "?"
+"""The name of a missing value."""
+GROUPED = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+"""A number whose mark may stand for decimals or for thousands."""
+FEW = 10
+"""A column with no more values than this can be categories, even if most of them are numbers."""
+
+_NO_NUMBER = (UNKNOWN, "None", "none", "na", "-", "–", "—", ".")
+_NUMBER_LIKE = r"\W*\d[\d.,' ]*([eE][+-]?\d+)?\W*"
+
+
+def find_column(name: str, columns: Iterable[str]) -> str:
+    """The column of this name, or else the only one that differs from it in case and punctuation alone."""
+    columns = list(columns)
+    alike = [column for column in columns if plain_name(column) == plain_name(tidy(name))]
+    if name not in columns and len(alike) != 1:
+        shown = columns[:50]
+        hint = suggest(name, columns)
+        raise InputError(f"there is no column '{name}'. {hint if hint.endswith('?') else suggest(name, shown)}")
+    return name if name in columns else alike[0]
+
+
+def tidy(value: object) -> str:
+    """One spelling for each value: `12.0` is `12`, `TRUE` is `True`, and spaces and accents are regular."""
+    text = " ".join(unicodedata.normalize("NFKC", str(value)).split())
+    return text.title() if text.lower() in ("true", "false") else re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+
+
+def names(cells: pd.Series, missing: Iterable[str] = MISSING) -> pd.Series:
+    """The cells as a categorical column of text, with `UNKNOWN` for what is missing."""
+    try:
+        codes, distinct = pd.factorize(cells, use_na_sentinel=False)
+    except TypeError:
+        raise InputError(f"the column '{cells.name}' holds lists or records. Name it in dataset.drop.") from None
+    spelt = pd.Series([tidy(value) for value in distinct], dtype=object)
+    spelt = spelt.mask(spelt.isin(missing) | pd.isna(distinct), UNKNOWN)
+    return pd.Series(pd.Categorical(spelt).take(codes), cells.index, name=cells.name)
+
+
+def holds_numbers(cells: pd.Series) -> bool:
+    """Whether the cells are meant as numbers, though a few may be mistyped."""
+    if cells.dtype.kind in "iuf":
+        return True
+    counts = names(cells).value_counts()
+    counts = counts[~counts.index.isin(_NO_NUMBER)]
+    texts = pd.Series(counts.index, dtype=object)
+    if _parse(texts).notna().all():
+        return True
+    return len(counts) > FEW and counts[texts.str.fullmatch(_NUMBER_LIKE).to_numpy(bool)].sum() >= 0.9 * counts.sum()
+
+
+def numbers(cells: pd.Series) -> np.ndarray:
+    """The cells as float64, with NaN for what is missing."""
+    if cells.dtype.kind in "iuf":
+        values = cells.to_numpy(np.float64, na_value=np.nan)
+    else:
+        named = names(cells).cat
+        texts, codes = pd.Series(named.categories, dtype=object), named.codes.to_numpy()
+        parsed, commas = _parse(texts), texts.str.contains(",").to_numpy(bool)
+        if commas.any() and texts[commas].str.fullmatch(GROUPED).all():
+            refuse(cells, commas[codes], "where the comma may mark decimals or thousands. Write 1234 or 1.234")
+        if (wrong := (parsed.isna() & ~texts.isin(_NO_NUMBER)).to_numpy()).any():
+            remedy = "Write a bare number, leave the cell empty, or name the column in dataset.categorical"
+            refuse(cells, wrong[codes], f"among numbers. {remedy}")
+        values = parsed.to_numpy(np.float64)[codes]
+    if (huge := np.abs(values) > np.finfo(np.float32).max).any():
+        refuse(cells, huge, "which is too large. Correct it, or leave the cell empty")
+    return values
+
+
+def _parse(texts: pd.Series) -> pd.Series:
+    """NaN for what is no number. The decimal mark is the one with which more of them are numbers."""
+    texts = texts.str.replace("−", "-")
+    pointed = pd.to_numeric(texts, errors="coerce")
+    swapped = pd.to_numeric(texts.str.translate(str.maketrans(",.", ".,")), errors="coerce")
+    return swapped if swapped.count() > pointed.count() else pointed
+
+
+def refuse(cells: pd.Series, wrong: np.ndarray, problem: str) -> NoReturn:
+    first = int(np.argmax(wrong))
+    where = f"{cells.index.name or 'row'} {cells.index[first]}"
+    raise InputError(f"{where}: the column '{cells.name}' holds '{str(cells.iloc[first]).strip()}', {problem}.")
