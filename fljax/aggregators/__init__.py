@@ -3,13 +3,19 @@
 from fljax.aggregators.averaging import fedavg, rlr
 from fljax.aggregators.base import AGGREGATORS, PRE_AGGREGATORS, Aggregate, Evidence, Mixed, aggregator, pre_aggregator
 from fljax.aggregators.clipping import centered_clipping, geometric_median, norm_clipping
-from fljax.aggregators.clustering import flame, signguard
+from fljax.aggregators.clustering import clipped_clustering, flame, signguard
 from fljax.aggregators.coordinatewise import meamed, median, trimmed_mean
+from fljax.aggregators.fingerprints import deepsight
+from fljax.aggregators.inspection import flare, zeno
+from fljax.aggregators.inspector import Inspector
 from fljax.aggregators.learned.attention import attention
 from fljax.aggregators.neighbours import bulyan, krum, monna, multi_krum
 from fljax.aggregators.pareto import fedpareto, fedpareto_verified
 from fljax.aggregators.preaggregation import arc, bucketing, nnm, static_clipping
+from fljax.aggregators.prediction import fldetector
+from fljax.aggregators.screening import alignins, multi_metrics
 from fljax.aggregators.similarity import fltrust, foolsgold
+from fljax.aggregators.sparse import lasa, sparsefed
 from fljax.aggregators.spectral import caf, dnc
 from fljax.aggregators.subsets import mda, smea
 
@@ -18,34 +24,44 @@ __all__ = [
     "PRE_AGGREGATORS",
     "Aggregate",
     "Evidence",
+    "Inspector",
     "Mixed",
     "aggregator",
+    "alignins",
     "arc",
     "attention",
     "bucketing",
     "bulyan",
     "caf",
     "centered_clipping",
+    "clipped_clustering",
+    "deepsight",
     "dnc",
     "fedavg",
     "fedpareto",
     "fedpareto_verified",
     "flame",
+    "flare",
+    "fldetector",
     "fltrust",
     "foolsgold",
     "geometric_median",
     "krum",
+    "lasa",
     "mda",
     "meamed",
     "median",
     "monna",
     "multi_krum",
+    "multi_metrics",
     "nnm",
     "norm_clipping",
     "pre_aggregator",
     "rlr",
     "signguard",
     "smea",
+    "sparsefed",
     "static_clipping",
     "trimmed_mean",
+    "zeno",
 ]

@@ -1,17 +1,22 @@
 """Rules that cluster the updates, and average the main cluster after clipping it to the median length."""
 
-import math
-from typing import Annotated
-
 import jax
 import jax.numpy as jnp
-from pydantic import Field
 
 from fljax import tree
 from fljax.aggregators.base import Aggregate, aggregator
 from fljax.aggregators.geometry import cosine_distances, divide
-from fljax.aggregators.weighting import clipped_average, decimal, needed, normalise, valid_median, with_noise
-from fljax.options import STATIC, NonNegative, Positive
+from fljax.aggregators.weighting import (
+    StaticShare,
+    clipped_average,
+    needed,
+    normalise,
+    share_of,
+    valid_median,
+    with_noise,
+)
+from fljax.options import Count, NonNegative, Positive
+from fljax.recording import record
 
 MEAN_SHIFT_STEPS = 300
 
@@ -24,7 +29,7 @@ def signguard(
     key: jax.Array | None = None,
     lower: NonNegative = 0.1,
     upper: Positive = 3.0,
-    fraction: Annotated[float, Field(gt=0, le=1), STATIC] = 0.1,
+    fraction: StaticShare = 0.1,
 ) -> Aggregate:
     """Clipped mean of the updates whose length and whose shares of signs are both ordinary.
 
@@ -45,7 +50,7 @@ def signguard(
         [3.5, 3.5]
     """
     d = updates.shape[1]
-    window, width = updates, max(math.floor(decimal("fraction", fraction) * d), 1)
+    window, width = updates, share_of("fraction", fraction, d)
     if width < d:
         start = jax.random.randint(needed(key, "signguard draws a window of coordinates"), (), 0, d - width + 1)
         window = jax.lax.dynamic_slice_in_dim(updates, start, width, axis=1)
@@ -147,3 +152,56 @@ def _first_majority(distances: jax.Array, valid: jax.Array) -> jax.Array:
     heights = jax.lax.fori_loop(0, n, through, edges)
     levels = jnp.sort(heights, axis=1)[:, n // 2]
     return valid & (heights[jnp.argmin(levels)] <= jnp.min(levels))
+
+
+NO_NORM = -1.0
+
+
+def _no_norms(updates: jax.Array, *, memory: int) -> jax.Array:
+    return jnp.full(memory, NO_NORM, updates.dtype)
+
+
+@aggregator(flat=True, init=_no_norms, requires="n > 2f")
+def clipped_clustering(updates: jax.Array, *, state: jax.Array, valid: jax.Array, memory: Count = 10_000) -> Aggregate:
+    """Clipped mean of the larger of two groups of updates that point alike.
+
+    Groups merge by average linkage on the cosine distance until two are left. With M the median of all norms seen so
+    far, this round's included, the aggregate is the mean of clip(xᵢ, M) over the larger group, or of two equal ones
+    that with the lowest client index. Some update is thus rejected in every round, and one odd update can be the whole
+    smaller group. Records M as `clip_norm`. Needs n > 2f.
+
+    Departures: the history has a fixed length.
+
+    Reference: Li, Ngai and Voigt, TechRxiv 19560325, as in their library Blades.
+
+    Args:
+        memory: How many norms of earlier rounds count, the latest first.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> clipped_clustering(jnp.array([[2.0, 0.0], [8.0, 0.0], [-1.0, 0.0]])).update.tolist()
+        [2.0, 0.0]
+    """
+    lengths = jnp.concatenate([jnp.where(valid, tree.norms(updates), NO_NORM), state])
+    typical = valid_median(lengths, lengths != NO_NORM)
+    record("clip_norm", typical)
+    result = clipped_average(updates, _larger_of_two(cosine_distances(updates), valid), typical)
+    return result._replace(state=lengths[:memory])
+
+
+@jax.jit
+def _larger_of_two(distances: jax.Array, valid: jax.Array) -> jax.Array:
+    """The larger of the last two groups that average linkage makes of the valid rows."""
+    n = len(valid)
+
+    def merge(_: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        groups, sums = carry  # each group's members, and the summed distances between the members of two groups
+        sizes = jnp.sum(groups, axis=1)
+        pairs = jnp.triu(sizes[:, None] * sizes, 1)
+        first, second = jnp.divmod(jnp.argmin(jnp.where(pairs > 0, sums / pairs, jnp.inf)), n)
+        merged = groups.at[first].set(groups[first] | groups[second]).at[second].set(False)
+        sums = sums.at[first].add(sums[second])
+        return jnp.where(jnp.sum(sizes > 0) > 2, merged, groups), sums.at[:, first].add(sums[:, second])
+
+    groups, _ = jax.lax.fori_loop(0, n - 2, merge, (jnp.diag(valid), distances))
+    return groups[jnp.argmax(jnp.sum(groups, axis=1))]

@@ -1,5 +1,7 @@
 """Lengths, angles and distances of the rows of an `(n, d)` matrix."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,12 +20,8 @@ def divide(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
     return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), 0)
 
 
-@jax.jit
-def squared_distances(x: jax.Array) -> jax.Array:
-    """The `(n, n)` squared distances, exactly symmetric. They serve to select rows, and carry no gradient.
-
-    They come from differences, since ‖a‖² + ‖b‖² − 2a·b loses close pairs in float32.
-    """
+def _pairwise(x: jax.Array, term: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """The `(n, n)` sums of `term` over the differences of two rows. They serve to select, and carry no gradient."""
     x = jax.lax.stop_gradient(x)
     n, d = x.shape
     first, second = np.triu_indices(n, 1)
@@ -31,20 +29,31 @@ def squared_distances(x: jax.Array) -> jax.Array:
     width = max(budget // max(len(first), 1) // 64, 1) * 64
     blocks, rest = divmod(d, STRIPS * width)
 
-    def squares(columns: jax.Array) -> jax.Array:
-        return jnp.square(columns[first] - columns[second])
+    def terms(columns: jax.Array) -> jax.Array:
+        return term(columns[first] - columns[second])
 
     def add_block(block: jax.Array, sums: jax.Array) -> jax.Array:
         # Sums stay apart by column until the end, so that a step is one elementwise kernel with no reduction.
         for strip in range(STRIPS):
-            sums += squares(jax.lax.dynamic_slice_in_dim(x, (block * STRIPS + strip) * width, width, axis=1))
+            sums += terms(jax.lax.dynamic_slice_in_dim(x, (block * STRIPS + strip) * width, width, axis=1))
         return sums
 
-    total = jnp.sum(squares(x[:, d - rest :]), axis=1)
+    total = jnp.sum(terms(x[:, d - rest :]), axis=1)
     if blocks:
         total += jnp.sum(jax.lax.fori_loop(0, blocks, add_block, jnp.zeros((len(first), width), x.dtype)), axis=1)
     upper = jnp.zeros((n, n), x.dtype).at[first, second].set(total)
     return upper + upper.T
+
+
+@jax.jit
+def squared_distances(x: jax.Array) -> jax.Array:
+    """Exactly symmetric, and from differences, since ‖a‖² + ‖b‖² − 2a·b loses close pairs in float32."""
+    return _pairwise(x, jnp.square)
+
+
+@jax.jit
+def manhattan_distances(x: jax.Array) -> jax.Array:
+    return _pairwise(x, jnp.abs)
 
 
 @jax.jit

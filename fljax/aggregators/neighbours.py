@@ -11,6 +11,7 @@ from fljax.aggregators.geometry import squared_distances
 from fljax.aggregators.sorting import mean_around_median
 from fljax.aggregators.weighting import average, lowest, normalise
 from fljax.options import Count, Index
+from fljax.recording import record
 
 
 @jax.jit
@@ -67,7 +68,8 @@ def bulyan(updates: jax.Array, *, f: int, valid: jax.Array) -> jax.Array:
 
     Krum picks n − 2f updates, one at a time, each among the r that are left and by max(1, r − f − 2) neighbours. In
     each coordinate the n − 4f picked values nearest their median are averaged. For f ≤ 2 the last picks tie exactly
-    and go to the lowest client index, so that the order of the clients matters. Needs n ≥ 4f + 3.
+    and go to the lowest client index, so that the order of the clients matters. Those not picked count as
+    rejected. Needs n ≥ 4f + 3.
 
     Reference: El Mhamdi, Guerraoui and Rouault, ICML 2018.
 
@@ -78,6 +80,7 @@ def bulyan(updates: jax.Array, *, f: int, valid: jax.Array) -> jax.Array:
         3.0
     """
     picked = _pick_in_turn(squared_distances(updates), valid, f)
+    record("rejected", jnp.ones_like(valid).at[picked].set(~valid[picked]))
     return mean_around_median(updates[picked], valid[picked], len(updates) - 4 * f)
 
 

@@ -1,16 +1,23 @@
 """Steps that many rules share: choosing rows, averaging them, and adding noise."""
 
 import functools
+import math
 from fractions import Fraction
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
+from pydantic import Field
 
 from fljax import tree
 from fljax.aggregators.base import Aggregate
 from fljax.aggregators.geometry import clip_factors, divide
 from fljax.aggregators.sorting import NETWORK_LIMIT
 from fljax.errors import InputError
+from fljax.options import STATIC
+
+StaticShare = Annotated[float, Field(gt=0, le=1), STATIC]
+"""An option for `share_of`."""
 
 
 @jax.jit
@@ -27,11 +34,23 @@ def lowest(scores: jax.Array, count: int | jax.Array, valid: jax.Array) -> jax.A
     return valid & (jnp.argsort(order) < count)
 
 
-def valid_median(values: jax.Array, valid: jax.Array) -> jax.Array:
-    """The median of the valid entries of a vector; 0 if there is none."""
+def valid_median(values: jax.Array, valid: jax.Array, lower: bool = False) -> jax.Array:
+    """The median of the valid entries of a vector, or the `lower` of the two central ones; 0 if there is none."""
     count = jnp.sum(valid)
     ordered = jnp.sort(jnp.where(valid, values, jnp.inf))
-    return jnp.where(count > 0, (ordered[(count - 1) // 2] + ordered[count // 2]) / 2, 0)
+    below = ordered[(count - 1) // 2]
+    return jnp.where(count > 0, below if lower else (below + ordered[count // 2]) / 2, 0)
+
+
+@jax.jit
+def deviations(values: jax.Array, valid: jax.Array) -> jax.Array:
+    """|v − median v| / std v over the valid entries of a vector, with divisor n. All are 0 if the values are equal."""
+    values = jax.lax.stop_gradient(values)
+    # Fused with its own arithmetic, a value less itself can leave a rounding error, so equality is tested first.
+    varied = jnp.max(values, where=valid, initial=-jnp.inf) > jnp.min(values, where=valid, initial=jnp.inf)
+    offsets, weights = jnp.where(valid & varied, values - valid_median(values, valid), 0), normalise(valid)
+    offsets = divide(offsets, jnp.max(jnp.abs(offsets)))
+    return divide(jnp.abs(offsets), jnp.sqrt(jnp.sum(weights * jnp.square(offsets - jnp.sum(weights * offsets)))))
 
 
 @jax.jit
@@ -46,7 +65,7 @@ def average(x: jax.Array, shares: jax.Array) -> Aggregate:
 
 @jax.jit
 def clipped_average(x: jax.Array, chosen: jax.Array, limit: jax.Array | float) -> Aggregate:
-    """The mean of the chosen rows, each cut to length `limit`."""
+    """The mean of the rows, each cut to length `limit`, in proportion to `chosen`, which may be a mask."""
     weights = normalise(chosen)
     return Aggregate(tree.weighted_sum(x, weights * clip_factors(tree.norms(x), limit)), weights)
 
@@ -72,3 +91,8 @@ def decimal(name: str, value: float) -> Fraction:
     if isinstance(value, jax.core.Tracer):
         raise InputError(f"{name} decides how many values are used, so it must be static under jit.")
     return Fraction(str(value))
+
+
+def share_of(name: str, share: float, total: int) -> int:
+    """⌊share · total⌋, and at least 1."""
+    return max(math.floor(decimal(name, share) * total), 1)

@@ -13,7 +13,9 @@ import pytest
 from fljax import aggregators as rules
 from fljax.aggregators import AGGREGATORS
 from fljax.errors import InputError
-from tests.aggregators.support import RULES, STEPS, name, rows, supplied
+from tests.aggregators.support import RULES, STEPS, inspecting, name, rows, supplied
+
+ZENO = supplied(rules.zeno, 10, 40) | inspecting(rules.zeno, 40)
 
 
 def trace(rule, n=10, **given):
@@ -45,6 +47,10 @@ def trace(rule, n=10, **given):
         (rules.fedpareto, dict(objective_weights={"acuracy": 1}), "unknown key 'acuracy'. Did you mean 'accuracy'?"),
         (rules.fedpareto, dict(objective_weights={"fairness": -1}), "objective_weights.fairness: should be greater"),
         (rules.foolsgold, dict(n=2, client_ids=[0, 4], num_clients=4), "between 0 and num_clients - 1"),
+        (rules.multi_metrics, dict(n=3, global_params=np.ones(40)), "requires n >= 4, but n = 3."),
+        (rules.lasa, dict(sparsity=1.0), "sparsity: should be less than 1"),
+        (rules.zeno, dict(f=10, **ZENO), "requires n > f, but n = 10, f = 10. The largest legal f is 9."),
+        (rules.zeno, dict(f=1, batch_size=13, **ZENO), "needs 13 anchor examples, but there are 12"),
         (rules.foolsgold, dict(n=2, client_ids=[0, -1]), "between 0 and num_clients - 1"),
     ],
 )
@@ -86,9 +92,9 @@ def test_the_first_state_covers_the_given_clients():
 
 @pytest.mark.parametrize("rule", [*RULES, *STEPS], ids=name)
 def test_float_options_may_be_traced(rule):
-    static = ("c", "fraction")
-    floats = {key: o.default for key, o in rule.options.items() if type(o.default) is float and key not in static}
-    result = jax.eval_shape(lambda given: rule(rows(11, 40), f=2, **given), {**supplied(rule, 11, 40), **floats})
+    floats = {key: o.default for key, o in rule.options.items() if type(o.default) is float and not o.static}
+    call = functools.partial(rule, rows(11, 40), f=2, **inspecting(rule, 40))
+    result = jax.eval_shape(call, **supplied(rule, 11, 40), **floats)
     assert result[0].shape[-1] == 40
 
 
@@ -97,7 +103,8 @@ def test_float_options_may_be_traced(rule):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_the_dtype_is_kept_in_64_bit_mode(rule, dtype):
     with jax.enable_x64():
-        result = jax.eval_shape(lambda x: rule(x, f=2, **supplied(rule, 11, 40)), rows(11, 40).astype(dtype))
+        given = supplied(rule, 11, 40) | inspecting(rule, 40)
+        result = jax.eval_shape(lambda x: rule(x, f=2, **given), rows(11, 40).astype(dtype))
     assert result[0].dtype == dtype
 
 

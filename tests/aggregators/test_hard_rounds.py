@@ -5,11 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.aggregators.support import RULES, STEPS, name, rows, supplied
+from tests.aggregators.support import RULES, STEPS, inspecting, name, rows, supplied
 
 N, D, F = 11, 40, 2
 QUICK = {"bulyan", "caf", "fltrust", "nnm"}
 UNBOUNDED = {"fedavg", "fedpareto", "fedpareto_verified", "foolsgold", "rlr", "bucketing", "nnm", "centered_clipping"}
+UNBOUNDED |= {"flare", "fldetector"}
 """Those that one huge row may drag away, or leaves in a row of its own, at their defaults."""
 
 
@@ -32,7 +33,7 @@ def run(rule):
     """A function from rows to the rule's result and the gradient of its first part."""
 
     def total(x, given):
-        result = rule(x, f=F, **given)
+        result = rule(x, f=F, **given, **inspecting(rule, D))
         return jnp.sum(result[0]), result
 
     compiled = jax.jit(jax.grad(total, has_aux=True))
@@ -78,7 +79,8 @@ def test_huge_valid_rows(rule, run, size):
 @pytest.mark.parametrize("rule", [*RULES, *STEPS], ids=name)
 def test_a_hundred_clients(rule):
     f = 1 if rule.name in ("mda", "smea") else 20
-    result = jax.jit(lambda x, given: rule(x, f=f, **given))(1 + 0.1 * rows(100, 300), supplied(rule, 100, 300))
+    call = jax.jit(lambda x, given: rule(x, f=f, **given, **inspecting(rule, 300)))
+    result = call(1 + 0.1 * rows(100, 300), supplied(rule, 100, 300))
     assert is_finite(result)
     assert np.ptp(result[0]) < 1
     assert np.min(result[0]) > 0

@@ -7,9 +7,19 @@ import numpy as np
 import pytest
 
 from fljax import aggregators, metrics, tree
-from fljax.aggregators import Evidence, geometry, neighbours, pareto, similarity, spectral, weighting
+from fljax.aggregators import (
+    Evidence,
+    geometry,
+    neighbours,
+    pareto,
+    prediction,
+    screening,
+    similarity,
+    spectral,
+    weighting,
+)
 from tests import reference
-from tests.aggregators.support import nest, unnest
+from tests.aggregators.support import nest, recorded, unnest
 
 LIKE_AN_UPDATE = ("updates", "root_update", "global_params")
 
@@ -67,7 +77,7 @@ def check_result(case, result, expected):
     ("name", "case"),
     files(
         *("fedavg", "median", "trimmed_mean", "krum", "multi_krum", "bulyan", "geometric_median", "norm_clipping"),
-        *("mda", "smea", "meamed", "monna", "caf", "signguard", "flame", "rlr"),
+        *("mda", "smea", "meamed", "monna", "caf", "signguard", "flame", "rlr", "multi_metrics", "alignins"),
     ),
 )
 def test_stateless_rule(name, case, form):
@@ -115,7 +125,7 @@ def test_dnc(case, form, monkeypatch):
     check_result(case, result, case.expected)
 
 
-@pytest.mark.parametrize(("name", "case"), files("centered_clipping", "foolsgold"))
+@pytest.mark.parametrize(("name", "case"), files("centered_clipping", "foolsgold", "sparsefed"))
 def test_stateful_rule(name, case, form):
     rule = getattr(aggregators, name)
     call, first = form.bind(rule, **case.params), case.inputs["rounds"][0]["updates"]
@@ -126,6 +136,50 @@ def test_stateful_rule(name, case, form):
         state = result.state
         if "alpha" in expected:
             case.check(similarity.foolsgold_alpha(state, np.ones(len(state), bool), 1.0), expected["alpha"])
+        if "memory" in expected:
+            case.check(state, [expected["velocity"], expected["memory"]])
+
+
+@pytest.mark.parametrize("case", cases("multi_metrics"))
+def test_multi_metrics_scores(case):
+    x, model = case.inputs["updates"], case.inputs["global_params"]
+    case.check(screening.dissimilarities(x, model, np.ones(len(x), bool)), case.expected["features"])
+    case.check(recorded(aggregators.multi_metrics, x, global_params=model)[1]["score"], case.expected["scores"])
+
+
+@pytest.mark.parametrize("case", cases("alignins"))
+def test_alignins_sign_agreement(case):
+    x = case.inputs["updates"]
+    agreement = screening.sign_agreement(x, int(case.params["top_share"] * x.shape[1]))
+    case.check(agreement, case.expected["sign_agreement"])
+
+
+@pytest.mark.parametrize("case", cases("lasa"))
+def test_lasa(case):
+    options, x = dict(case.params), case.inputs["updates"]
+    shapes = options.pop("layer_shapes")
+    parts = np.split(x, np.cumsum([np.prod(shape) for shape in shapes])[:-1], axis=1)
+    tensors = {i: part.reshape(len(x), *shape) for i, (part, shape) in enumerate(zip(parts, shapes, strict=True))}
+    result, records = recorded(aggregators.lasa, tensors, **options)
+    case.check(tree.ravel(result.update), case.expected["aggregate"])
+    case.check(records["score"], 1 - case.expected["kept"].mean(axis=0))
+
+
+@pytest.mark.parametrize("case", cases("fldetector_prediction"))
+@pytest.mark.parametrize("unused_pairs", [0, 2])
+def test_fldetector_prediction(case, unused_pairs):
+    x, change = case.inputs["updates"], case.inputs["last_change"]
+    s, y = (np.pad(case.inputs[name], [(unused_pairs, 0), (0, 0)]) for name in ("model_changes", "aggregate_changes"))
+    case.check(prediction.hessian_product(s, y, change), case.expected["hessian_product"])
+    given = dict(global_params=change, key=jax.random.key(0), window=len(s))
+    state = aggregators.fldetector.initial_state(x, **given)._replace(
+        rounds=np.int32(1),
+        model_changes=s,
+        aggregate_changes=y,
+        expected=case.inputs["previous_updates"],
+        seen=np.ones(len(x), np.int32),
+    )
+    case.check(recorded(aggregators.fldetector, x, state=state, **given)[1]["score"], case.expected["scores"])
 
 
 def pareto_rounds(case):
