@@ -16,6 +16,7 @@ TITLES = {
     "attack": "Attacks",
     "partition": "Partitions",
     "clients.algorithm": "Client algorithms",
+    "clients.optimizer": "Client optimisers",
     "clients.schedule": "Learning-rate schedules",
     "server.optimizer": "Server optimisers",
 }

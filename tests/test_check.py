@@ -13,11 +13,13 @@ from fljax.aggregators.learned.features import PROFILE
 from fljax.attacks import ATTACKS
 from fljax.attacks.base import Attack, DataAttack
 from fljax.check import check
+from fljax.recording import record
 from fljax.registry import Component
 from tests.aggregators.support import STEPS
 
 EXEMPT = {"monna": ["client order"], "bucketing": ["client order"], "attention": ["pytree", "smallest n"]}
-QUICK = {"fedavg", "krum", "centered_clipping", "bucketing", "sign_flip", "neurotoxin"}
+EXEMPT["lasa"] = ["pytree"]
+QUICK = {"fedavg", "krum", "centered_clipping", "bucketing", "sign_flip", "neurotoxin", "word_trigger"}
 
 
 def failures(component, **options):
@@ -100,6 +102,26 @@ def idle_backdoor(images, labels, *, target_label=0):
     return images, labels
 
 
+def records_in_a_branch(updates):
+    return jax.lax.cond(updates[0, 0] > 0, lambda x: record("score", x[:, 0]) or x.mean(0), lambda x: x[0], updates)
+
+
+def relabels(inputs, labels):
+    return inputs, 0 * labels
+
+
+def distance(params, global_params):
+    return jnp.linalg.norm(tree.ravel(params) - tree.ravel(global_params))
+
+
+def onto_the_sphere(params, *, global_params):
+    return jax.tree.map(lambda w, start: start + (w - start) / distance(params, global_params), params, global_params)
+
+
+def writes_last_token(tokens, labels):
+    return tokens.at[:, -1].set(1), labels
+
+
 FAULTY = [
     (Aggregator(first_row, flat=True), ["client order"]),
     (Aggregator(branches_on_values, flat=True), ["jit", "vmap"]),
@@ -118,6 +140,18 @@ FAULTY = [
         DataAttack(idle_backdoor, trigger=lambda images: images, gradient_mask=lambda previous_update: 1.0),
         ["effect", "trigger", "gradient mask"],
     ),
+    (Aggregator(records_in_a_branch, flat=True), ["runs"]),
+    (DataAttack(relabels, name="grows", init=lambda: jnp.zeros(1), adapt=lambda state: jnp.zeros(2)), ["runs"]),
+    (DataAttack(relabels, name="diverges", init=lambda: 0.0, adapt=lambda state: 1 / state), ["state"]),
+    (DataAttack(relabels, name="sphere", project=onto_the_sphere), ["project"]),
+    (DataAttack(relabels, name="vector", loss=lambda loss, logits, labels, losses: losses(logits, labels)), ["loss"]),
+    (
+        Attack(
+            lambda updates: updates, name="root", loss=lambda params, global_params: distance(params, global_params)
+        ),
+        ["loss"],
+    ),
+    (DataAttack(writes_last_token, kinds="text"), ["valid batch"]),
 ]
 
 
@@ -131,6 +165,49 @@ def test_an_exception_is_one_failed_finding():
         raise KeyError("layer")
 
     assert check([Aggregator(broken)]) == [("broken", "runs", "failed", "KeyError: 'layer'")]
+
+
+def numpy_median(updates):
+    record("score", np.linalg.norm(updates, axis=1))
+    return np.median(updates, axis=0)
+
+
+def numpy_noise(updates, *, key):
+    return updates + np.random.default_rng(key).normal(size=updates.shape[1])
+
+
+def numpy_shuffle(inputs, labels):
+    return inputs, np.roll(np.asarray(labels), 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fn", "settings"),
+    [(Aggregator, numpy_median, {"flat": True}), (DataAttack, numpy_shuffle, {"kinds": ("tables", "images")})],
+)
+def test_what_cannot_be_traced_is_told_its_line_and_passes_on_the_host(kind, fn, settings):
+    advice = failures(kind(fn, **settings))["jit"]
+    assert f"in {fn.__name__} ({__file__}, line {fn.__code__.co_firstlineno + 1})" in advice
+    assert "host=True" in advice
+    assert failures(kind(fn, host=True, **settings)) == {}
+
+
+def test_an_attack_on_the_host_passes():
+    assert failures(Attack(numpy_noise, flat=True, host=True)) == {}
+
+
+@pytest.mark.slow
+def test_a_rule_may_ask_for_the_round_the_rate_and_the_inspector():
+    def by_loss(updates, *, valid, round, client_lr, inspector):
+        losses = jax.vmap(lambda x: inspector.losses(inspector.infer(x, inspector.inputs), inspector.labels).mean())
+        weights = jax.nn.softmax(-client_lr * round * losses(updates), where=valid)
+        return Aggregate(tree.weighted_sum(updates, weights), weights)
+
+    assert failures(Aggregator(by_loss)) == {}
+
+
+def test_the_made_up_data_holds_the_words_and_columns_that_options_name():
+    assert failures(ATTACKS.find("word_trigger"), phrase="purple elephant") == {}
+    assert failures(ATTACKS.find("feature_trigger"), columns={"age": 3.0}) == {}
 
 
 def test_an_unknown_option_is_a_failed_finding():

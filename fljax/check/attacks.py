@@ -1,4 +1,4 @@
-"""The properties of update attacks and data attacks."""
+"""The properties of update attacks."""
 
 from collections.abc import Callable, Mapping
 
@@ -8,9 +8,10 @@ import numpy as np
 
 from fljax import tree
 from fljax.aggregators import trimmed_mean
-from fljax.attacks.base import Attack, Attacked, DataAttack
+from fljax.attacks.base import Attack, Attacked
 from fljax.check import samples
-from fljax.check.samples import ATTACKERS, CLASSES, CLIENTS, finite, identical, require, require_close, unnest
+from fljax.check.poisoning import TrainingTrial
+from fljax.check.samples import ATTACKERS, CLIENTS, finite, identical, require, require_close, unnest
 
 
 class AttackTrial:
@@ -30,6 +31,7 @@ class AttackTrial:
             "no attacker": self.no_attacker,
             "no honest client": self.no_honest_client,
             "effect": self.effect,
+            **TrainingTrial(self.attack, self.options, "images").properties(),
         }
 
     def _call(self, updates: tree.Updates, malicious: jax.Array, arrays: tree.Supplied) -> Attacked:
@@ -40,8 +42,9 @@ class AttackTrial:
             "defence": lambda rows: trimmed_mean(rows, f=ATTACKERS),
             "attacker_loss": lambda update: jnp.sum(jnp.square(tree.ravel(update) - target)),
         }
-        wanted = {name: available[name] for name in self.attack.needs & available.keys()}
-        return self.attack(updates, malicious=malicious, **{**wanted, **self.options})
+        wanted = self.attack.needs | ({"key", "global_params", "f"} if self.attack.init else set())
+        given = {name: available[name] for name in wanted & available.keys()}
+        return self.attack.run(updates, {**given, "malicious": malicious, **self.options})[0]
 
     def _with_attackers(self, malicious: np.ndarray, call: Callable[..., Attacked] | None = None) -> Attacked:
         arrays = {**samples.per_round(0), "client_ids": samples.per_client(CLIENTS, 0)["client_ids"]}
@@ -69,65 +72,5 @@ class AttackTrial:
         require(finite(result) or not finite(self.result), "With no honest client, its result is not finite.")
 
     def effect(self) -> None:
-        require(not identical(self.result.updates, self.updates), "The attackers send their updates unchanged.")
-
-
-class DataAttackTrial:
-    """One data attack on a made-up batch of 32 × 32 colour images. `runs` comes first."""
-
-    def __init__(self, attack: DataAttack, options: Mapping[str, tree.PyTree]) -> None:
-        self.attack = attack
-        self.options = options
-        self.images = np.random.default_rng(0).random((2 * CLASSES, 32, 32, 3), np.float32)
-        self.labels = np.arange(2 * CLASSES, dtype=np.int32) % CLASSES
-        self.context = samples.per_round(0)
-        self.arrays = {
-            "key": self.context["key"],
-            "round": self.context["round"],
-            "attacker_index": np.int32(1),
-            "count": np.int32(len(self.labels) - 2),
-            "pixel_mean": np.full(3, 0.5, np.float32),
-            "pixel_std": np.full(3, 0.25, np.float32),
-        }
-
-    def properties(self) -> dict[str, Callable[[], None]]:
-        properties = {"jit": self.jit, "valid batch": self.valid_batch, "effect": self.effect}
-        if self.attack.trigger is not None:
-            properties["trigger"] = self.trigger
-        if self.attack.gradient_mask is not None:
-            properties["gradient mask"] = self.gradient_mask
-        return properties
-
-    def _call(self, images: jax.Array, labels: jax.Array, arrays: tree.Supplied) -> tuple[jax.Array, jax.Array]:
-        return self.attack(images, labels, num_classes=CLASSES, **arrays, **self.options)
-
-    def runs(self) -> None:
-        self.result = self._call(jnp.asarray(self.images), jnp.asarray(self.labels), self.arrays)
-
-    def jit(self) -> None:
-        require_close(jax.jit(self._call)(self.images, self.labels, self.arrays), self.result, "jit")
-
-    def valid_batch(self) -> None:
-        images, labels = self.result
-        require(finite(images), "The poisoned images are not finite.")
-        require(
-            np.isin(labels, range(CLASSES)).all(), f"With {CLASSES} classes, it gives the labels {labels.tolist()}."
-        )
-
-    def effect(self) -> None:
-        real = self.arrays["count"]
-        got = [np.asarray(part)[:real] for part in self.result]
-        require(not identical(got, [self.images[:real], self.labels[:real]]), "It leaves the real examples unchanged.")
-
-    def trigger(self) -> None:
-        stamp = jax.jit(lambda images: self.attack.stamp(images, num_classes=CLASSES, **self.arrays, **self.options))
-        stamped = np.asarray(stamp(self.images))
-        require(stamped.shape == self.images.shape and finite(stamped), "It must give finite images of the same shape.")
-        require((stamped != self.images).any(axis=(1, 2, 3)).all(), "It leaves some test image without a trigger.")
-
-    def gradient_mask(self) -> None:
-        previous = self.context["previous_update"]
-        context = {name: self.context[name] for name in ("global_params", "round", "key")}
-        mask = jax.jit(lambda update: self.attack.mask(update, context=context, **self.options))(previous)
-        require(jax.tree.map(np.shape, mask) == jax.tree.map(np.shape, previous), "It is not shaped like an update.")
-        require(finite(mask) and unnest(mask).any(), "It must be finite, and let some coordinate move.")
+        changes = self.attack.trains or not identical(self.result.updates, self.updates)
+        require(changes, "The attackers send their updates unchanged.")

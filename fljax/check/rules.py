@@ -9,7 +9,7 @@ import numpy as np
 from scipy.spatial.distance import pdist
 
 from fljax.aggregators import Aggregate, Evidence, Mixed
-from fljax.aggregators.base import Rule
+from fljax.aggregators.base import Aggregator, PreAggregator
 from fljax.check import samples
 from fljax.check.samples import finite, nest, require, require_close, unnest
 from fljax.errors import InputError
@@ -22,7 +22,7 @@ MOST_CLIENTS = 100
 class RuleTrial:
     """One rule on made-up rounds. `runs` comes first, and keeps the round and the result that the rest refer to."""
 
-    def __init__(self, rule: Rule, options: Mapping[str, PyTree]) -> None:
+    def __init__(self, rule: Aggregator | PreAggregator, options: Mapping[str, PyTree]) -> None:
         self.rule = rule
         self.options = options
 
@@ -53,7 +53,10 @@ class RuleTrial:
 
     def _call(self, inputs: Supplied, f: int | None = None) -> PyTree:
         n = len(jax.tree.leaves(inputs["updates"])[0])
-        return self.rule(**{**inputs, "f": self.f if f is None else f, "num_clients": 2 * n, **self.options})
+        given = {**inputs, "f": self.f if f is None else f, "num_clients": 2 * n, **self.options}
+        if Input.INSPECTOR in self.rule.needs:
+            given["inspector"] = samples.inspector()
+        return self.rule.run(given.pop("updates"), given)[0]  # unlike a direct call, this tries what the rule records
 
     def _round(self, n: int, f: int, seed: int = 0) -> Supplied:
         """A round whose f attackers send reversed updates. A stateful rule has seen an honest round before it."""

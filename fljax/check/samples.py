@@ -3,9 +3,11 @@
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from fljax.aggregators import Evidence
+from fljax import errors
+from fljax.aggregators import Evidence, Inspector
 from fljax.tree import PyTree, Supplied
 
 SHAPES = {"dense": {"bias": (4,), "kernel": (12, 4)}, "head": {"kernel": (2, 2, 3)}}
@@ -21,7 +23,9 @@ class Violation(Exception):
 
 
 def explain(error: Exception) -> str:
-    """An exception in one line."""
+    """An exception in one line. For code that cannot be traced, with its place and the remedy."""
+    if errors.untraceable(error) and not isinstance(error, Violation):
+        return f"It {errors.explain(error)}"
     message = str(error).strip().partition("\n")[0]
     return message if isinstance(error, Violation) else f"{type(error).__name__}: {message}"
 
@@ -64,13 +68,29 @@ def per_client(n: int, seed: int) -> Supplied:
     }
 
 
+def _global_model() -> PyTree:
+    return nest(np.random.default_rng(3).normal(size=_ENDS[-1]))
+
+
+def inspector() -> Inspector:
+    """Of the made-up model, a classifier of 12 numbers into 3 classes, on 64 examples."""
+
+    def apply(params: PyTree, inputs: jax.Array) -> jax.Array:
+        hidden = jnp.tanh(inputs @ params["dense"]["kernel"] + params["dense"]["bias"])
+        return hidden @ params["head"]["kernel"].reshape(4, 3)
+
+    inputs = np.random.default_rng(4).random((64, 12), np.float32) - 0.5
+    return Inspector.of(apply, _global_model(), jnp.asarray(inputs), jnp.arange(64) % 3)
+
+
 def per_round(seed: int) -> Supplied:
     """The supplied values that describe the model and the round."""
     root, previous = honest_rows(2, seed + 100)
     return {
         "key": jax.random.key(seed),
         "round": np.int32(seed + 1),
-        "global_params": nest(np.random.default_rng(3).normal(size=len(root))),
+        "client_lr": np.float32(0.05),
+        "global_params": _global_model(),
         "root_update": nest(root),
         "previous_update": nest(previous),
     }

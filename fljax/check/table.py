@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 
 from fljax.aggregators.base import Rule
 from fljax.attacks.base import Attack, DataAttack
-from fljax.check.attacks import AttackTrial, DataAttackTrial
+from fljax.check.attacks import AttackTrial
+from fljax.check.poisoning import DataAttackTrial
 from fljax.check.rules import RuleTrial
 from fljax.check.samples import explain
 from fljax.errors import suggest
