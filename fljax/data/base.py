@@ -17,6 +17,7 @@ from fljax.data.forms import Form, Kind, Pixels
 from fljax.data.images import pixels
 from fljax.data.images.augmentation import Augmentation, check_policy
 from fljax.data.labels import clean_client_ids, clean_labels, hold_out, topics
+from fljax.data.reading import Reading
 from fljax.errors import InputError
 from fljax.registry import Component, Registry
 
@@ -274,9 +275,9 @@ def with_validation(arrays: Mapping[str, Any], validation: Callable[[], Mapping[
     return whole
 
 
-def require_images(dataset: Dataset, purpose: str) -> None:
-    if not isinstance(dataset.form, Pixels):
-        raise InputError(f"{purpose} is for images, but {dataset.name} holds {dataset.form.kind}. Remove it.")
+def require_images(info: DatasetInfo, name: str, key: str) -> None:
+    if info.kind != Pixels.kind:
+        raise InputError(f"{key} is for images, but {name} holds {info.kind}. Remove it.")
 
 
 def resized(dataset: Dataset, image_size: int | None) -> Dataset:
@@ -289,7 +290,7 @@ def resized(dataset: Dataset, image_size: int | None) -> Dataset:
     pixels.check_image_size(image_size)
     if image_size is None:
         return dataset
-    require_images(dataset, "image_size")
+    require_images(dataset.info, dataset.name, "image_size")
     height, width, channels = dataset.image_shape
     if height == width == image_size:
         return dataset
@@ -307,8 +308,6 @@ def resized(dataset: Dataset, image_size: int | None) -> Dataset:
 
 def normalised_by(dataset: Dataset, mean: ArrayLike, std: ArrayLike) -> Dataset:
     """Images as a pretrained model wants them: with its channels, and its statistics in place of their own."""
-    if not isinstance(dataset.form, Pixels):
-        return dataset
     shape = (*dataset.input_shape[:2], np.size(mean))
     result = _with_arrays(dataset, **{k: np.broadcast_to(x, (len(x), *shape)) for k, x in _examples(dataset).items()})
     result._form = Pixels(np.asarray(mean, np.float32), np.asarray(std, np.float32), shape)
@@ -340,11 +339,20 @@ class NamedDataset(Component):
     """A function that returns a `Dataset`. It may ask for the study's `dataset.root` and its `reading` keys."""
 
     kind = "dataset"
-    supplied = frozenset({"root", "reading"})
+    supplied = frozenset({"root"})
+    supplied_if_required = frozenset({"reading"})
 
-    def __init__(self, fn: Callable[..., Dataset], *, info: DatasetInfo | None = None, **settings: Any) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Dataset],
+        *,
+        info: DatasetInfo | None = None,
+        describe: Callable[[Reading], DatasetInfo] | None = None,
+        **settings: Any,
+    ) -> None:
         super().__init__(fn, **settings)
         self.info = info
+        self.describe = describe or (info and (lambda _: info))
 
     def __call__(self, *data: object, **given: object) -> Dataset:
         loaded = super().__call__(*data, **given)
@@ -371,6 +379,6 @@ def dataset(fn: Callable[..., Dataset] | None = None, /, **settings: Any) -> obj
         fn: Loads the data. It may ask for `root`, which is the study's `dataset.root` or None, and for `reading`, the
             study's keys for tables and text.
         **settings: `name` and `aliases`, by which studies find it; and `info`, a `DatasetInfo` that lets `fljax plan`
-            work without loading the data.
+            work without loading the data, or `describe`, a function that makes one of the `reading`.
     """
     return DATASETS.decorator(NamedDataset, fn, **settings)

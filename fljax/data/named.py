@@ -11,6 +11,9 @@ from fljax.data.images.gtsrb import read_gtsrb
 from fljax.data.images.idx import read_idx
 from fljax.data.images.svhn import read_svhn
 from fljax.data.npz import read_npz
+from fljax.data.reading import Reading
+from fljax.data.tables.samples import read_breast_cancer
+from fljax.data.text.imdb import imdb_info, read_imdb
 from fljax.errors import InputError
 
 _CLOTHES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
@@ -74,3 +77,15 @@ def svhn(*, root: Path | None = None) -> Dataset:
 def gtsrb(*, root: Path | None = None) -> Dataset:
     """German traffic signs (Stallkamp et al.)."""
     return _published("gtsrb", read_gtsrb(root), gtsrb.info)
+
+
+@dataset
+def breast_cancer() -> Dataset:
+    """Measurements of 569 breast masses (Wolberg, Street and Mangasarian), from scikit-learn's copy."""
+    return read_breast_cancer()
+
+
+@dataset(describe=imdb_info)
+def imdb(*, reading: Reading, root: Path | None = None) -> Dataset:
+    """Film reviews, labelled by their sentiment (Maas et al.)."""
+    return read_imdb(root, reading)

@@ -115,8 +115,8 @@ def natural(labels: np.ndarray, *, num_clients: int, client_ids: np.ndarray | No
     """The clients that the dataset's own `client_ids` name."""
     if client_ids is None:
         raise InputError(
-            "partition 'natural' needs client ids, and this dataset has none. Add a 'client_ids' array to the .npz, "
-            "pass client_ids= to fljax.Dataset, or choose another partition."
+            "partition 'natural' needs client ids, and this dataset has none. Name a table's column as dataset.client, "
+            "add a 'client_ids' array to the .npz, pass client_ids= to fljax.Dataset, or choose another partition."
         )
     _, owners, sizes = np.unique(client_ids, return_inverse=True, return_counts=True)
     if len(sizes) != num_clients:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from fljax.attacks.base import ATTACKS, DataAttack
+from fljax.data.base import require_images
+from fljax.data.partitions import natural
 from fljax.engine.evaluation import Splits
 from fljax.engine.parties import Parties
 from fljax.engine.planning.population import EVALUATION_SHARE, Population
@@ -40,6 +42,8 @@ def abstract_task(cell: Cell) -> Task:
 
 def check_sizes(cell: Cell) -> None:
     server, needs, total = cell.settings.server, cell.settings.defence.needs, cell.source.info.num_train
+    if cell.augmentation:
+        require_images(cell.source.info, cell.labels["dataset"], "dataset.augment")
     if server.root_size + server.anchor_size >= total:
         raise InputError(
             f"root_size {server.root_size} and anchor_size {server.anchor_size} leave the clients none of "
@@ -61,10 +65,12 @@ def check_partition(cell: Cell) -> None:
         shares = settings.partition(labels, num_clients=settings.clients.total, rng=rng, client_ids=None)
         sizes = np.array([len(share) - max(1, round(EVALUATION_SHARE * len(share))) for share in shares])
     if (starved := np.sum(sizes <= FEW_EXAMPLES)) > len(sizes) / 10:
+        advice = "Make the partition more even (a higher alpha), or lower clients.total."
+        if settings.partition.component is natural:
+            advice = "Merge them in the data, or choose another partition."
         warnings.warn(
             f"{'' if cell.source.loaded else 'About '}{starved} of {len(sizes)} clients train on one or two examples "
-            f"of {cell.labels['dataset']}, so their updates are mostly noise. Make the partition more even (a higher "
-            "alpha), or lower clients.total.",
+            f"of {cell.labels['dataset']}, so their updates are mostly noise. {advice}",
             stacklevel=2,
         )
 

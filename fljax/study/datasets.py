@@ -1,28 +1,40 @@
 """A study's datasets: what an entry says, and the data behind it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 from pydantic import Field, InstanceOf
 
 from fljax.data import DATASETS, Augmentation, Dataset, DatasetInfo, describe_dataset, load_dataset, resized
-from fljax.data.base import NamedDataset, subset
-from fljax.engine.settings import Section
+from fljax.data.base import NamedDataset, normalised_by, subset
+from fljax.data.forms import Pixels
+from fljax.data.labels import MIN_EXAMPLES
+from fljax.data.loading import file_keys, takes_keys
+from fljax.data.partitions import natural
+from fljax.data.reading import Reading
+from fljax.data.tables.files import is_table, stem
+from fljax.data.text.corpus import CLASSIFIED_LENGTH
+from fljax.engine.settings import Clients, Section, Server
 from fljax.errors import InputError
+from fljax.models import Preprocessing, default_model, preprocessing
 from fljax.models.network import Network, Precision, build_network
-from fljax.study.entries import Entry, Live, Resolver, as_mapping, text_or_none
+from fljax.study.entries import DEFAULT_NAMES, Entry, Live, Resolver, as_mapping, text_or_none, under
+from fljax.study.flat import Plain
 from fljax.study.validation import validate
 
 T = TypeVar("T")
 
+MOST_ANCHOR_PROBABILITIES = 2**23
+"""What a client's evidence holds by default, however large the vocabulary."""
 
-class DatasetKeys(Section):
+
+class _Keys(Section):
     name: str | InstanceOf[Path] | InstanceOf[Dataset] | InstanceOf[NamedDataset] = "fashion_mnist_small"
-    """A name, `tfds:NAME`, an .npz file or a folder of images."""
+    """A name, `tfds:NAME`, a CSV, TSV or Parquet file, LEAF's JSON, an .npz file or a folder of images."""
     augment: Literal[False, True, Augmentation] = False
     """`true` for the dataset's usual augmentation of client training, or a policy by name."""
     image_size: Annotated[int, Field(ge=1)] | None = None
@@ -33,6 +45,12 @@ class DatasetKeys(Section):
     """Use only this many test examples, chosen likewise."""
     root: str | InstanceOf[Path] | None = None
     """A folder to look in first for a named dataset's files."""
+
+
+class DatasetKeys(Reading, _Keys):
+    @property
+    def reading(self) -> Plain:
+        return {key: getattr(self, key) for key in Reading.model_fields}
 
 
 def network_for(info: DatasetInfo, model: Entry, precision: Precision) -> Network:
@@ -49,16 +67,20 @@ def network_for(info: DatasetInfo, model: Entry, precision: Precision) -> Networ
 
 
 class LazyDataset:
-    """One dataset at one size. It is loaded when its content is first asked for."""
+    """One dataset at one size, as one pretrained model wants it. It is loaded when its content is first asked for."""
 
-    def __init__(self, keys: DatasetKeys, resolver: Resolver) -> None:
+    def __init__(self, keys: DatasetKeys, resolver: Resolver, wanted: Preprocessing | None = None) -> None:
         self._live = keys.name if isinstance(keys.name, Dataset) else None
         self.image_size = keys.image_size
         self._limits = {"train": keys.train_size, "test": keys.test_size}
         self.root = None if keys.root is None else resolver.path(keys.root)
         self._plugins = [*([keys.name] if isinstance(keys.name, NamedDataset) else []), *resolver.provided]
         self._named: NamedDataset | None = None
+        self._base, self._wanted = resolver.base, wanted
+        self.reading = keys.reading | {key: resolver.path(keys.reading[key]) for key in file_keys(keys.reading)}
+        self.takes_keys = False
         if isinstance(keys.name, Dataset):
+            Reading(**self.reading).allow("a Dataset, which is read already")
             self.name, self.origin = keys.name.name, f"<arrays {keys.name.digest[:16]}>"
             return
         text = keys.name.name if isinstance(keys.name, NamedDataset) else keys.name
@@ -66,25 +88,51 @@ class LazyDataset:
         try:
             self._named = DATASETS.find(str(text), [c for c in self._plugins if isinstance(c, NamedDataset)])
             self.name = self.origin = self._named.name
+            self.takes_keys = takes_keys(self._named)
         except InputError:
-            if not self.name.lower().startswith("tfds:") and (path := resolver.path(text)).exists():
-                self.name, self.origin = path.name if path.is_dir() else path.stem, str(path)
-        self._base = resolver.base
+            if not self.name.lower().startswith("tfds:"):
+                path = resolver.path(text)
+                self.takes_keys = takes_keys(path)
+                if path.exists():
+                    self.name = path.name if path.is_dir() else stem(path) if is_table(path) else path.stem
+                    self.origin = str(path)
 
     def _call(self, reader: Callable[..., T]) -> T:
-        return reader(self.origin, root=self.root, image_size=self.image_size, base=self._base, plugins=self._plugins)
+        places = {"root": self.root, "base": self._base, "plugins": self._plugins}
+        return reader(self.origin, image_size=self.image_size, **places, **self.reading | self._tokenizing())
+
+    def _tokenizing(self) -> Plain:
+        """The keys that a pretrained text model sets."""
+        wanted, own = self._wanted, self.reading
+        if not (wanted and wanted.tokenizer and self.takes_keys) or (is_table(Path(self.origin)) and not own["text"]):
+            return {}
+        for key in ("tokenizer", "vocab_size"):
+            if own[key] is not None:
+                raise InputError(
+                    f"{key} has no effect under a pretrained model, which brings its tokenizer. Remove it."
+                )
+        most = wanted.max_length
+        if most and (own["max_length"] or 0) > most:
+            raise InputError(f"max_length is {own['max_length']:,}, but the model reads at most {most:,}. Lower it.")
+        usual = most if most and most < CLASSIFIED_LENGTH else None
+        return {"tokenizer": wanted.tokenizer, "max_length": own["max_length"] or usual}
+
+    def _statistics(self, info: DatasetInfo) -> tuple[Any, Any] | None:
+        """The channels' means and deviations that a pretrained image model sets."""
+        wanted = self._wanted
+        return (wanted.mean, wanted.std) if wanted and wanted.mean and info.kind == wanted.kind else None
 
     @functools.cached_property
     def dataset(self) -> Dataset:
-        whole = resized(self._live, self.image_size) if self._live else self._call(load_dataset)
-        info = self._limited(whole.info)
-        if info == whole.info:
-            return whole
-        train, test = (
-            np.sort(np.random.default_rng(0).permutation(len(labels))[:size])
-            for labels, size in ((whole.y_train, info.num_train), (whole.y_test, info.num_test))
-        )
-        return subset(whole, train, test)
+        data = resized(self._live, self.image_size) if self._live else self._call(load_dataset)
+        info = self._limited(data.info)
+        if info != data.info:
+            train, test = (
+                np.sort(np.random.default_rng(0).permutation(len(labels))[:size])
+                for labels, size in ((data.y_train, info.num_train), (data.y_test, info.num_test))
+            )
+            data = subset(data, train, test)
+        return normalised_by(data, *statistics) if (statistics := self._statistics(info)) else data
 
     def _limited(self, info: DatasetInfo) -> DatasetInfo:
         sizes = {"train": info.num_train, "test": info.num_test}
@@ -101,9 +149,45 @@ class LazyDataset:
     @property
     def info(self) -> DatasetInfo:
         """Without loading, if the dataset describes itself."""
-        if self._named and self._named.info and not self.loaded:
-            return self._limited(self._call(describe_dataset))
-        return self.dataset.info
+        return self._description if self._named and self._named.describe and not self.loaded else self.dataset.info
+
+    @functools.cached_property
+    def _description(self) -> DatasetInfo:
+        info = self._limited(self._call(describe_dataset))
+        statistics = self._statistics(info)
+        return replace(info, image_shape=(*info.image_shape[:2], len(statistics[0]))) if statistics else info
+
+    @property
+    def remarks(self) -> tuple[str, ...]:
+        """How a loaded dataset was read."""
+        if not self.loaded:
+            return ()
+        data = self.dataset
+        sizes = self._client_sizes
+        clients = (
+            f"It has {len(sizes):,} clients, with {min(sizes):,} to {max(sizes):,} training examples." if sizes else ""
+        )
+        return (*data.remarks, clients) if clients else data.remarks
+
+    @functools.cached_property
+    def _client_sizes(self) -> list[int]:
+        """Of the clients that are a study's own by default."""
+        federated = self.loaded and self.dataset.federated
+        return np.unique(self.dataset.client_ids, return_counts=True)[1].tolist() if federated else []  # type: ignore[call-overload]
+
+    def defaults(self, partition: str | None) -> Plain:
+        """The settings that follow a table, a text or federated data, unless the study gives them."""
+        known = self._live and (self._live.federated or self._live.info.kind != Pixels.kind)
+        if not (known or self.takes_keys or (self._named and self._named.builtin and not self._named.info)):
+            return {}  # images, which need not be loaded yet
+        info = self.info
+        if info.kind == Pixels.kind and not self._client_sizes:
+            return {}
+        own = len(self._client_sizes) if partition in (None, natural.name) else 0
+        spare, most = max(info.num_train - MIN_EXAMPLES * own, 0), MOST_ANCHOR_PROBABILITIES // info.num_classes
+        server = _at_most(Server, root_size=spare // 20, anchor_size=min(spare // 10, most))
+        clients = {"partition": natural.name, "clients": {"total": own} | _at_most(Clients, per_round=own)}
+        return {"model": default_model(info.kind, info.next_token), "server": server} | (clients if own else {})
 
     def network(self, model: Entry, precision: Precision) -> Network:
         """A model, fitted to this dataset's shapes."""
@@ -120,6 +204,10 @@ class LazyDataset:
         return found
 
 
+def _at_most(section: type[Section], **limits: int) -> dict[str, int]:
+    return {key: min(limit, section.model_fields[key].default) for key, limit in limits.items()}
+
+
 class StudyDatasets:
     """A study's datasets, each loaded once."""
 
@@ -127,16 +215,37 @@ class StudyDatasets:
         self._resolver = resolver
         self._sources: dict[tuple[object, ...], LazyDataset] = {}
 
-    def resolve(self, value: object) -> tuple[Entry, LazyDataset]:
+    def complete(self, raw: Plain) -> tuple[Plain, Entry, LazyDataset]:
+        """A cell's plain settings with the defaults that its data give, and its dataset as its model wants it."""
+        with under("model"):
+            model = self._resolver.resolve("model", raw.get("model", DEFAULT_NAMES["model"]))
+            wanted = preprocessing(model.configured.component, model.options)
+        with under("partition"):
+            partition = self._resolver.resolve("partition", raw["partition"]).name if "partition" in raw else None
+        with under("dataset"):
+            entry, source = self.resolve(raw.get("dataset", DEFAULT_NAMES["dataset"]), wanted)
+            defaults = source.defaults(partition)
+        sections = [
+            key for key, value in defaults.items() if isinstance(value, dict) and isinstance(raw.get(key), Mapping)
+        ]
+        return defaults | raw | {key: defaults[key] | raw[key] for key in sections}, entry, source
+
+    def resolve(self, value: object, wanted: Preprocessing | None = None) -> tuple[Entry, LazyDataset]:
         given = as_mapping("dataset", value)
-        keys = validate(DatasetKeys, {key: item for key, item in given.items() if key != "label"})
-        keys = keys.model_copy(update={key: given[key] for key in ("name", "root") if key in given})
-        place = keys.name, keys.root, keys.image_size, keys.train_size, keys.test_size
+        given |= {key: text_or_none(key, given[key]) for key in ("label", "text", "client") if key in given}
+        names_a_column = isinstance(given["name"], str | Path) and is_table(Path(given["name"]))
+        label = None if names_a_column else given.pop("label", None)
+        keys = validate(DatasetKeys, given)
+        typed = [key for key in ("name", "root", "test", "tokenizer") if isinstance(given.get(key), str | Path)]
+        keys = keys.model_copy(update={key: given[key] for key in typed})
+        place = keys.name, keys.root, keys.image_size, keys.train_size, keys.test_size, repr(keys.reading), wanted
         if place not in self._sources:
-            self._sources[place] = LazyDataset(keys, self._resolver)
+            self._sources[place] = LazyDataset(keys, self._resolver, wanted)
         source = self._sources[place]
-        settings = keys.model_dump(exclude={"name", "root"}) | {"root": source.root and str(source.root)}
+        settings = keys.model_dump(include=set(_Keys.model_fields) - {"name", "root"})
+        paths = {"root": source.root} | (source.reading if source.takes_keys else {})
+        settings |= {key: str(value) if isinstance(value, Path) else value for key, value in paths.items()}
         described = {"name": source.origin, **settings}
         number = self._resolver.number(source.name, id(keys.name)) if isinstance(keys.name, NamedDataset) else ""
-        identity, label = described | {"name": source.origin + number}, text_or_none("label", given.get("label"))
+        identity = described | {"name": source.origin + number}
         return Entry(source.name, None, settings, described, identity, label, live=Live(number)), source
