@@ -97,9 +97,12 @@ class Vocabulary:
         Args:
             texts: Texts of any length.
         """
-        plain = dict(add_special_tokens=False, encode_special_tokens=True, padding=None, truncation=None)
         for start in range(0, len(texts), BATCH):
-            yield from (own.ids for own in _compiled(self.spec).encode_batch(texts[start : start + BATCH], **plain))
+            batch = texts[start : start + BATCH]
+            encodings = _compiled(self.spec).encode_batch(
+                batch, add_special_tokens=False, encode_special_tokens=True, padding=None, truncation=None
+            )
+            yield from (encoding.ids for encoding in encodings)
 
     def ids(self, phrase: str) -> list[int]:
         """The ids of a phrase, which is refused unless every token of it is known.
