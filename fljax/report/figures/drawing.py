@@ -141,7 +141,7 @@ def line_panels(
     titles = [attack if metric == "accuracy" else f"{attack}: {metric.upper()}" for attack, metric in curves]
     figure, all_axes = panels(titles, heading, across=3 if len(titles) < 10 else 4)
     for axes, ((_, metric), lines) in zip(all_axes, curves.items(), strict=True):
-        for rule, line in lines.items():
+        for place, (rule, line) in enumerate(lines.items()):
             x, mean = line.index.to_numpy(float), 100 * line["mean"].to_numpy()
             low, high = ends(mean, 100 * line["margin"].to_numpy(), most=100)
             points = max(1, len(x) // 5) if bands else np.flatnonzero(line.get("ran", np.ones(len(x))))
@@ -150,7 +150,8 @@ def line_panels(
                 opacity = 0.15 if len(lines) <= 8 else 0.07
                 axes.fill_between(x, low, high, color=styles[rule]["color"], alpha=opacity, lw=0)
             else:
-                axes.vlines(x, low, high, color=styles[rule]["color"], lw=1)
+                aside = (place - (len(lines) - 1) / 2) * np.ptp(x) * min(0.012, 0.05 / len(lines))  # bars hide none
+                axes.vlines(x + aside, low, high, color=styles[rule]["color"], lw=1, alpha=0.6)
         if metric == "accuracy":
             mark_floor(axes, cells)
         axes.set(xlabel=wrapped(x_label, 34), ylabel=AXIS_LABELS[metric])
