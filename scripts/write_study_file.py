@@ -52,10 +52,11 @@ A component is a name or `{name: NAME, OPTION: VALUE}`. Case and punctuation do 
 
 | key in an entry | meaning |
 |---|---|
-| `label` | Its name in tables. Without one, two entries of one name are told apart by the options in which they differ. |
+| `label` | Its name in tables. Without one, two entries of one name are told apart by the options in which they differ, and `pre` always shows: `krum(pre=nnm)`. |
 | `f` | On a rule: overrides `server.f` for that rule alone. |
 | `pre` | On an aggregator: a chain of pre-aggregators, such as `[arc, nnm]`. |
-| `then` | On a data attack: an update attack that follows it, as in `{name: badnets, then: model_replacement}`. |
+| `then` | On a data attack: ways of training and an update attack that follow it, as in `{name: badnets, then: [pgd, model_replacement]}`. |
+| `clients.lr`, ... | On an aggregator: a [setting of its own](tuning.md#settings-per-rule), from `clients` or `server`. |
 | `version` | On a live function or module: lets its cells be [reused](extending.md#when-cells-are-reused) while it is unchanged. |
 
 `attack: none` (or `None`, or `null`) keeps the f and the schedule of the attacked cells. `aggregator: oracle` is FedAvg
@@ -66,10 +67,13 @@ of the honest clients only, which tables show as a reference line and never rank
 | key | meaning |
 |---|---|
 | `matrix` | Axes: any setting by its dotted path, with a list of values. An option such as `attack.scale` applies to the entries that have it, and duplicate cells merge. The axis `rounds` has the column `rounds_planned`. |
+| `tune` | Settings with a list of candidates, of which each rule [keeps its best](tuning.md). |
 | `exclude` | Partial cells to leave out. A list means any of its values. One that matches nothing is refused. |
 | `plugins` | Python files, relative to the study file, whose [components](extending.md) the study may name. They are run as code, and may import modules beside them. |
 | `name` | The study's name, and so its default folder `results/NAME`; by default the file's. |
 | `version` | The version of all live functions and modules. |
+
+On an axis `attackers.fraction` or `attackers.count`, 0 is the clean cell, which is run once for all attacks.
 
 `KEY=VALUE` on the command line takes a dotted path and a YAML value. A key that is an axis gets the value or list, and
 another key that is given a list becomes an axis. A path in an override is looked for in the working folder, and then
@@ -77,7 +81,27 @@ beside the study file. Overrides that only narrow the matrix, such as `seed=2`, 
 study whole. In Python, `fljax.run(study, out, **overrides)` takes a path or a dictionary.
 
 Exit status is 0 when every cell is done or has diverged, 1 when a cell failed or did not verify or the disk gave an
-error, 2 for bad input, and 130 after Ctrl-C."""
+error, 2 for bad input, and 130 after Ctrl-C.
+
+## Starting from a trained model
+
+| `start_from` | the first model |
+|---|---|
+| `{rounds: 20}` | What clean FedAvg reaches in 20 rounds on the cell's task, partition and seed. With 0 it is a fresh one. |
+| `{rounds: 20, clients.lr: 0.1}` | The same, with settings of its own from `clients` and `server`. |
+| `results/NAME/cells/CELL` | A done cell's final model. |
+| `model.safetensors` | A file with exactly the model's tensors, under names such as `params/hidden/kernel`. Any other is refused before training. |
+
+The cell's rounds, `attackers.start` among them, count from 1 after that, and all its other state starts afresh.
+
+The prefix of `{rounds: N}` is a cell of its own in the result folder, which only `--all` shows. It is trained once, before
+the cells that share it, however many runs or workers need it. If it diverges, they fail. It takes the study's `clients`
+settings but for the algorithm, and `server.root_size`, `anchor_size` and `buffers`. All else is at its default, and a
+rule's own or tuned settings do not reach it, so every rule and attack starts from the same model. `fljax.federation`
+trains it anew in each call.
+
+A file's content is part of the cell's name, and its path is not. A model from another seed or partition has trained on
+this cell's evaluation splits, which flatters `val_accuracy` and `worst_client_accuracy`."""
 
 LIMITS = f"""\
 ## The file itself
@@ -124,6 +148,7 @@ def _table(*rows: str) -> str:
 
 def page() -> str:
     main = [f"| `{key}` | `{DEFAULT_NAMES[key]}` | A component. |" for key in ("model", "aggregator", "attack")]
+    main.append("| `start_from` |  | [A trained model](#starting-from-a-trained-model) to begin with. |")
     blocks = [OPENING, "## Settings", _table(*_rows(DatasetKeys, "dataset."), *main, *_rows(Protocol))]
     blocks += [
         "## Execution",

@@ -170,3 +170,14 @@ def test_a_cache_on_drive_holds_no_working_files(mounted, monkeypatch, tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("FLJAX_CACHE_DIR", str(mounted.out / "cache"))
     assert files.local_cache_dir() == tmp_path / ".cache" / "fljax"
+
+
+def test_a_prefix_and_a_shorter_cell_are_built_on_after_the_runtime_is_lost(mounted, tmp_path):
+    study = tiny.study(**STUDY, start_from={"rounds": 2}, attack="badnets")
+    fljax.run(study, mounted.out, rounds=4)
+    lose_the_runtime()
+    results = fljax.run(study, mounted.out)
+    [cell] = results.cells["cell"]
+    assert store.read_record(mounted.out / "cells" / cell / store.PROVENANCE)["attempts"][-1]["from_round"] == 4
+    assert results.trigger(cell) is not None
+    assert tiny.result_bits(fljax.run(study, tmp_path / "local").path).items() < tiny.result_bits(mounted.out).items()

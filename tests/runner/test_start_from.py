@@ -12,7 +12,6 @@ import pytest
 import safetensors.numpy
 
 import fljax
-from fljax.engine import round as stages
 from fljax.runner.reuse.prefix import prefixes
 from fljax.study.study import load_study
 from tests import tiny
@@ -20,19 +19,6 @@ from tests.runner.test_cluster import StandIn, on_stand_in
 from tests.runner.test_recovery import interrupt_in_round
 
 TWELVE = {"aggregator": ["fedavg", "trimmed_mean"], "attack": ["none", "sign_flip", "badnets"], "server.f": [1, 2]}
-
-
-@pytest.fixture
-def rounds_trained(monkeypatch):
-    """The number of each round that any cell's server takes."""
-    defend, seen = stages.defend, []
-
-    def counted(task, team, state, trained):
-        seen.extend(np.asarray(trained.received.cast.round).tolist())
-        return defend(task, team, state, trained)
-
-    monkeypatch.setattr(stages, "defend", counted)
-    return seen
 
 
 @pytest.fixture(scope="module")
