@@ -146,8 +146,9 @@ class Attempt:
             trajectory.start = from_arrays(arrays, federation.first_state())
         population = Population.draw(self.cell.settings, dataset)
         malicious = np.isin(np.arange(len(population.train)), [] if self.cell.settings.clean else population.malicious)
-        table = np.column_stack([np.arange(len(malicious)), malicious, population.class_mix(dataset)])
-        header = ["client", "malicious", *(f"class_{label}" for label in range(dataset.num_classes))]
+        mix = population.class_mix(dataset)
+        table = np.column_stack([np.arange(len(malicious)), malicious, mix])
+        header = ["client", "malicious", *(f"class_{label}" for label in range(mix.shape[1]))]
         write_atomically(self.folder.path / store.CLIENTS, history.number_table(header, table.tolist()))
         return trajectory
 
@@ -172,6 +173,7 @@ class Attempt:
             "provenance": self._class,
             "rounds": len(records),
             "metrics": {name: last.get(name) for name in (*METRICS, *DETECTION)},
+            "validation": self.cell.source.dataset.val_digest,
             "error": error,
             "environment": provenance.in_one_line(self._attempts[-1]),
         }

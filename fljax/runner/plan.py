@@ -188,4 +188,6 @@ def describe_plan(study: Study, timed: bool = False) -> tuple[list[str], list[di
         )
     rounds = sum(cell.settings.rounds for cell in (*before, *study.cells))
     summary = f"{study.name}: {_count(len(study.cells), 'cell')}, {rounds:,} rounds in all, on {describe_devices()}"
-    return [summary, _compilations(tasks), *_reuse(study, before), *_exposure(study.cells), *lines], rows
+    sources = {cell.source: cell.labels["dataset"] for cell in study.cells}
+    remarks = [f"{name}: {remark}" for source, name in sources.items() for remark in source.remarks]
+    return [summary, *remarks, _compilations(tasks), *_reuse(study, before), *_exposure(study.cells), *lines], rows

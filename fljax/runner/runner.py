@@ -57,7 +57,7 @@ def run_study(
         allocate(study.execution, cells)
     store = open_store(Path("results", re.sub(r"[^\w.+-]+|^\.", "_", study.name)) if out is None else out)
     store.make()
-    _require_validation(store, study.cells)
+    _check_validation(store, study.cells)
     listing, cells = record_study(store, study), shard(study.cells, *part)
     execute = execute or _execute_here
     if needed := prefixes(cell for cell in cells if cell.prefix and not store.cell(cell.id).settled()):
@@ -66,13 +66,18 @@ def run_study(
     return Results(store.root, listing=listing), cells, failed
 
 
-def _require_validation(store: Store, cells: Sequence[Cell]) -> None:
-    for folder in (store.cell(cell.id) for cell in cells if cell.tuned):
-        if folder.settled() and "val_accuracy" not in (folder.summary() or {})["metrics"]:
-            raise InputError(
-                f"tune: cell {folder.id} in {store.root} was stored by a release that measured no val_accuracy, so it "
-                "cannot be a candidate. Choose another --out."
-            )
+def _check_validation(store: Store, cells: Sequence[Cell]) -> None:
+    """A validation set is no part of a cell's name, so a done cell may have been measured on another, or on none."""
+    for cell in cells:
+        folder, digest = store.cell(cell.id), cell.source.dataset.val_digest
+        summary = (cell.tuned or digest) and folder.settled() and folder.summary()
+        if not summary or summary["status"] != "done" or summary.get("validation", "none") == digest:
+            continue
+        problem = f"{store.root} holds cells whose val_accuracy was not measured on this validation data"
+        if cell.tuned:
+            raise InputError(f"tune: {problem}, such as {cell.id}, so they cannot be candidates. Choose another --out.")
+        if "validation" in summary:
+            warnings.warn(f"{problem}. To measure it again, choose another --out.", stacklevel=4)
 
 
 def shard(cells: Sequence[Cell], number: int, count: int) -> list[Cell]:

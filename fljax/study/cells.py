@@ -72,6 +72,7 @@ class Cell:
     def hashed(self) -> Plain:
         """The identity, with what only the data can tell: its content, and what is found when the model is built."""
         hashed = {**self.identity, "dataset": {"content": self.source.dataset.digest, "augment": self.augmentation}}
+        hashed |= {START: self.prefix.id} if self.prefix else {}
         return hashed | {"model": hashed["model"] | self.source.model_identity(self.entries["model"], self.network)}
 
     @functools.cached_property
@@ -103,8 +104,7 @@ class Cell:
 def make_cell(raw: Plain, resolver: Resolver, datasets: StudyDatasets) -> Cell:
     """Validate and resolve one cell's plain settings."""
     entries = {}
-    with under("dataset"):
-        entries["dataset"], source = datasets.resolve(raw.get("dataset", DEFAULT_NAMES["dataset"]))
+    raw, entries["dataset"], source = datasets.complete(raw)
     for key, default in DEFAULT_NAMES.items():
         if key != "dataset":
             with under(key):

@@ -19,7 +19,7 @@ from fljax.engine.task import Layout
 from fljax.errors import Damaged, InputError
 from fljax.files import sha256
 from fljax.study.flat import Plain
-from fljax.study.matrix.paths import START, check_training, default, dotted, lookup, with_value
+from fljax.study.matrix.paths import START, check_training, dotted, lookup, with_value
 from fljax.study.validation import validate
 
 MODEL = "model.safetensors"
@@ -38,7 +38,8 @@ def _inherited(path: str) -> bool:
 def prefix_settings(raw: Plain) -> tuple[Plain, list[str]]:
     """The settings of the clean FedAvg run before a cell, and the paths of those that `start_from` itself gives.
 
-    Whatever concerns the rule, the attackers or evaluation is at its default, so that cells share the run.
+    Whatever concerns the rule, the attackers or evaluation is at its default, so that cells share the run. So is a
+    setting that `start_from` gives as None.
     """
     given = dotted(raw[START])
     rounds = validate(Prefix, {"rounds": None} | {key: value for key, value in given.items() if "." not in key}).rounds
@@ -48,7 +49,7 @@ def prefix_settings(raw: Plain) -> tuple[Plain, list[str]]:
     sections = {f"{key}.{name}": value for key in ("clients", "server") for name, value in (raw.get(key) or {}).items()}
     settings = {key: raw[key] for key in _TASK if key in raw} | {"rounds": rounds}
     for path, value in ({path: value for path, value in sections.items() if _inherited(path)} | changes).items():
-        settings = with_value(settings, path, value)
+        settings = settings if value is None else with_value(settings, path, value)
     return settings, list(changes)
 
 
@@ -57,7 +58,7 @@ def with_shared_prefix(settings: Plain, shared: Plain, changed: Iterable[str]) -
     if not isinstance(settings[START], Mapping):
         return settings
     paths = filter(_inherited, (".".join(path.split(".")[:2]) for path in changed))
-    return settings | {START: {path: lookup(shared, path, default(path)) for path in paths} | dotted(settings[START])}
+    return settings | {START: {path: lookup(shared, path) for path in paths} | dotted(settings[START])}
 
 
 @functools.lru_cache(maxsize=64)

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import shutil
 
 import jax
 import numpy as np
@@ -113,8 +112,19 @@ def test_candidates_share_lanes_and_one_compilation_and_a_diverged_one_loses(tmp
     assert (cells["status"][0], cells["chosen"][0], cells["chosen"].sum()) == ("diverged", False, 1)
 
 
-def test_a_cell_without_validation_accuracy_is_no_candidate(tuned, tmp_path):
-    folder = store.Store(shutil.copytree(tuned.path, tmp_path / "out")).cell(tuned.cells["cell"][0])
-    folder.seal(folder.summary() | {"metrics": {"accuracy": 1.0}})
-    with pytest.raises(fljax.InputError, match="measured no val_accuracy"):
-        fljax.run(tuned.path.parent / "study.yaml", tmp_path / "out")
+def test_a_cell_measured_on_other_validation_data_or_on_none_is_no_candidate(tmp_path):
+    def study(count, **more):
+        arrays = tiny.arrays()
+        validation = {"x_val": arrays["x_test"][:count], "y_val": arrays["y_test"][:count]}
+        np.savez(tmp_path / "own.npz", **arrays, **validation)
+        return tiny.study(dataset=tmp_path / "own.npz", **more)
+
+    tune = {"clients.lr": [0.05]}
+    folder = store.Store(tmp_path / "out").cell(fljax.run(study(20, tune=tune), tmp_path / "out").cells["cell"][0])
+    with pytest.raises(fljax.InputError, match="not measured on this validation data"):
+        fljax.run(study(30, tune=tune), tmp_path / "out")
+    with pytest.warns(UserWarning, match="not measured on this validation data"):
+        fljax.run(study(30), tmp_path / "out")
+    folder.seal({key: value for key, value in folder.summary().items() if key != "validation"})
+    with pytest.raises(fljax.InputError, match="cannot be candidates"):
+        fljax.run(tiny.study(tune=tune), tmp_path / "out")

@@ -33,8 +33,11 @@ def _lineage(hashed: Document) -> str:
 def _obstacle(cell: Cell, folder: CellFolder, settings: Document) -> str | None:
     """Why the cell cannot go on from the finished one that has these settings."""
     own, rounds, every = cell.settings, settings["rounds"], settings["eval"]["every"]
-    if (folder.summary() or {}).get("status") != "done":
+    summary = folder.summary() or {}
+    if summary.get("status") != "done":
         return "it diverged"
+    if summary.get("validation") != cell.source.dataset.val_digest:
+        return "it was not measured on this validation set"
     if rounds != own.rounds and "rounds" in own.clients.schedule.needs:
         return f"the {own.clients.schedule.component} gives each round a rate that depends on `rounds`"
     if any(number % every for number in range(own.eval.every, rounds, own.eval.every)):

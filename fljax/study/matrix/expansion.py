@@ -16,6 +16,8 @@ from fljax.study.start import with_shared_prefix
 from fljax.study.validation import unquoted
 
 MAX_CELLS = 100_000
+_LISTS = (".pre", ".attacks", "dataset.image_shape", "dataset.drop", "dataset.categorical")
+"""The endings of the keys whose one value is a list."""
 _THRESHOLD = "eval.lifespan_threshold"
 
 
@@ -63,7 +65,7 @@ class Matrix:
         axes, pinned = dict(self.axes), dict(self.pinned)
         for path, value in overrides.items():
             check_path(path)
-            if path in axes or (isinstance(value, list | tuple | range) and not path.endswith((".pre", ".attacks"))):
+            if path in axes or (isinstance(value, list | tuple | range) and not path.endswith(_LISTS)):
                 axes[path] = _values(value)
             else:
                 pinned[path] = value
@@ -162,7 +164,7 @@ class _Setter:
     def _option(self, key: str, current: object, option: str, value: object, path: str) -> Plain | None:
         entry = as_mapping(key, current)
         first, _, rest = option.partition(".")
-        known = {"label", *DatasetKeys.model_fields} if key == "dataset" else self.resolver.keys(key, entry["name"])
+        known = set(DatasetKeys.model_fields) if key == "dataset" else self.resolver.keys(key, entry["name"])
         if first == "then" and rest:
             inner = self._option(key, entry["then"], rest, value, path) if entry.get("then") else None
             self.offered.setdefault(path, set())
