@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from types import ModuleType
 
 _LIBRARIES = ("purelib", "platlib", "stdlib")
+_ON_HOST = ("sklearn", "scipy", "pandas", "torch")
 _UNTRACEABLE = re.compile(r"Tracer|Concretization|NonConcreteBooleanIndex|JAX arrays are immutable|slice indices must")
 
 
@@ -55,7 +56,7 @@ def explain(error: BaseException) -> str:
         return problem
     return (
         f"{problem.rstrip('.')}. JAX cannot trace this. Write it with jax.numpy, or pass host=True to the decorator to "
-        "be given NumPy arrays."
+        "be given NumPy arrays, with flat=True for one matrix."
     )
 
 
@@ -63,4 +64,9 @@ def untraceable(error: BaseException | None) -> bool:
     """Whether code needed the value of a traced array, though a library may have put that in its own words."""
     if error is None:
         return False
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(frame.f_code.co_name == "on_host" for frame in frames):
+        return False
+    if any(frame.f_globals.get("__name__", "").partition(".")[0] in _ON_HOST for frame in frames):
+        return True
     return bool(_UNTRACEABLE.search(f"{type(error).__name__} {error}")) or untraceable(error.__context__)

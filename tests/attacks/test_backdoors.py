@@ -90,7 +90,7 @@ def test_edge_cases_are_kept_from_every_client_and_measured_on_the_test_sets_own
     assert set(held) == set(np.concatenate([*clean.train, *clean.held_out])) - set(rare)
     task = run.federation.task
     predicted = task.inference(run.state.model)(task.examples(tested, test=True)[0]).argmax(-1)
-    assert run.history[-1]["asr"] == pytest.approx(np.mean(predicted == 0), abs=1e-6)
+    assert run.history[-1]["asr"] == pytest.approx(float(np.mean(predicted == 0)), abs=1e-6)
 
 
 def test_a_learned_trigger_changes_only_in_rounds_of_attack_and_is_measured_as_it_stands():
