@@ -46,12 +46,20 @@ def optional(module: str, extra: str) -> ModuleType:
         ) from None
 
 
+def brief(error: BaseException) -> str:
+    """An error in one line. That of a function on the host reaches us as the text of its traceback."""
+    first, *rest = str(error).strip().splitlines() or [""]
+    if first.endswith("(most recent call last):"):
+        return next((line for line in rest if not line.startswith(" ")), first)
+    return f"{type(error).__name__}: {first}"
+
+
 def explain(error: BaseException) -> str:
     """How a user's function failed, and on which of its lines. It follows a subject, as in `my_rule fails in ...`."""
     libraries = tuple(path + os.sep for path in (os.path.dirname(__file__), *map(sysconfig.get_path, _LIBRARIES)))
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
     where = f" in {own[-1].name} ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    problem = f"fails{where}: {type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
+    problem = f"fails{where}: {brief(error)}"
     if not untraceable(error):
         return problem
     return (

@@ -3,6 +3,7 @@
 A compiled program must know what comes back, so tracing calls the function once on made-up values.
 """
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Collection
@@ -11,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 
 from fljax import recording
 from fljax.errors import InputError
@@ -41,6 +43,20 @@ class Hostable(Component):
             return call_by_name(fn, available, *data)
         asked = {name: available[name] for name in inspect.signature(fn).parameters if name in available}
         return on_host(self, lambda *data, **given: call_by_name(fn, given, *data), data, asked)
+
+
+def callback(fn: Callable[[PyTree], PyTree], shapes: PyTree, arrays: PyTree) -> PyTree:
+    """`jax.pure_callback`, but that on a CPU copies large arrays on the threads that wait for it, and can deadlock."""
+
+    def in_place(_: object, out: PyTree, buffers: PyTree) -> None:
+        results = fn(jax.tree.map(np.asarray, buffers))
+        jax.tree.map(lambda buffer, value: np.copyto(np.asarray(buffer), value), out, results)
+
+    return jax.lax.platform_dependent(
+        jax.lax.stop_gradient(arrays),
+        cpu=buffer_callback(in_place, shapes, vmap_method="sequential"),
+        default=functools.partial(jax.pure_callback, fn, shapes, vmap_method="sequential"),
+    )
 
 
 def _is_array(leaf: object) -> bool:
@@ -89,7 +105,7 @@ def on_host(owner: Component, fn: Callable[..., PyTree], data: tuple[PyTree, ...
                 )
             return jax.tree.map(lambda x, like: np.asarray(x, like.dtype), got, shapes)
 
-        result, records = jax.pure_callback(checked, shapes, jax.lax.stop_gradient(traced), vmap_method="sequential")
+        result, records = callback(checked, shapes, traced)
     else:
         result, records = call({})
     for name, value in records.items():

@@ -2,20 +2,24 @@
 
 from fljax.attacks.base import ATTACKS, Attacked, attack, data_attack
 from fljax.attacks.crafted import alie, ipm, mimic, min_max, min_sum
+from fljax.attacks.fake import mpaf, poisonedfl
 from fljax.attacks.fang import fang_krum, fang_trimmed_mean
+from fljax.attacks.feature import feature_trigger
 from fljax.attacks.learned import a3fl, iba
-from fljax.attacks.line_search import opt_alie, opt_ipm
+from fljax.attacks.line_search import agr_tailored, opt_alie, opt_ipm
 from fljax.attacks.own import gaussian, inf, model_replacement, nan, omniscient, sign_flip
 from fljax.attacks.poisoning import badnets, dba, label_flip, neurotoxin
 from fljax.attacks.search import adaptive
 from fljax.attacks.stealth import constrain_and_scale, pgd
 from fljax.attacks.unpatched import blended, edge_case
+from fljax.attacks.word import word_trigger
 
 __all__ = [
     "ATTACKS",
     "Attacked",
     "a3fl",
     "adaptive",
+    "agr_tailored",
     "alie",
     "attack",
     "badnets",
@@ -26,6 +30,7 @@ __all__ = [
     "edge_case",
     "fang_krum",
     "fang_trimmed_mean",
+    "feature_trigger",
     "gaussian",
     "iba",
     "inf",
@@ -35,11 +40,14 @@ __all__ = [
     "min_max",
     "min_sum",
     "model_replacement",
+    "mpaf",
     "nan",
     "neurotoxin",
     "omniscient",
     "opt_alie",
     "opt_ipm",
     "pgd",
+    "poisonedfl",
     "sign_flip",
+    "word_trigger",
 ]

@@ -106,9 +106,9 @@ class Adversary:
         def attacker_loss(update: Update) -> jax.Array:
             assert known.optimizer is not None
             step = optimise(known.optimizer[0], self.server_lr, tree.ravel(update), known.optimizer[1])[0]
-            infer = task.inference(known.model + jnp.pad(step, (len(known.model) - len(step), 0)))
-            inputs, labels = task.examples(cast.attacker_examples)
-            return task.losses(infer(inputs), labels).mean()
+            return task.mean_loss(
+                known.model + jnp.pad(step, (len(known.model) - len(step), 0)), cast.attacker_examples
+            )
 
         supplied = {
             "key": as_key(cast.key_bits(Stream.ATTACK)),

@@ -215,12 +215,15 @@ class Parties(NamedTuple):
 
 
 def _backdoor(settings: Settings, task: Task, rare: np.ndarray | None, tested: np.ndarray | None) -> Backdoor | None:
-    """The attack's backdoor. A clean cell is measured under the trigger of `badnets`, where that fits the data."""
+    """The attack's backdoor. A clean cell is measured under the trigger of `badnets`, where that fits the data.
+
+    Under a frozen body it is not, since every evaluation would send the test set through that body.
+    """
     if settings.backdoor:
         poisoner = Poisoner(settings.data_attack, withheld=rare)
         return Backdoor(poisoner, tested, poisoner.learns and settings.warm)
     baseline = Configured(attacks.badnets)
-    if not settings.clean or not attacks.badnets.fits(task.form.kind):
+    if not settings.clean or task.features or not attacks.badnets.fits(task.form.kind):
         return None
     traced = baseline.with_traced(jax.tree.map(np.float32, baseline.float_options()))
     return Backdoor(Poisoner(traced)) if min(task.x_train.shape[1:3]) >= baseline.value("trigger_size") else None

@@ -157,25 +157,15 @@ class Backdoor:
 
 
 @jax.jit
-def stamped(
-    task: Task, backdoor: Backdoor, learned: Learned | None, positions: jax.Array
-) -> tuple[jax.Array, jax.Array | None]:
-    """These test inputs under the trigger, and the labels that the attacker wants if the trigger names them.
-
-    Each has a key of its own, so that a random trigger does not depend on the chunks.
-    """
+def triggered(task: Task, backdoor: Backdoor, learned: Learned | None, positions: jax.Array) -> jax.Array:
+    """These test inputs, stamped. Each has a key of its own, so that a random trigger does not depend on the chunks."""
     poisoner = backdoor.poisoner._replace(state=learned and learned.state)
     attack, supplied = poisoner.attack, poisoner.supplied(task)
     assert attack is not None
 
-    def stamp(example: jax.Array, position: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+    def stamp(example: jax.Array, position: jax.Array) -> jax.Array:
         key = as_key(jnp.array([0, position], jnp.uint32))
-        made = attack.component.stamp(example[None], **attack.keywords(supplied | {"key": key}))
-        inputs, labels = made if isinstance(made, tuple) else (made, None)
-        return jnp.asarray(inputs[0], example.dtype), None if labels is None else labels[0]
+        stamped = attack.component.stamp(example[None], **attack.keywords(supplied | {"key": key}))
+        return jnp.asarray(stamped[0], example.dtype)
 
     return jax.vmap(stamp)(task.examples(positions, test=True)[0], positions)
-
-
-def triggered(task: Task, backdoor: Backdoor, learned: Learned | None, positions: jax.Array | np.ndarray) -> jax.Array:
-    return stamped(task, backdoor, learned, positions)[0]

@@ -78,13 +78,16 @@ class Server:
         return jnp.logical_and(cast.malicious, self.honest_only)
 
     def _inspector(self, task: Task, model: jax.Array, anchor: np.ndarray) -> Inspector:
-        def infer(update: Update, inputs: jax.Array) -> jax.Array:
-            return task.inference(model + jnp.pad(tree.ravel(update), (len(model) - self.layout.size, 0)))(inputs)
+        anchors, labels = task.questions(anchor)
 
-        inputs, labels = task.examples(anchor)
-        return Inspector(
-            infer, task.losses, inputs, labels, lambda key, count: task.form.noise(key, (count, *inputs.shape[1:]))
-        )
+        def infer(update: Update, inputs: jax.Array) -> jax.Array:
+            updated = model + jnp.pad(tree.ravel(update), (len(model) - self.layout.size, 0))
+            return task.answers(updated, anchor) if inputs is anchors else task.inference(updated)(inputs)
+
+        def noise(key: jax.Array, count: int) -> jax.Array:
+            return task.form.noise(key, (count, *anchors.shape[1:]))
+
+        return Inspector(infer, task.losses, anchors, labels, noise)
 
     def _arguments(self, task: Task, model: jax.Array, received: Received, stream: Stream) -> tuple[Updates, Supplied]:
         view, cast = self.layout.view(self.defence.flat), received.cast

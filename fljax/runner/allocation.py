@@ -53,11 +53,18 @@ class Footprint:
         """From shapes alone, for cells of one task."""
         network, info = cells[0].network, cells[0].source.info
         vector = 4 * flat_network(network).whole.size
-        data = (info.num_train + info.num_test) * math.prod(info.image_shape)
+        task, chunk, batch = (
+            Task.abstract(info, network, None),
+            chunk_size(platform),
+            cells[0].settings.clients.batch_size,
+        )
+        data = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(task))
         held, remembered, working = map(max, zip(*(_vectors(cell) for cell in cells), strict=True))
-        root_batch = max(cell.settings.server.root_batch_size or 0 for cell in cells)
-        passing = max(vector * working, network.activation_bytes(max(chunk_size(platform) // 4, root_batch)) + vector)
-        per_lane = 6 * vector + network.activation_bytes(cells[0].settings.clients.batch_size)
+        root_batch = max(cell.settings.server.root_batch_size or 1 for cell in cells)
+        inferring = network.activation_bytes(max(task.objective.chunk(chunk, info.input_shape) // 4, root_batch))
+        passing = max(vector * working, inferring + vector, network.embedding_bytes(chunk // 16))
+        changed = any(cell.augmentation or cell.settings.data_attack for cell in cells)
+        per_lane = 6 * vector + network.activation_bytes(batch) + changed * network.embedding_bytes(batch) // 4
         return cls(data + passing, per_lane, vector * (held + remembered), vector * remembered)
 
     def bytes(self, lanes_per_device: int, cells: int) -> int:
@@ -141,9 +148,17 @@ def _loop_on_cpu(network: Network) -> Loop:
     return "device" if not network.convolves or (network.tuned and shallow) else "host"
 
 
+def _on_host(cell: Cell) -> bool:
+    settings = cell.settings
+    parts = settings.defence.rule, *settings.defence.pre, settings.data_attack, settings.update_attack
+    return any(part and part.component.host for part in parts)
+
+
 def _repays_a_core_each(cells: Sequence[Cell], cores: int) -> bool:
     """With a cell of its own, no core waits for the server's work. But each core compiles for itself."""
     rounds = sum(cell.settings.rounds for cell in cells)
+    if any(_on_host(cell) for cell in cells):  # JAX calls in them would wait for ever, with every thread taken
+        return False
     return not cells[0].network.convolves and len(cells) >= 4 * cores and rounds >= ROUNDS_APART * cores
 
 

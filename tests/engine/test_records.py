@@ -125,3 +125,15 @@ def test_a_decorator_lists_its_keywords():
         fljax.aggregator(numpy=True)
     with pytest.raises(fljax.InputError, match="gets arrays only, and 'defence' is not one"):
         fljax.attack(lambda updates, defence: updates, host=True)
+
+
+def test_a_host_rule_that_raises_fails_its_own_cell_with_its_own_words(tmp_path):
+    @fljax.aggregator(flat=True, host=True, version=1)
+    def brittle(updates, *, round):
+        if round == 2:
+            raise KeyError("no such cluster")
+        return updates.mean(axis=0)
+
+    results = fljax.run(tiny.study(matrix={"aggregator": [brittle, "fedavg"]}), tmp_path)
+    assert results.cells["status"].tolist() == ["failed", "done"]
+    assert "no such cluster" in results.data().facts["error"].iloc[0]
