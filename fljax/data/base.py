@@ -352,7 +352,7 @@ class NamedDataset(Component):
     ) -> None:
         super().__init__(fn, **settings)
         self.info = info
-        self.describe = describe or (info and (lambda _: info))
+        self.describe = describe if info is None else lambda _: info
 
     def __call__(self, *data: object, **given: object) -> Dataset:
         loaded = super().__call__(*data, **given)

@@ -36,6 +36,10 @@ def features(
     with _ONE_AT_A_TIME:
         with contextlib.suppress(OSError, Damaged):
             return read_arrays(path)[0]["features"]
+        warnings.warn(
+            f"{len(examples):,} examples go through the frozen model once. Their features are kept in {path.parent}.",
+            stacklevel=2,
+        )
         compiled = program.compile()
         positions = np.pad(np.arange(len(examples)), (0, -len(examples) % chunk)).reshape(-1, chunk)
         computed = np.concatenate([np.asarray(compiled(fixed, examples[own])) for own in positions])[: len(examples)]

@@ -86,7 +86,9 @@ def _reading(keys: Mapping[str, Any], base: Path) -> Reading:
     for unknown in keys.keys() - Reading.model_fields.keys():
         raise InputError(f"unknown key '{unknown}'. {suggest(unknown, Reading.model_fields)}")
     try:
-        reading = Reading(**{key: list(value) if isinstance(value, tuple) else value for key, value in keys.items()})
+        reading = Reading.model_validate(
+            {key: list(value) if isinstance(value, tuple) else value for key, value in keys.items()}
+        )
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(

@@ -77,7 +77,7 @@ class LazyDataset:
         self._plugins = [*([keys.name] if isinstance(keys.name, NamedDataset) else []), *resolver.provided]
         self._named: NamedDataset | None = None
         self._base, self._wanted = resolver.base, wanted
-        self.reading = keys.reading | {key: resolver.path(keys.reading[key]) for key in file_keys(keys.reading)}
+        self.reading: Plain = keys.reading | {key: resolver.path(keys.reading[key]) for key in file_keys(keys.reading)}
         self.takes_keys = False
         if isinstance(keys.name, Dataset):
             Reading(**self.reading).allow("a Dataset, which is read already")
@@ -188,6 +188,11 @@ class LazyDataset:
         server = _at_most(Server, root_size=spare // 20, anchor_size=min(spare // 10, most))
         clients = {"partition": natural.name, "clients": {"total": own} | _at_most(Clients, per_round=own)}
         return {"model": default_model(info.kind, info.next_token), "server": server} | (clients if own else {})
+
+    def fits(self, attack: Entry) -> bool:
+        """Whether an attack is defined for this kind of data."""
+        on_data = attack.stages["data_attack"]
+        return on_data is None or on_data.component.fits(self.info.kind)
 
     def network(self, model: Entry, precision: Precision) -> Network:
         """A model, fitted to this dataset's shapes."""
