@@ -13,7 +13,6 @@ from fljax.report.statistics.pairing import measured, pair
 History = dict[str, pd.DataFrame]
 """For each metric, a row per cell and a column per round."""
 MOST_PANELS = 16
-WINDOW = "#f6dcd0"
 
 
 def _shared(cells: pd.DataFrame, fact: str, default: float | None = None) -> float | None:
@@ -29,7 +28,8 @@ def _shade_attack(axes: Axes, cells: pd.DataFrame, *, always: bool) -> None:
     start, stop = _shared(cells, "attack_start"), _shared(cells, "attack_stop", last)
     if start is None or stop is None or cells["clean"].any() or not (always or start > 1 or stop < last):
         return
-    axes.axvspan(start - 1, min(stop, last), color=WINDOW, alpha=0.6, lw=0, zorder=0)
+    window = axes.axvspan(start - 1, min(stop, last), facecolor="#ececec", edgecolor="#555555", lw=0.6, zorder=0)
+    axes.annotate("attack", (0, 1), (2, 2), window, "offset points", color="#555555", size=7, annotation_clip=False)
     axes.set_xlim(min(left, start - 1), right)
     if (every := _shared(cells, "attack_every", 1) or 1) > 1:
         axes.set_xlabel(f"round (one in {every:g} is attacked)")
@@ -52,6 +52,7 @@ def by_round(
     for axes, (attack, metric) in zip(all_axes, curves, strict=True):
         own = cells[cells["attack"] == attack]
         axes.xaxis.set_major_locator(whole_numbers(5))
+        axes.set_title(axes.get_title(), pad=12)
         _shade_attack(axes, own, always=metric != "accuracy")
         if metric != "accuracy":
             axes.set_ylim(-2, 102)

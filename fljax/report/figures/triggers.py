@@ -23,7 +23,7 @@ def triggers(shown: list[Triggered], heading: str) -> Figure:
             colours = pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0]
             axes.imshow(colours, cmap="gray", vmin=0, vmax=255, interpolation="nearest")
             axes.set(xticks=[], yticks=[])
-            axes.spines[:].set_visible(False)
+            axes.spines[:].set(visible=True, color="grey")
         name = f"{wrapped(cell.attack, 18, 2)}\n{wrapped(f'{cell.aggregator}, seed {cell.seed}', 18, 2)}"
         row[0].set_ylabel(name, rotation=0, ha="right", va="center", size=8)
         row[-1].yaxis.set_label_position("right")

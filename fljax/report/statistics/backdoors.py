@@ -8,6 +8,7 @@ from fljax.report.statistics.pairing import measured
 from fljax.results.columns import DETECTION, STATUSES
 
 _SETTINGS = ["attack_stop", "eval_every", "lifespan_threshold"]
+_RATES = ["peak_asr", "asr_at_stop", "asr", "asr_unattacked"]
 
 
 def detection_rates(cells: pd.DataFrame) -> pd.DataFrame:
@@ -37,7 +38,7 @@ def lifespans(cells: pd.DataFrame, rounds: pd.DataFrame) -> pd.DataFrame:
         rounds: Their rounds, as in `Results.rounds`.
     """
     keys = ["dataset", "model", "attack", *_SETTINGS, "aggregator"]
-    names = [*_SETTINGS, "lifespan", "peak_asr", "asr"]
+    names = [*_SETTINGS, "lifespan", "peak_asr", "asr", "asr_unattacked"]
     cells = cells.assign(**{name: measured(cells, name) for name in names})
     cells = cells.assign(censored=measured(cells, "lifespan_censored") == 1)
     cells = cells[cells["attack"].isin(cells["attack"][cells["lifespan"].notna()])]
@@ -50,10 +51,10 @@ def lifespans(cells: pd.DataFrame, rounds: pd.DataFrame) -> pd.DataFrame:
         done = own[(own["status"] == "done") & own["lifespan"].notna()]
         median, longest = done["lifespan"].median(), done["lifespan"].mask(done["censored"], np.inf).median()
         seeds = ", ".join(map(rounds_lasted, done["lifespan"], done["censored"]))
-        rates = [*done[["peak_asr", "asr_at_stop", "asr"]].mean(), done["read_at"].min()]
+        rates = [*done[_RATES].mean(), done["read_at"].min()]
         counts = [own["status"].eq(status).sum() for status in STATUSES]
         rows.append((*key, median, longest > median, done["censored"].sum(), seeds, *rates, *counts))
-    figures = ["median", "at_least", "censored", "seeds", "peak_asr", "asr_at_stop", "asr", "read_at"]
+    figures = ["median", "at_least", "censored", "seeds", *_RATES, "read_at"]
     return pd.DataFrame(rows, columns=[*keys, *figures, *STATUSES])
 
 

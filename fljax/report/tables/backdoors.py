@@ -54,17 +54,20 @@ def _lifespans(data: StudyData, facets: list[Facet]) -> Table:
         "peak ASR": lambda row: percent(row.peak_asr),
         "ASR at the stop": at_stop,
         "final ASR": lambda row: percent(row.asr),
+        "ASR, unattacked": lambda row: percent(row.asr_unattacked),
         "median lifespan": lambda row: marked(rounds_lasted(row.median, row.at_least) if row.seeds else NOTHING, row),
         "each seed": lambda row: row.seeds or NOTHING,
     }
 
     def layout(table: pd.DataFrame, cells: pd.DataFrame) -> Parts:
-        return as_list(entries, by=["setting"])(table.assign(setting=list(map(_setting, table.itertuples()))), cells)
+        table = table.assign(setting=list(map(_setting, table.itertuples())))
+        return as_list(entries, by=["setting"], optional=["ASR, unattacked"])(table, cells)
 
     caption = (
         "The rounds from the attack's stop until an evaluation first finds the ASR below the threshold, so it is known "
         "only to the interval between evaluations. 0 means that it was below at the stop. ≥ marks a backdoor that had "
-        "not fallen when the run ended, and a median that such runs leave open. ASRs are means over seeds, in percent."
+        "not fallen when the run ended, and a median that such runs leave open. ASRs are means over seeds, in percent. "
+        "A learned trigger that works on the unattacked model too lasts through no fault of the rule."
     )
     title = "How long each backdoor lasts"
     return faceted(facets, "lifespan", title, lambda cells: lifespans(cells, data.rounds), layout, caption)
