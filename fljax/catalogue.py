@@ -21,7 +21,9 @@ TITLES = {
     "server.optimizer": "Server optimisers",
 }
 _SPECIAL = {
-    "dataset": [("tfds:NAME, FILE.npz, FOLDER", "A TensorFlow dataset, or your own images.", "")],
+    "dataset": [
+        ("tfds:NAME, FILE, FOLDER", "A TensorFlow dataset, or your own images, table, text or LEAF files.", "")
+    ],
     "aggregator": [(ORACLE, "FedAvg of the honest clients only: a reference line, not a defence.", "")],
     "attack": [(NO_ATTACK, "No attack, with the same f and the same schedule.", "")],
 }

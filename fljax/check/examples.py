@@ -47,13 +47,15 @@ class Examples(NamedTuple):
 
 def _images(rng: np.random.Generator, names: list[str]) -> tuple[Form, np.ndarray]:
     form = Pixels(np.full(3, 0.5, np.float32), np.full(3, 0.25, np.float32), (32, 32, 3))
-    return form, rng.integers(0, 256, (2 * SIZE, *form.shape), np.uint8)
+    brightness = rng.integers(128, 256, (2 * SIZE, 1, 1, 1))  # as in real data, some direction stands out
+    return form, rng.integers(0, brightness, (2 * SIZE, *form.shape)).astype(np.uint8)
 
 
 def _table(rng: np.random.Generator, names: list[str]) -> tuple[Form, np.ndarray]:
     numbers = [Column(name) for name in dict.fromkeys([*names, *(f"x{place}" for place in range(12))])]
     categories = np.eye(3)[rng.integers(0, 3, 2 * SIZE)]
-    rows = np.concatenate([rng.normal(size=(2 * SIZE, len(numbers))), categories], axis=1, dtype=np.float32)
+    correlated = 0.8 * rng.normal(size=(2 * SIZE, 1)) + 0.6 * rng.normal(size=(2 * SIZE, len(numbers)))
+    rows = np.concatenate([correlated, categories], axis=1, dtype=np.float32)
     return Columns((*numbers, Column("made-up category", ("a", "b", "c")))), rows
 
 
