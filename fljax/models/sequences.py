@@ -20,14 +20,12 @@ UNSEEN = -1e30
 
 
 class Embedding(nnx.Module):
-    """Rows of a table, times a gain, which under SGD multiplies the table's learning rate by its square."""
-
-    def __init__(self, table: nnx.Variable, gain: float = 1.0) -> None:
-        self.table, self.gain = table, gain
+    def __init__(self, table: nnx.Variable) -> None:
+        self.table = table
         self.dtype: DTypeLike | None = None
 
     def __call__(self, tokens: Array | np.ndarray) -> Array:
-        return (jnp.take(self.table.get_value(), tokens, axis=0, mode="clip") * self.gain).astype(self.dtype)
+        return jnp.take(self.table.get_value(), tokens, axis=0, mode="clip").astype(self.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="eps")
@@ -45,9 +43,9 @@ class LayerNorm(nnx.Module):
         return (standardise(x, self.eps) * self.scale.get_value() + self.bias.get_value()).astype(x.dtype)
 
 
-def token_mean(x: Array, real: Array, power: float = 1.0) -> Array:
-    """The sum over a text's real tokens, divided by a power of their number. An empty text gives zeros."""
-    shares = real / jnp.maximum(real.sum(-1, keepdims=True), 1) ** power
+def token_mean(x: Array, real: Array) -> Array:
+    """The mean over a text's real tokens. An empty text gives zeros."""
+    shares = real / jnp.maximum(real.sum(-1, keepdims=True), 1)
     return jnp.einsum("bl,blw->bw", shares.astype(x.dtype), x)
 
 
