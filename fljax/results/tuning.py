@@ -10,6 +10,7 @@ import pandas as pd
 from fljax.results.store import Document
 from fljax.study.flat import Scalar
 
+_Values = tuple[Scalar, ...]
 _COLUMNS = ("key", "value", "candidates", "val_accuracy", "at_edge", "complete")
 
 
@@ -60,7 +61,7 @@ def choose(trials: Sequence[Trial], axes: Sequence[str]) -> tuple[set[str], pd.D
     the attackers. Of equal candidates the first wins.
     """
     known = [axis for axis in axes if not _of_attackers(axis)]
-    contests: dict[tuple[object, ...], dict[tuple[Scalar, ...], list[Trial]]] = defaultdict(lambda: defaultdict(list))
+    contests: dict[tuple[_Values, _Values], dict[_Values, list[Trial]]] = defaultdict(lambda: defaultdict(list))
     for trial in trials:
         if tuned := trial.entry.get("tuned"):
             labels, own = trial.entry["labels"], trial.entry["axes"]
@@ -75,7 +76,7 @@ def choose(trials: Sequence[Trial], axes: Sequence[str]) -> tuple[set[str], pd.D
         complete = all(standing.finished == most for standing in standings.values())
         worst = standings[best].worst if standings[best].finished else None
         for key, value, tried in zip(keys, best, zip(*candidates, strict=True), strict=True):
-            tried = list(dict.fromkeys(tried))
-            rows.append([*place, key, value, tried, worst, _at_edge(value, tried), complete])
+            distinct = list(dict.fromkeys(tried))
+            rows.append([*place, key, value, distinct, worst, _at_edge(value, distinct), complete])
     table = pd.DataFrame(rows, columns=["dataset", "model", *known, "aggregator", *_COLUMNS], dtype=object)
     return lost, table.astype({"val_accuracy": float, "at_edge": bool, "complete": bool})

@@ -82,7 +82,7 @@ def _state_bytes(cell: Cell) -> int:
     )
     model: PyTree = jax.ShapeDtypeStruct((task.net.whole.size,), np.float32)
     state = parties.first_state(task, settings.clients.per_round, model)
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(state._replace(model=None)))
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(state) if leaf is not model)
 
 
 def _reuse(study: Study, before: list[Cell]) -> list[str]:

@@ -125,7 +125,7 @@ def make_cell(raw: Plain, resolver: Resolver, datasets: StudyDatasets) -> Cell:
         **entries["attack"].stages,
     )
 
-    described = protocol.model_dump(exclude=_WITHOUT_INNER) | {START: start_described}
+    described: Plain = protocol.model_dump(exclude=_WITHOUT_INNER) | {START: start_described}
     changed = protocol.model_dump(exclude=_WITHOUT_INNER | {"eval": {"lifespan_threshold"}}, exclude_defaults=True)
     if start:
         changed[START] = start.identity if isinstance(start, Cell) else {"content": start.digest}

@@ -112,6 +112,7 @@ def test_candidates_share_lanes_and_one_compilation_and_a_diverged_one_loses(tmp
     assert (cells["status"][0], cells["chosen"][0], cells["chosen"].sum()) == ("diverged", False, 1)
 
 
+@pytest.mark.slow
 def test_a_cell_measured_on_other_validation_data_or_on_none_is_no_candidate(tmp_path):
     def study(count, **more):
         arrays = tiny.arrays()

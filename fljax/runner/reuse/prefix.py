@@ -15,6 +15,7 @@ from fljax.runner.progress import Progress
 from fljax.study.cells import Cell
 from fljax.study.execution import Execution
 from fljax.study.start import ModelFile, model_vector
+from fljax.tree import PyTree
 
 
 def prefixes(cells: Iterable[Cell]) -> list[Cell]:
@@ -26,13 +27,13 @@ def started(
     federation: Federation, cell: Cell, store: Store | None, execution: Execution, progress: Progress
 ) -> Federation:
     """The cell's federation with its first model. A prefix that `store` lacks is trained here, and not kept."""
-    layout = federation.task.net.whole
-    if isinstance(cell.start, ModelFile):
-        return replace(federation, first_model=cell.start.vector(layout))
-    if cell.prefix:
-        model = _stored(cell.prefix, store, layout) if store else None
-        return replace(federation, first_model=_trained(cell.prefix, execution, progress) if model is None else model)
-    return federation
+    layout, start = federation.task.net.whole, cell.start
+    if start is None:
+        return federation
+    model: PyTree = start.vector(layout) if isinstance(start, ModelFile) else store and _stored(start, store, layout)
+    if isinstance(start, Cell) and model is None:
+        model = _trained(start, execution, progress)
+    return replace(federation, first_model=model)
 
 
 def _unusable(prefix: Cell, outcome: str) -> InputError:
