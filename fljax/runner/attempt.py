@@ -1,7 +1,6 @@
 """One run's work on one cell: claiming it, resuming it, and writing its checkpoints and its result."""
 
 import contextlib
-import os
 import shutil
 import time
 import traceback
@@ -14,7 +13,7 @@ from fljax.arrays import read_arrays, write_arrays
 from fljax.engine.federation import Federation
 from fljax.engine.parties import State
 from fljax.engine.planning.population import Population
-from fljax.errors import Damaged, InputError, explain, untraceable
+from fljax.errors import Damaged, InputError, brief, explain, untraceable
 from fljax.files import PARTIAL, write_atomically
 from fljax.models.tuned.strategies import Strategy
 from fljax.results import history, outcomes, provenance, store
@@ -210,8 +209,7 @@ class Attempt:
 
     def fail(self, error: Exception, records: Sequence[Record]) -> Summary:
         self.log("failed:\n" + "".join(traceback.format_exception(error)))
-        brief = f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
-        return self._seal("failed", records, f"it {explain(error)}" if untraceable(error) else brief)
+        return self._seal("failed", records, f"it {explain(error)}" if untraceable(error) else brief(error))
 
 
 def model_arrays(federation: Federation, state: State) -> dict[str, np.ndarray]:

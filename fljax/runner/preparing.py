@@ -106,7 +106,7 @@ class _Workshop:
 
 
 def _make(cell: Cell, rule: Entry, allocation: Allocation, progress: Progress, folder: Path | None) -> Product:
-    attacks, configured = [attack for attack in rule.fitted_on if attack.component], rule.configured
+    attacks, configured = [a for a in rule.fitted_on if a.component and cell.source.fits(a)], rule.configured
     return configured.component.prepare.make(_Workshop(cell, allocation, progress, folder), attacks, configured.value)
 
 

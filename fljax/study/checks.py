@@ -95,10 +95,10 @@ _CHECKS: list[Check] = [
     ("start_from", _start, ("start_from", "dataset", "model")),
     ("server", check_sizes, ("dataset", "server", "aggregator")),
     ("attackers", _attackers, ("attack", "attackers", "clients", "rounds")),
-    ("partition", check_partition, ("dataset", "partition", "clients", "server")),
+    ("partition", check_partition, ("dataset", "model", "partition", "clients", "server")),
     ("aggregator", _defence, ("aggregator", "clients", "server", "dataset", "model")),
-    ("attack", check_data_attack, ("attack", "dataset", "clients")),
-    ("attack", check_trigger, ("attack", "dataset")),
+    ("attack", check_data_attack, ("attack", "dataset", "model", "clients")),
+    ("attack", check_trigger, ("attack", "dataset", "model")),
     ("attack", _update_attack, ("attack", "clients")),
 ]
 """The key to blame, the check, and the settings that it depends on."""

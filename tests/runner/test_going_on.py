@@ -1,6 +1,7 @@
 """More rounds, or fewer evaluations, from a stored cell."""
 
 import jax.numpy as jnp
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -109,3 +110,23 @@ def test_going_on_survives_ctrl_c_and_works_on_workers(tmp_path, fljax_cli, monk
     assert on_stand_in(StandIn(CPU=1), load_study(path, {"rounds": 9}), out, monkeypatch) == []
     assert rounds_trained == list(range(1, 10))
     assert "3 replayed to the bit" in fljax_cli("verify", out, "--replay").stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("keys", "attack"), [({"drop": ["review"]}, "feature"), ({"text": "review"}, "word")])
+def test_tables_and_text_start_warm_and_go_on_among_workers(tmp_path, monkeypatch, rounds_trained, keys, attack):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(0, 2, 400)
+    reviews = [" ".join([("dull", "fine")[label], *rng.choice(list("abcdefgh"), 5)]) for label in labels]
+    table = pd.DataFrame({f"x{n}": labels + rng.normal(size=400) for n in range(6)} | {"review": reviews, "y": labels})
+    table.to_csv(tmp_path / "rows.csv", index=False)
+    dataset = {"name": tmp_path / "rows.csv", "label": "y", **keys}
+    study = tiny.study(dataset=dataset, attack=attack, start_from={"rounds": 2})
+    for rounds in (1, 2):
+        assert on_stand_in(StandIn(CPU=1), load_study(study, {"rounds": rounds}), tmp_path / "out", monkeypatch) == []
+    assert rounds_trained == [1, 2, 1, 2]
+    results = fljax.load(tmp_path / "out")
+    clean, stamped = results.trigger(results.cells["cell"].item())
+    assert isinstance(clean[0], str)
+    assert clean != stamped
+    assert files(results) == files(fljax.run(study, tmp_path / "fresh", rounds=2))

@@ -96,7 +96,8 @@ class Matrix:
                 yield final
         for path, options in setter.offered.items():
             if path not in setter.applied and (path in self.overridden or owner(path) not in self.overridden):
-                hint = suggest(path.rpartition(".")[2], options - {"name", "label"})
+                unhelpful = {"name"} if owner(path) == "dataset" else {"name", "label"}
+                hint = suggest(path.rpartition(".")[2], options - unhelpful)
                 raise InputError(f"{path}: no {owner(path)} of this study has that option. {hint}")
         if unused_exclusions and not self.overridden:
             raise InputError(f"exclude: {self.exclude[min(unused_exclusions)]} matches no cell. Correct or remove it.")
