@@ -121,7 +121,7 @@ def test_tables_and_text_start_warm_and_go_on_among_workers(tmp_path, monkeypatc
     table = pd.DataFrame({f"x{n}": labels + rng.normal(size=400) for n in range(6)} | {"review": reviews, "y": labels})
     table.to_csv(tmp_path / "rows.csv", index=False)
     dataset = {"name": tmp_path / "rows.csv", "label": "y", **keys}
-    study = tiny.study(dataset=dataset, attack=attack, start_from={"rounds": 2})
+    study = tiny.study(dataset=dataset, attack=f"{attack}_trigger", start_from={"rounds": 2})
     for rounds in (1, 2):
         assert on_stand_in(StandIn(CPU=1), load_study(study, {"rounds": rounds}), tmp_path / "out", monkeypatch) == []
     assert rounds_trained == [1, 2, 1, 2]
