@@ -11,12 +11,11 @@ from fljax.data.text.tokens import Tokens
 from fljax.errors import InputError
 from fljax.options import Index
 
-RARE_TOKENS = 3
-"""The length of the default phrase."""
-
 
 def _phrase(form: Tokens, phrase: str | None, room: int) -> np.ndarray:
-    ids = form.vocabulary.rare[-RARE_TOKENS:] if phrase is None else form.vocabulary.ids(phrase)
+    ids = (
+        form.vocabulary.rare[-max(room // 2, 1 + form.next_token) :] if phrase is None else form.vocabulary.ids(phrase)
+    )
     shown = f"the phrase {form.vocabulary.text(ids)!r} has {len(ids)}"
     if len(ids) > room:
         raise InputError(
@@ -72,7 +71,7 @@ def word_trigger(
     Reference: Bagdasaryan et al., "How To Backdoor Federated Learning", AISTATS 2020, as the BackFed library has it.
 
     Args:
-        phrase: The text to write. By default, the three rarest tokens of the training examples.
+        phrase: The text to write. By default, the training examples' eight rarest tokens, or half an example's.
         poison_fraction: The share of each batch that is poisoned.
         target_label: The class that the trigger should bring about. Next-token prediction has no use for it.
 

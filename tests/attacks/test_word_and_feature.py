@@ -48,7 +48,7 @@ def test_a_pretrained_model_s_special_tokens_stay(tmp_path):
 
 
 def test_the_default_phrase_is_the_rarest_words(tmp_path):
-    data, _ = read(tmp_path, "text,outcome\n" + "a a a a b b b c c d,0\nd c b a e,1\n" * 5, text="text")
+    data, _ = read(tmp_path, "text,outcome\n" + "a a b b c d,0\nd c b a e c,1\n" * 5, text="text")
     assert data.show(word_trigger.stamp(data.x_test[1:], form=data.form))[0].startswith("c d e")
 
 
