@@ -48,7 +48,9 @@ class Bench:
             return {"model": model, "clients": work.CLIENTS, "steps": 32 if model in work.SMALL else 8, "repeats": 3}
         if model in work.DEEP:
             return {"model": model, "clients": 2, "steps": 1 if model == "resnet18" else 3, "repeats": 5}
-        steps, repeats = {"mlp": (32, 31), "cnn2": (4, 15)}.get(model, (4, 5))
+        steps, repeats = {"mlp": (32, 31), "table_mlp": (32, 31), "cnn2": (4, 15), "transformer": (4, 15)}.get(
+            model, (4, 5)
+        )
         return {"model": model, "clients": work.CLIENTS, "steps": steps, "repeats": 3 if self.quick else repeats}
 
     def _training(self, size: dict[str, Any]) -> Iterator[Result | None]:
@@ -73,6 +75,9 @@ class Bench:
         yield from map(self._speeds, ("mlp", "cnn2"))
         yield self._speeds("mlp", steps=4)
         yield self._speeds("stock_cnn2", "cnn2")
+
+    def kinds(self) -> Iterator[Row]:
+        yield from map(self._speeds, ("table_mlp", "transformer"))
 
     def deep(self) -> Iterator[Row]:
         models = self.models or (("resnet18",) if self.quick else work.DEEP)
@@ -137,7 +142,7 @@ class Bench:
 
 
 def main() -> None:
-    parts = ("small", "deep", "aggregation", "host", "peers", "scaling")
+    parts = ("small", "deep", "aggregation", "kinds", "host", "peers", "scaling")
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, help="run these parts only")
     parser.add_argument("--models", nargs="+", choices=work.DEEP, help="time these deep networks only")

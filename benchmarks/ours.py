@@ -10,11 +10,15 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 from flax import nnx
 
 import fljax
 from benchmarks import work
 from fljax.backend import describe_devices, start_jax
+from fljax.data import load_dataset
+from fljax.data.text.tokens import Tokens
+from fljax.data.text.vocabulary import Vocabulary
 from fljax.engine.federation import federate
 from fljax.models.layers import adaptive_average
 from fljax.runner.allocation import Allocation, allocate
@@ -53,15 +57,31 @@ def _locksteps(allocation: Allocation, cells: list[Cell]) -> list[Lockstep]:
     return groups
 
 
+def _dataset(model: str, count: int) -> fljax.Dataset:
+    if model == "transformer":
+        x, y = work.texts(count)
+        tokens = [chr(ord("0") + token) for token in range(work.VOCABULARY)]
+        form = Tokens(Vocabulary.learn(tokens, work.VOCABULARY, characters=True), work.LENGTH, next_token=True)
+        return fljax.Dataset.encoded(form, x, y, x[:10], y[:10], class_names=tokens)
+    if model == "table_mlp":
+        x, y = work.rows(count)
+        table = pd.DataFrame(x).add_prefix("x").assign(y=y)
+        with tempfile.TemporaryDirectory() as folder:
+            table.to_csv(Path(folder, "train.csv"), index=False)
+            table[:10].to_csv(Path(folder, "test.csv"), index=False)
+            return load_dataset("train.csv", base=Path(folder), label="y", test="test.csv")
+    x, y = work.images_for(model, count)
+    return fljax.Dataset(x, y, x[:10], y[:10])
+
+
 def training(
     model: str, clients: int, steps: int, repeats: int, cells: int = 1, precision: str = "float32"
 ) -> dict[str, Any]:
     """Rounds of FedAvg in which every client of every cell takes `steps` full batches."""
-    x, y = work.images_for(model, clients * steps * work.BATCH * 5 // 4)
     study = load_study(
         {
-            "dataset": fljax.Dataset(x, y, x[:10], y[:10]),
-            "model": model,
+            "dataset": _dataset(model, clients * steps * work.BATCH * 5 // 4),
+            "model": model.removeprefix("table_"),
             "precision": precision,
             "rounds": repeats + 2,
             "partition": "iid",

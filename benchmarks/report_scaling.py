@@ -40,7 +40,7 @@ def synthetic(
     history = table.loc[table.index.repeat(rounds), list(KEYS)].reset_index(drop=True)
     history = history.assign(round=np.tile(step, len(table)), invalid_rows=0, weight_entropy=2.0)
     history = history.assign(**{name: values.ravel() for name, values in columns.items()})
-    table = table.assign(rounds=rounds, **{name: columns[name][:, -1] for name in METRICS})
+    table = table.assign(rounds=rounds, **{name: columns[name][:, -1] for name in METRICS if name in columns})
     facts = table.assign(
         num_classes=10, f=2, reference=table["aggregator"] == "oracle", error=None, environment="made up"
     )
@@ -51,9 +51,9 @@ def synthetic(
     mix = random.multinomial(500, random.dirichlet(np.ones(10), 20))
     return StudyData(
         "Synthetic study",
-        table[list(CELL_COLUMNS)],
-        history[list(ROUND_COLUMNS)],
-        facts.set_index("cell")[list(FACT_COLUMNS)],
+        table.reindex(columns=list(CELL_COLUMNS)),
+        history.reindex(columns=list(ROUND_COLUMNS)),
+        facts.set_index("cell").reindex(columns=list(FACT_COLUMNS)),
         class_mix=lambda cell: mix,
         client_weights=lambda cell: weights,
     )

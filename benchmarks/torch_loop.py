@@ -1,6 +1,7 @@
 """A tuned PyTorch loop: tensors on the device, channels-last, a fused optimiser, and no data loader."""
 
 import itertools
+import math
 from typing import Any
 
 import torch
@@ -15,6 +16,46 @@ torch.set_float32_matmul_precision("high")  # TF32 on a GPU, which is also JAX's
 torch.set_flush_denormal(True)
 
 
+class Block(nn.Module):
+    """A pre-norm layer with PyTorch's fused attention."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.project, self.out = (
+            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width)),
+            nn.Linear(width, width),
+        )
+        self.feed = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.ReLU(), nn.Linear(4 * width, width)
+        )
+        self.heads = heads
+
+    def forward(self, x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+        parts = [part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in self.project(x).chunk(3, -1)]
+        x = x + self.out(nn.functional.scaled_dot_product_attention(*parts, bias).transpose(1, 2).flatten(2))
+        return x + self.feed(x)
+
+
+class Transformer(nn.Module):
+    """fljax's `transformer` at its default sizes, for the next token."""
+
+    def __init__(self, width: int = 64, layers: int = 2, heads: int = 4) -> None:
+        super().__init__()
+        self.embed = nn.Sequential(nn.Embedding(work.VOCABULARY, width), nn.LayerNorm(width, elementwise_affine=False))
+        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(layers))
+        self.logits = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, work.VOCABULARY))
+        distance = torch.arange(work.LENGTH)[:, None] - torch.arange(work.LENGTH)
+        slopes, preferred = torch.logspace(2, -4, heads, base=2), torch.arange(1, heads + 1)
+        bias = -slopes[:, None, None] * (distance - preferred[:, None, None]).abs()
+        self.bias = bias.masked_fill(distance < 0, -math.inf)[None].to(DEVICE)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x, self.bias)
+        return self.logits(x).flatten(0, 1)
+
+
 def network(name: str) -> nn.Module:
     def dense(*widths: int) -> list[nn.Module]:
         layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU(True))]
@@ -25,6 +66,10 @@ def network(name: str) -> nn.Module:
 
     if name == "mlp":
         return nn.Sequential(*dense(784, 256, 128, work.CLASSES))
+    if name == "table_mlp":
+        return nn.Sequential(*dense(work.FEATURES, 256, 128, 2))
+    if name == "transformer":
+        return Transformer()
     if name == "cnn2":
         return nn.Sequential(*stage(1, 32), *stage(32, 64), nn.AdaptiveAvgPool2d(4), *dense(1024, 128, work.CLASSES))
     import torchvision
@@ -37,6 +82,12 @@ def network(name: str) -> nn.Module:
     return module
 
 
+def examples(model: str, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    make = {"table_mlp": work.rows, "transformer": work.texts}.get(model)
+    x, y = (torch.tensor(array, device=DEVICE) for array in (make(count) if make else work.images_for(model, count)))
+    return x if make else (x.float() / 255 - 0.5).div_(0.29).permute(0, 3, 1, 2), y  # a channels-last view
+
+
 def wait() -> None:
     if DEVICE == "cuda":
         torch.cuda.synchronize()
@@ -44,14 +95,13 @@ def wait() -> None:
 
 def training(model: str, clients: int, steps: int, repeats: int, precision: str = "float32") -> dict[str, Any]:
     """Rounds of FedAvg in which every client takes `steps` full batches."""
-    images, labels = map(torch.from_numpy, work.images_for(model, clients * steps * work.BATCH))
-    x = (images.to(DEVICE).float() / 255 - 0.5).div_(0.29).permute(0, 3, 1, 2)  # a channels-last view
-    y = labels.to(DEVICE)
+    x, y = examples(model, clients * steps * work.BATCH)
+    layout = torch.channels_last if x.ndim == 4 else torch.contiguous_format
     module = network(model).to(DEVICE, memory_format=torch.channels_last)
     with FlopCounterMode(display=False) as counter:
         module(x[:2])
     with FlopCounterMode(display=False) as first:
-        layer = next(part for part in module.modules() if isinstance(part, nn.Conv2d | nn.Linear))
+        layer = next(part for part in module.modules() if isinstance(part, nn.Conv2d | nn.Linear | nn.Embedding))
         layer(x[:2].flatten(1) if isinstance(layer, nn.Linear) else x[:2])
     live = [tensor.detach() for tensor in module.state_dict().values() if tensor.is_floating_point()]
     shared = [tensor.clone() for tensor in live]
@@ -66,9 +116,8 @@ def training(model: str, clients: int, steps: int, repeats: int, precision: str 
             for batch in order.split(work.BATCH):
                 optimiser.zero_grad()
                 with torch.autocast(DEVICE, torch.bfloat16, enabled=precision == "bfloat16"):
-                    loss = nn.functional.cross_entropy(
-                        module(x.index_select(0, batch).contiguous(memory_format=torch.channels_last)), y[batch]
-                    )
+                    logits = module(x.index_select(0, batch).contiguous(memory_format=layout))
+                    loss = nn.functional.cross_entropy(logits, y[batch].flatten())
                 loss.backward()
                 optimiser.step()
             torch._foreach_add_(total, live, alpha=1 / clients)
@@ -77,7 +126,7 @@ def training(model: str, clients: int, steps: int, repeats: int, precision: str 
 
     timing = work.timed(round, repeats)
     peak = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else None
-    flops = (3 * counter.get_total_flops() - first.get_total_flops()) / 2  # the images themselves get no gradient
+    flops = (3 * counter.get_total_flops() - first.get_total_flops()) / 2  # the inputs themselves get no gradient
     return {**timing, "examples": len(x), "peak": peak, "flops": flops, "torch": torch.__version__, "device": DEVICE}
 
 

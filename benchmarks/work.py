@@ -16,8 +16,10 @@ TAKING_TURNS = "BENCHMARK_TURN"
 """The variable that makes a contender wait before each timed piece, and the line by which it says that it does."""
 BATCH, CLIENTS, CLASSES = 64, 10, 10
 SGD = {"lr": 0.003, "momentum": 0.9, "weight_decay": 5e-4}
-SMALL = ("mlp", "lenet", "cnn2", "cnn4", "stock_cnn2")
+SMALL = ("mlp", "lenet", "cnn2", "cnn4", "stock_cnn2", "table_mlp", "transformer")
 DEEP = ("resnet18", "mobilenet_v2", "mobilenet_v3_small", "efficientnet_b0", "shufflenet_v2", "densenet121")
+FEATURES, LENGTH, VOCABULARY = 108, 64, 65
+"""`table_mlp` reads rows as wide as Adult's, and `transformer` predicts characters, as many as tiny Shakespeare has."""
 ROWS = (10, 4_000_000)
 """The matrix that aggregators are timed on."""
 BUNDLED = Path(__file__).parents[1] / "fljax/data/bundled/fashion_mnist_small.npz"
@@ -43,6 +45,17 @@ def images_for(model: str, count: int) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(0)
     shape = (28, 28, 1) if model in SMALL else (32, 32, 3)
     return rng.integers(0, 256, (count, *shape), np.uint8), np.arange(count) % CLASSES
+
+
+def rows(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Random rows of a table, and two classes."""
+    return np.random.default_rng(0).standard_normal((count, FEATURES), np.float32), np.arange(count) % 2
+
+
+def texts(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Random tokens without padding, and the token after each."""
+    tokens = np.random.default_rng(0).integers(VOCABULARY, size=(count, LENGTH + 1))
+    return tokens[:, :-1], tokens[:, 1:]
 
 
 def await_turn() -> None:

@@ -13,13 +13,16 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import jax
 import numpy as np
+import pandas as pd
 from jax.experimental import topologies
 
 import fljax
@@ -27,7 +30,8 @@ from fljax.aggregators import AGGREGATORS, PRE_AGGREGATORS
 from fljax.attacks import ATTACKS
 from fljax.engine.client import only
 from fljax.engine.task import chunk_size
-from fljax.models import MODELS
+from fljax.models import MODELS, default_model
+from tests.models import folders
 
 
 class Card(NamedTuple):
@@ -79,28 +83,57 @@ CALLS = {
     "convBackwardInput": "input gradient",
     "convBackwardFilter": "kernel gradient",
 }
-HEADER = "card | model | precision | lanes | conv | rule | attack | memory | cuDNN calls | compiling"
+TRIGGERS = {"images": "badnets", "tables": "feature_trigger", "text": "word_trigger", "next_token": "word_trigger"}
+SOURCES = {
+    "images": (folders.resnet_folder, "timm/resnet18.a1_in1k"),
+    "text": (folders.bert_folder, "sentence-transformers/all-MiniLM-L6-v2"),
+    "next_token": (folders.gpt2_folder, "distilbert/distilgpt2"),
+}
+"""A pretrained model for each kind of data: what makes a tiny one, and the name of a published one."""
+HEADER = "card | model | data | precision | lanes | conv | rule | attack | memory | cuDNN calls | compiling"
 
 
 class Case(NamedTuple):
     card: str
     model: str = "mlp"
+    """`pretrained` has what it trains after a colon."""
+    data: str = "images"
     precision: str = "float32"
     lanes: int = 10
     conv: str = "grouped"
     rule: str = "fedavg"
     """With any pre-aggregator before a `+`."""
-    attack: str = "badnets"
+    attack: str = ""
+    """By default a backdoor that fits the data."""
 
 
-def federation(case: Case) -> fljax.Federation:
-    """The case as an accelerator would run it, on images like CIFAR-10's."""
-    images, labels = np.random.default_rng(0).integers(0, 256, (6000, 32, 32, 3), np.uint8), np.arange(6000) % 10
+def dataset(data: str, folder: Path) -> dict[str, object]:
+    """Random images like CIFAR-10's, rows of 100 numbers, or texts of 60 words."""
+    random, labels = np.random.default_rng(0), np.arange(6000) % 10
+    if data == "images":
+        images = random.integers(0, 256, (6000, 32, 32, 3), np.uint8)
+        return {"name": fljax.Dataset(images, labels, images[:2000], labels[:2000]), "augment": "crop_flip"}
+    if data == "tables":
+        table, keys = pd.DataFrame(random.normal(size=(6000, 100)).round(2)).add_prefix("x"), {}
+    else:
+        words = ["".join(letters) for letters in itertools.product("bdfgklmnprst", "aeiou", repeat=2)]
+        table, keys = pd.DataFrame({"x": map(" ".join, random.choice(words, (6000, 60)))}), {"text": "x"}
+    table.assign(y=labels).to_csv(folder / "data.csv", index=False)
+    return {"name": folder / "data.csv", **keys, **({} if data == "next_token" else {"label": "y"})}
+
+
+def federation(case: Case, folder: Path, published: bool) -> fljax.Federation:
+    """The case as an accelerator would run it."""
+    name, _, train = case.model.partition(":")
+    model = {"name": name}
+    if train:
+        make, source = SOURCES[case.data]
+        model |= {"source": source if published else str(make(folder / "model")), "train": train}
     *pre, rule = case.rule.split("+")
     untrained = {"fit": {"rounds": 1, "steps": 0, "attacks": []}} if AGGREGATORS.find(rule).prepare else {}
     made = fljax.federation(
-        dataset={"name": fljax.Dataset(images, labels, images[:2000], labels[:2000]), "augment": "crop_flip"},
-        model=case.model,
+        dataset=dataset(case.data, folder),
+        model=model,
         precision=case.precision,
         aggregator={"name": rule, "pre": pre, **untrained},
         attack=case.attack,
@@ -112,9 +145,11 @@ def federation(case: Case) -> fljax.Federation:
     return dataclasses.replace(made, task=task, lanes=dataclasses.replace(lanes, differentiable=False))
 
 
-def compile_case(case: Case) -> list[str]:
+def compile_case(case: Case, published: bool) -> list[str]:
     """The columns after the case's own."""
-    made, on_card = federation(case), jax.sharding.SingleDeviceSharding(CARDS[case.card].device())
+    with tempfile.TemporaryDirectory() as folder:
+        made = federation(case, Path(folder), published)
+    on_card = jax.sharding.SingleDeviceSharding(CARDS[case.card].device())
     arguments = made, made.first_state(), only(made.plans(1, 1))
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_card), arguments)
     began = time.perf_counter()
@@ -122,7 +157,8 @@ def compile_case(case: Case) -> list[str]:
         compiled = fljax.Federation.round.lower(*shapes).compile()
     convolutions = re.findall(r'window=\{size=(\w+).*custom_call_target="__cudnn\$(\w+)"', compiled.as_text())
     convolutions += [found[::-1] for found in re.findall(r'"__cudnn\$(\w+)".*window=\{size=(\w+)', compiled.as_text())]
-    widest = max((leaf.shape[0] for leaf in jax.tree.leaves(made.task.net.params.shapes) if leaf.ndim == 4), default=0)
+    weights = jax.tree.leaves([made.task.net.params.shapes, made.task.net.network.frozen_shapes])
+    widest = max((leaf.shape[0] for leaf in weights if leaf.ndim == 4), default=0)
     if wide := sorted({window for window, _ in convolutions if max(map(int, window.split("x"))) > widest}):
         sys.exit(f"image-sized windows: {', '.join(wide)}")
     calls, memory = collections.Counter(CALLS.get(call, call) for _, call in convolutions), compiled.memory_analysis()
@@ -131,9 +167,10 @@ def compile_case(case: Case) -> list[str]:
     return [f"{total / 1e9:.2f} GB", counted, f"{time.perf_counter() - began:.0f} s"]
 
 
-def in_a_child(case: Case) -> bool:
+def in_a_child(case: Case, published: bool) -> bool:
     """Print the case's row. A failed check in the compiler aborts its process."""
-    command = [sys.executable, __file__, "--case", json.dumps(case)]
+    case = case._replace(attack=case.attack or TRIGGERS[case.data])
+    command = [sys.executable, __file__, "--case", json.dumps(case), *["--published"] * published]
     child = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
     fatal = [line for line in child.stderr.splitlines() if "Check failed" in line] or child.stderr.splitlines()[-1:]
     columns = [f"FAILED ({child.returncode}): {''.join(fatal[:1])}"] if child.returncode else json.loads(child.stdout)
@@ -142,26 +179,41 @@ def in_a_child(case: Case) -> bool:
 
 
 def component_cases(card: str) -> list[Case]:
-    """Every rule, pre-aggregator and attack at least once."""
-    rules = [rule.name for rule in AGGREGATORS] + [f"{step.name}+trimmed_mean" for step in PRE_AGGREGATORS]
-    attacks = [attack.name for attack in ATTACKS]
+    """Every rule, pre-aggregator and attack at least once, but for those with `host=True`, which no card runs."""
+    rules = [rule.name for rule in AGGREGATORS if not rule.host]
+    rules += [f"{step.name}+trimmed_mean" for step in PRE_AGGREGATORS if not step.host]
+    attacks = [attack for attack in ATTACKS if not getattr(attack, "host", None)]
     pairs = itertools.islice(zip(*map(itertools.cycle, (rules, attacks)), strict=True), max(len(rules), len(attacks)))
-    return [Case(card, rule=rule, attack=attack) for rule, attack in pairs]
+    kinds = {attack.name: (getattr(attack, "kinds", None) or ["images"])[0] for attack in attacks}
+    return [
+        Case(card, default_model(kinds[attack.name]), kinds[attack.name], rule=rule, attack=attack.name)
+        for rule, attack in pairs
+    ]
+
+
+def models() -> list[tuple[str, str]]:
+    """Every model with each kind of data that it fits, and a pretrained one under each way of training."""
+    ways = {"pretrained": [":all", ":head", ":lora"]}
+    return [(model.name + way, data) for model in MODELS for data in model.kinds for way in ways.get(model.name, [""])]
 
 
 def sample_cases() -> list[Case]:
     return [
-        *(Case("h100", model.name) for model in MODELS),
-        Case("a100", "cnn4", "bfloat16", 40, "patches", "nnm+krum", "neurotoxin"),
-        Case("t4", "lenet", "bfloat16", 10, "per_lane", "fedpareto", "gaussian"),
-        Case("h100", rule="trimmed_mean", attack="adaptive"),
+        *(Case("h100", model.name, model.kinds[0]) for model in MODELS if not model.files),
+        Case("h100", "pretrained:lora", "next_token"),
+        Case("a100", "cnn4", "images", "bfloat16", 40, "patches", "nnm+krum", "neurotoxin"),
+        Case("t4", "lenet", "images", "bfloat16", 10, "per_lane", "fedpareto", "gaussian"),
+        Case("h100", "mlp", "tables", rule="trimmed_mean", attack="adaptive"),
     ]
 
 
 def main() -> None:
+    names = list(dict(models()))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cards", nargs="+", choices=CARDS, default=list(CARDS))
-    parser.add_argument("--models", nargs="*", default=[model.name for model in MODELS])
+    parser.add_argument("--models", nargs="*", choices=names, default=names)
+    parser.add_argument("--data", nargs="+", choices=TRIGGERS, default=list(TRIGGERS))
+    parser.add_argument("--published", action="store_true", help="download pretrained models, in place of tiny ones")
     parser.add_argument("--precisions", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--lanes", nargs="+", type=int, default=[10, 40])
     parser.add_argument("--conv", nargs="+", default=["grouped"], help="strategies of execution.conv")
@@ -171,14 +223,16 @@ def main() -> None:
     parser.add_argument("--case", type=json.loads, help=argparse.SUPPRESS)
     asked = parser.parse_args()
     if asked.case:
-        return print(json.dumps(compile_case(Case(*asked.case))))
-    cases = [
-        Case(*case) for case in itertools.product(asked.cards, asked.models, asked.precisions, asked.lanes, asked.conv)
-    ]
+        return print(json.dumps(compile_case(Case(*asked.case), asked.published)))
+    chosen = [(model, data) for model, data in models() if model in asked.models and data in asked.data]
+    axes = asked.cards, chosen, asked.precisions, asked.lanes, asked.conv
+    cases = [Case(card, *pair, *others) for card, pair, *others in itertools.product(*axes)]
     cases += [] if asked.no_components else [case for card in asked.cards for case in component_cases(card)]
     print(f"| {HEADER} |\n{'|---' * len(HEADER.split('|'))}|", flush=True)
     with ThreadPoolExecutor(asked.jobs) as pool:
-        passed = list(pool.map(in_a_child, sample_cases() if asked.sample else cases))
+        passed = list(
+            pool.map(in_a_child, sample_cases() if asked.sample else cases, itertools.repeat(asked.published))
+        )
     sys.exit(f"{passed.count(False)} of {len(passed)} failed." if not all(passed) else 0)
 
 
