@@ -1,5 +1,10 @@
 """Backdoors that learn their trigger, hide it, or keep near the global model."""
 
+import subprocess
+import sys
+import time
+
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -123,3 +128,23 @@ def test_a_record_for_every_batch_is_refused(tmp_path):
 
     with pytest.raises(fljax.InputError, match="Record it in `adapt`"):
         fljax.run(tiny.study(attack=chatty), tmp_path)
+
+
+@pytest.mark.slow
+def test_a_learned_trigger_and_a_detectors_records_survive_kill_9(tmp_path):
+    cell = {"attack": {"name": "a3fl", "passes": 2}, "aggregator": {"name": "fldetector", "start": 12}, "rounds": 40}
+    path = tiny.study_file(tmp_path, **cell, attackers={"start": 3}, execution={"checkpoint_seconds": 0})
+    command = [sys.executable, "-m", "fljax", "run", path, "--out"]
+    subprocess.run([*command, tmp_path / "whole"], check=True)
+    with subprocess.Popen([*command, out := tmp_path / "cut"]) as process:
+        while not any(len(file.read_text().splitlines()) > 15 for file in out.glob("cells/*/rounds.csv")):
+            assert process.poll() is None
+            time.sleep(0.005)
+        process.kill()
+    assert fljax.load(out).cells["status"].tolist() == ["incomplete"]
+    subprocess.run([*command, out], check=True)
+    whole, resumed = fljax.load(tmp_path / "whole"), fljax.load(out)
+    assert tiny.result_bits(out) == tiny.result_bits(whole.path)
+    assert resumed.clients.equals(whole.clients) and resumed.clients["score"].notna().any()
+    [name] = resumed.cells["cell"]
+    chex.assert_trees_all_equal(resumed.learned(name), whole.learned(name))
