@@ -61,6 +61,15 @@ def _defence(cell: Cell) -> None:
         preparation.check(cell.outline, count, settings.defence.rule.value)
 
 
+def _inspection(cell: Cell) -> None:
+    """What a rule asks of the model and of the anchor set shows only when it is traced."""
+    if Input.INSPECTOR in cell.settings.defence.needs:
+        alone = cell.settings.model_copy(update={"data_attack": None, "training": (), "update_attack": None})
+        task = abstract_task(cell)
+        with bad_input_only():
+            rehearse(task, alone, traceable_options(task, alone))
+
+
 def _start(cell: Cell) -> None:
     if isinstance(cell.start, ModelFile):
         names = cell.source.dataset.class_names if cell.source.loaded else None
@@ -97,6 +106,7 @@ _CHECKS: list[Check] = [
     ("attackers", _attackers, ("attack", "attackers", "clients", "rounds")),
     ("partition", check_partition, ("dataset", "model", "partition", "clients", "server")),
     ("aggregator", _defence, ("aggregator", "clients", "server", "dataset", "model")),
+    ("aggregator", _inspection, ("aggregator", "server", "dataset", "model")),
     ("attack", check_data_attack, ("attack", "dataset", "model", "clients")),
     ("attack", check_trigger, ("attack", "dataset", "model")),
     ("attack", _update_attack, ("attack", "clients")),

@@ -67,3 +67,8 @@ def test_the_advice_on_memory_names_what_shrinks_it(tmp_path, fljax_cli):
     crowd = "clients.total=1000", "partition=iid", "execution.memory_gb=0.5"
     planned = fljax_cli("plan", tiny.study_file(tmp_path, dataset="many.npz"), *crowd, "clients.algorithm=scaffold")
     assert "a model-sized vector for every client: lower clients.total" in planned.stdout
+
+
+def test_a_rule_that_wants_more_anchor_examples_than_there_are_is_refused():
+    with pytest.raises(fljax.InputError, match="zeno needs 41 anchor examples"):
+        notes(aggregator={"name": "zeno", "batch_size": 41})
