@@ -18,7 +18,7 @@ from fljax.report import headline, write_report
 from fljax.report.csv_text import to_csv, unguard
 from fljax.report.figures import gallery
 from fljax.report.figures.drawing import rule_styles
-from tests.report.studies import cells, study
+from tests.report.studies import cells, study, sweep
 
 LABELS = ["a_b & <i>50%", "$x$", "=1+1", "a|b", "../x", "_[y]*", "\\emph{z} #1 ~^", "$\\bad{$", "α é 中"]
 
@@ -48,8 +48,11 @@ def full_study(rules, attacks, values=("$v$", "<b>")):
         results = {rule: random.uniform(0.2, 0.9, 2).tolist() for rule in rules}
         results[rules[-1]][0] = "diverged"
         rates = dict(asr=0.3, ttlr=0.4) if attack in ("none", "badnets") else {}
+        if attack == "badnets":
+            rates |= dict(lifespan=1, lifespan_censored=True, attack_start=2, attack_stop=3, tpr=0.5)
         frames.append(cells(results, attack=attack, dataset="../d_1", ece=0.1, **rates, **{"a.b_c": value}))
     data = study(*frames, axes=["a.b_c"], class_mix=lambda cell: np.eye(3), client_weights=weights)
+    data.trigger = lambda cell: (["a " * 20], ["a " * 20 + LABELS[6]])
     learned = data.cells[data.cells["aggregator"] == rules[0]]
     data.facts["seen_in_fitting"] = (learned["attack"] == "badnets").astype(object).set_axis(learned["cell"])
     data.title = "<script>title</script>"
@@ -69,7 +72,7 @@ def test_the_page_is_self_contained_and_labels_stay_text(folder):
     files = {link for link in page.links if not link.startswith(("#", "data:image/png"))}
     assert {path for path in folder.parent.rglob("*") if path.is_file()} == {folder / f for f in {*files, "index.html"}}
     assert all(re.fullmatch(r"(tables|figures)/[a-z_0-9]+\.[a-z]+", name) for name in files)
-    for kind in ("heat_map", "learning", "class_mix", "worst_case", "backdoor", "weights"):
+    for kind in ("heat_map", "learning", "class_mix", "worst_case", "asr", "backdoor", "weights"):
         assert (folder / f"figures/{kind}.pdf").read_bytes().startswith(b"%PDF")
         assert (folder / f"figures/{kind}.png").read_bytes().startswith(b"\x89PNG")
 
@@ -118,6 +121,22 @@ def test_no_label_overlaps_another_or_is_clipped(rules, attacks, tmp_path, drawn
     names = [*LABELS[:4], "geometric_median (pre=[arc, nnm], f=3)", *(f"centered_clipping {n}" for n in range(15))]
     write_report(full_study(names[:rules], [f"fang_trimmed_mean {n}" for n in range(attacks)]), tmp_path)
     assert "along_axis" in drawn
+    check_labels(drawn)
+
+
+@pytest.mark.slow
+def test_nor_in_a_sweep_that_is_still_running(tmp_path, drawn):
+    outcomes = {"none": [0.9], "badnets": [0.8, "diverged", "incomplete", 0.1], "x": [0.7, "failed", 0.5, "diverged"]}
+    results = dict.fromkeys(["fedavg", "geometric_median (pre=[arc, nnm], f=3)", *LABELS[:3]], outcomes)
+    frames = [sweep(results, fractions=(0.05, 0.1, 0.2, 0.45), **{"partition.alpha": x}) for x in (0.01, 0.3, 100)]
+    pictures = np.zeros((4, 8, 8, 3), np.uint8)
+    data = study(*itertools.chain(*frames), axes=["attackers.fraction", "partition.alpha"])
+    data.trigger = lambda cell: (pictures, pictures + 1)
+    write_report(data, tmp_path)
+    check_labels({name: drawn[name] for name in ("along_axis_1", "along_axis_2", "worst_by_axes", "triggers")})
+
+
+def check_labels(drawn):
     for name, figure in drawn.items():
         with gallery.house_style():
             figure.draw_without_rendering()
