@@ -140,7 +140,8 @@ def keep_factors(key: Array | None, rate: float | np.ndarray, shape: tuple[int, 
 
 def project(x: Array, kernel: Array) -> Array:
     """A matrix product with the last axis."""
-    return cpu.matmul(x.reshape(-1, x.shape[-1]), kernel.astype(x.dtype)).reshape(*x.shape[:-1], -1)
+    matmul = cpu.narrowing_matmul if x.ndim > 2 and len(kernel) > kernel.shape[1] else cpu.matmul
+    return matmul(x.reshape(-1, x.shape[-1]), kernel.astype(x.dtype)).reshape(*x.shape[:-1], -1)
 
 
 class Dense(nnx.Module):

@@ -17,7 +17,7 @@ from fljax.errors import InputError, suggest
 from fljax.files import fingerprint
 from fljax.models.adapters import Adapter, Tree, Weights, adapt
 from fljax.models.base import KINDS, MODELS, Model, open_files
-from fljax.models.probing import ModeProbe, primitives, squashed_outputs
+from fljax.models.probing import ModeProbe, foresight, primitives, squashed_outputs
 from fljax.models.tuned.retuning import call_retuned
 from fljax.registry import Configured
 from fljax.tree import PyTree
@@ -123,9 +123,11 @@ class Network:
         self._example_bytes = _bytes_from_first_input(traced) / _PROBE_BATCH
         self.convolves = jax.lax.conv_general_dilated_p in primitives(traced.jaxpr)
         variances = jax.tree.leaves(self.variances)
-        self.notes = (
-            (*probe.notes, *probe.unswitched(variances), *squashed_outputs(traced, len(variances))) if probe else ()
-        )
+        self.notes: tuple[str, ...] = ()
+        if probe:
+            self.notes = (*probe.notes, *probe.unswitched(variances), *squashed_outputs(traced, len(variances)))
+            if next_token and not self.embeds:
+                self.notes += tuple(foresight(traced, len(variances)))
 
     def _probed(self, adapter: Adapter | None, example: jax.ShapeDtypeStruct) -> tuple[Adapter, ModeProbe | None]:
         if adapter is None:

@@ -2,9 +2,10 @@
 
 import copy
 import functools
+import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -157,11 +158,15 @@ class ModeProbe:
             yield f"its dropout stays off in training, and no flag switches it. {remedy}"
 
 
-def _noise(random: np.random.Generator, like: jax.core.ShapedArray) -> np.ndarray:
-    """Normal draws, or else the first two tokens at random."""
-    if np.issubdtype(like.dtype, np.integer):
-        return random.integers(2, size=like.shape, dtype=np.int32)
-    return random.standard_normal(like.shape, np.float32)
+def _at_random(traced: ClosedJaxpr, num_buffers: int) -> Iterator[Callable[[np.ndarray], np.ndarray]]:
+    """A program of (inputs, weights, buffers) as a function of the inputs, for one draw of weights after another."""
+    random, forward = np.random.default_rng(0), jax.jit(jaxpr_as_fun(traced))
+    shapes = [value.shape for value in traced.in_avals[1:]]
+    params, buffers = shapes[: len(shapes) - num_buffers], shapes[len(shapes) - num_buffers :]
+    while True:
+        state = [np.float32(random.standard_normal(shape) / math.sqrt(math.prod(shape[:-1]))) for shape in params]
+        state += [np.ones(shape, np.float32) for shape in buffers]
+        yield lambda inputs, state=state: np.asarray(forward(inputs, *state)[0])  # type: ignore[misc]
 
 
 def squashed_outputs(traced: ClosedJaxpr, num_buffers: int) -> Iterator[str]:
@@ -171,14 +176,10 @@ def squashed_outputs(traced: ClosedJaxpr, num_buffers: int) -> Iterator[str]:
     """
     if not {"exp", "exp2", "logistic"} & {primitive.name for primitive in primitives(traced.jaxpr)}:
         return
-    random, forward = np.random.default_rng(0), jax.jit(jaxpr_as_fun(traced))
-    shapes = [value.shape for value in traced.in_avals]
-    _, *params = shapes[: len(shapes) - num_buffers]
-    buffers = [np.ones(shape, np.float32) for shape in shapes[len(shapes) - num_buffers :]]
-    sums = []
-    for _ in range(_DRAWS):
-        weights = [np.float32(random.standard_normal(shape) / math.sqrt(math.prod(shape[:-1]))) for shape in params]
-        outputs = np.asarray(forward(_noise(random, traced.in_avals[0]), *weights, *buffers)[0])
+    random, like, sums = np.random.default_rng(1), traced.in_avals[0], []
+    for forward in itertools.islice(_at_random(traced, num_buffers), _DRAWS):
+        inputs = random.integers(2, size=like.shape) if like.dtype == np.int32 else random.standard_normal(like.shape)
+        outputs = forward(inputs.astype(like.dtype))
         if not ((outputs >= 0) & (outputs <= 1.001)).all():
             return
         sums.append(outputs.sum(axis=-1))
@@ -187,3 +188,15 @@ def squashed_outputs(traced: ClosedJaxpr, num_buffers: int) -> Iterator[str]:
         f"it returns probabilities, as a final {layer} does, but fljax takes them for logits and applies a softmax to "
         f"them. Its loss, accuracy and calibration will be wrong. Remove the {layer}, and return logits."
     )
+
+
+def foresight(traced: ClosedJaxpr, num_buffers: int) -> Iterator[str]:
+    """A note if a program of (tokens, weights, buffers) lets the later half of a text change the earlier's logits."""
+    forward, tokens = next(_at_random(traced, num_buffers)), np.zeros(traced.in_avals[0].shape, np.int32)
+    half = tokens.shape[1] // 2
+    before, after = (forward(texts)[:, :half] for texts in (tokens, tokens + (np.arange(tokens.shape[1]) >= half)))
+    if not np.allclose(before, after, atol=1e-5, equal_nan=True):
+        yield (
+            "its logits depend on later tokens, so it can read the token that it should predict, and its accuracy "
+            "will mean nothing. Give its attention a causal mask, and run any recurrence forwards only."
+        )

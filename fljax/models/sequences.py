@@ -55,14 +55,44 @@ def visible(real: Array, causal: bool) -> Array:
     return jnp.where(seen, np.float32(0), np.float32(UNSEEN))
 
 
+def _shares(query: Array, key: Array, bias: Array) -> Array:
+    return jax.nn.softmax((query @ key.mT).astype(jnp.float32) + bias).astype(query.dtype)
+
+
+@jax.custom_vjp
+def _attention(query: Array, key: Array, value: Array, bias: Array) -> Array:
+    """Over (batch, head, length, width). The bias is a constant, and gets no gradient."""
+    return _shares(query, key, bias) @ value
+
+
+def _attention_forward(query: Array, key: Array, value: Array, bias: Array) -> tuple[Array, tuple[Array, ...]]:
+    shares = _shares(query, key, bias)
+    mixed = shares @ value
+    return mixed, (query, key, value, shares, mixed)
+
+
+def _attention_backward(saved: tuple[Array, ...], g: Array) -> tuple[Array, Array, Array, None]:
+    """The softmax's sum is taken over the width and not the length (Dao et al., 2022).
+
+    A CPU is slow at a product whose left side is transposed, so the small operands are copied in that order.
+    """
+    query, key, value, shares, mixed = saved
+    dscores = shares * (g @ value.mT - (g * mixed).sum(-1, keepdims=True))
+    across = lax.optimization_barrier((query.mT, g.mT))
+    dkey, dvalue = lax.optimization_barrier((across[0] @ dscores, across[1] @ shares))
+    return dscores @ key, dkey.mT, dvalue.mT, None
+
+
+_attention.defvjp(_attention_forward, _attention_backward)
+
+
 @functools.partial(jax.jit, static_argnames="heads")
 def attend(projected: Array, bias: Array, heads: int) -> Array:
     """Scaled dot-product attention of queries, keys and values that lie side by side on the last axis."""
     batch, length, _ = projected.shape
-    query, key, value = projected.reshape(batch, length, 3, heads, -1).transpose(2, 0, 3, 1, 4)
-    scores = jnp.einsum("bhqd,bhkd->bhqk", query / math.sqrt(query.shape[-1]), key)
-    shares = jax.nn.softmax(scores.astype(jnp.float32) + bias).astype(value.dtype)
-    return (shares @ value).transpose(0, 2, 1, 3).reshape(batch, length, -1)
+    query, key, value = (x.reshape(batch, length, heads, -1).swapaxes(1, 2) for x in jnp.split(projected, 3, -1))
+    mixed = _attention(query / math.sqrt(query.shape[-1]), key, value, bias)
+    return mixed.swapaxes(1, 2).reshape(batch, length, -1)
 
 
 class Attention(nnx.Module):

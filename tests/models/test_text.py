@@ -7,6 +7,7 @@ import pytest
 
 from fljax.errors import InputError
 from fljax.models import MODELS, build_network, default_model
+from fljax.models.layers import project
 from fljax.models.sequences import attend, visible
 from tests.models.support import noise
 
@@ -84,6 +85,14 @@ def test_attention_equals_the_stock_one_in_values_and_gradients(causal):
         return (attend(projected, visible(real, causal), 2) * weights).sum()
 
     chex.assert_trees_all_close(*(jax.jit(jax.value_and_grad(f))(projected) for f in (own, stock)), atol=1e-5)
+
+
+@pytest.mark.parametrize("outputs", [2, 8])
+def test_a_projection_has_the_stock_gradients(outputs):
+    def gradients(product):
+        return jax.jit(jax.grad(lambda pair: jnp.sin(product(*pair)).sum()))((noise(2, 3, 4), noise(4, outputs)))
+
+    chex.assert_trees_all_close(gradients(project), gradients(jnp.matmul), atol=1e-5)
 
 
 def test_a_model_of_another_kind_is_refused_with_those_that_fit():

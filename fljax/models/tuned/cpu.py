@@ -45,6 +45,18 @@ def matmul(x: Array, kernel: Array) -> Array:
 matmul.defvjp(lambda x, w: (x @ w, (x, w)), lambda saved, g: (g @ saved[1].T, over_positions(saved[0], g)))
 
 
+@jax.custom_vjp
+def narrowing_matmul(x: Array, kernel: Array) -> Array:
+    """The same, for thousands of rows and fewer outputs than inputs. That gradient is faster transposed and copied."""
+    return x @ kernel
+
+
+narrowing_matmul.defvjp(
+    lambda x, w: (x @ w, (x, w)),
+    lambda saved, g: (g @ saved[1].T, lax.optimization_barrier(over_positions(g, saved[0])).T),
+)
+
+
 def _output_side(side: int, size: int, stride: int) -> int:
     return (side + 2 * ((size - 1) // 2) - size) // stride + 1
 
