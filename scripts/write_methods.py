@@ -29,7 +29,8 @@ In a study file, write a method as its name or as `{name: NAME, OPTION: VALUE}`.
 `fljax.aggregators` or `fljax.attacks`; the examples leave that import out. The tests run every example.
 
 "Is given" lists what the engine [supplies](#inputs) to the function. "Exempt from" names a property of
-`fljax check` that the method is not meant to have."""
+`fljax check` that the method is not meant to have. What a method records, such as a `score`, is a column of
+`Results.clients`. [Published behaviour](reproduced.md) says which of their papers' findings were reproduced."""
 
 UPDATE_ATTACKS = """\
 An update attack replaces the malicious clients' updates after local training. Those that read the honest updates leave
@@ -37,7 +38,7 @@ out the invalid ones. With one honest update the deviation is 0; with none, the 
 
 DATA_ATTACKS = """\
 A data attack changes each batch of a malicious client, after augmentation and before normalisation. In a study,
-`then:` adds an update attack."""
+`then:` adds ways of training, such as `pgd`, and an update attack."""
 
 INPUTS = """\
 A function asks for one of these by naming it as a parameter, and the engine computes only what is asked for. An
@@ -75,6 +76,7 @@ def _code(names: Iterable[str]) -> str:
 def _facts(component: Component) -> str:
     facts = {
         "Condition": _text(describe(component.requires)) if isinstance(component, Rule) else "",
+        "Data": ", ".join(component.kinds or ["any kind"]) if isinstance(component, DataAttack) else "",
         "Other names": _code(component.aliases),
         "Is given": _code(component.needs),
         **{f'Exempt from "{name}"': _text(reason) for name, reason in component.exempt.items()},

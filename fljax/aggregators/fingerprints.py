@@ -11,6 +11,7 @@ from pydantic import Field
 from fljax import tree
 from fljax.aggregators.base import Aggregate, aggregator
 from fljax.aggregators.geometry import cosine_distances, divide
+from fljax.aggregators.host import callback
 from fljax.aggregators.inspector import Inspector
 from fljax.aggregators.weighting import clipped_average, normalise, valid_median
 from fljax.errors import optional
@@ -82,12 +83,9 @@ def deepsight(
     ratios = jax.lax.map(functools.partial(log_ratios, inspector, rows, samples), jax.random.split(key, seeds))
     usable = valid & jnp.isfinite(ratios).all(axis=(0, 2)) & jnp.isfinite(energies).all(axis=1)
     suspect = usable & (exceedings <= valid_median(exceedings, usable) / 2)
-    together = jax.pure_callback(
-        functools.partial(_together, size=min_cluster_size),
-        jax.ShapeDtypeStruct((len(valid), len(valid)), bool),
-        *jax.lax.stop_gradient((usable, normalise(relative), cosine_distances(biases), ratios)),
-        vmap_method="sequential",
-    )
+    pairs = jax.ShapeDtypeStruct((len(valid), len(valid)), bool)
+    prints = usable, normalise(relative), cosine_distances(biases), ratios
+    together = callback(functools.partial(_together, size=min_cluster_size), pairs, prints)
     accepted = usable & (jnp.sum(together & suspect, axis=1) / jnp.sum(together, axis=1) < tau)
     record("score", jnp.where(usable, exceedings, jnp.nan))
     record("suspect", suspect)
@@ -122,9 +120,9 @@ def _same_cluster(points: np.ndarray, size: int, metric: str = "euclidean") -> n
     return (labels == labels[:, None]) & (labels >= 0) | np.eye(len(labels), dtype=bool)
 
 
-def _together(*arrays: jax.Array, size: int) -> np.ndarray:
+def _together(prints: tuple[np.ndarray, ...], size: int) -> np.ndarray:
     """Which clients end up in one cluster, on the host."""
-    usable, shares, angles, ratios = map(np.asarray, arrays)
+    usable, shares, angles, ratios = map(np.asarray, prints)
     together = np.eye(len(usable), dtype=bool)
     if usable.sum() >= 2 * size:
         order = np.lexsort(shares.T)  # HDBSCAN settles ties by position, which should not be the clients' order

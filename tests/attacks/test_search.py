@@ -10,6 +10,7 @@ import pytest
 
 from fljax import aggregators, attacks, tree
 from fljax.aggregators import Aggregate
+from fljax.errors import InputError
 from tests.attacks.support import JIT, Form, defence, random_round
 
 KEY = jax.random.key(0)
@@ -132,3 +133,25 @@ def test_adaptive_is_the_same_in_every_form(form):
     given = dict(defence=defence("krum", f=2), attacker_loss=lambda update: loss(tree.ravel(update)))
     want = JIT.send(attacks.adaptive, UPDATES, MALICIOUS, **given)
     np.testing.assert_allclose(form.send(attacks.adaptive, UPDATES, MALICIOUS, **given), want, atol=1e-3)
+
+
+@pytest.mark.parametrize("rule", ["multi_krum", "krum"])
+def test_agr_tailored_stops_at_the_edge_of_selection(rule):
+    server = defence(rule, f=2)
+    sent = JIT.send(attacks.agr_tailored, UPDATES, MALICIOUS, defence=server)
+    std = UPDATES[~MALICIOUS].std(axis=0, ddof=1)
+    gamma = (MEAN - sent[1]) / std
+    np.testing.assert_allclose(gamma, gamma[0], rtol=1e-4)
+    weights = jax.jit(lambda rows: server(rows).weights[MALICIOUS])
+    assert weights(sent).sum() == pytest.approx(2 / 8 if rule == "multi_krum" else 1)
+    assert weights(np.where(MALICIOUS[:, None], MEAN - 1.001 * gamma[0] * std, sent)).min() == 0
+
+
+def test_agr_tailored_seeks_the_distance_against_a_rule_without_a_verdict():
+    def peaked(rows):
+        return Aggregate(rows[0] + jnp.maximum(9 - jnp.abs(rows[1] + 14), 0))
+
+    updates, malicious, given = np.float32([[1], [0]]), np.arange(2) == 1, dict(defence=peaked, perturbation="sign")
+    assert JIT.send(attacks.agr_tailored, updates, malicious, **given)[1, 0] == -14
+    with pytest.raises(InputError, match="needs a rule with weights or a verdict"):
+        JIT.send(attacks.agr_tailored, updates, malicious, goal="selected", **given)

@@ -22,6 +22,7 @@ KEY = jax.random.key(0)
 def compiled(name, **options):
     """The attack with a traced mask."""
     supplied = dict(key=KEY, f=2, defence=defence("norm_clipping", key=KEY))
+    supplied |= dict(global_params=np.linspace(-1, 1, 40), previous_update=np.linspace(1, 2, 40))
 
     @jax.jit
     def send(updates, malicious):

@@ -79,6 +79,14 @@ def test_fang_trimmed_mean(case, form, monkeypatch):
     case.check(np.max(ends, axis=0), case.expected["high"])
 
 
+@every_form
+@pytest.mark.parametrize("case", cases("mpaf"))
+def test_mpaf(case, form):
+    model, base = case.inputs["global_params"], case.inputs["base_params"]
+    given = dict(global_params=form.view(model), state=base, **case.params)
+    case.check(form.send(attacks.mpaf, model[None], np.ones(1, bool), **given)[0], case.expected["malicious"])
+
+
 @plain_and_jit
 @pytest.mark.parametrize("case", cases("badnets"))
 def test_badnets(case, wrap):
