@@ -20,19 +20,22 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 def features(
-    embed: Callable[[PyTree, jax.Array], jax.Array], fixed: PyTree, digest: str, examples: np.ndarray, chunk: int
+    embed: Callable[[PyTree, jax.Array], jax.Array],
+    fixed: PyTree,
+    digest: str,
+    examples: np.ndarray,
+    chunk: int,
+    device: jax.Device,
 ) -> np.ndarray:
-    """`embed(fixed, examples)`, a chunk at a time. `digest` stands for the values in `fixed`.
+    """`embed(fixed, examples)`, a chunk at a time. `digest` stands for the values in `fixed`, which is on the device.
 
     The file is named after the program, its inputs and the machine, so it holds the bits that computing would give.
     """
     program = jax.jit(embed).lower(fixed, jax.ShapeDtypeStruct((chunk, *examples.shape[1:]), examples.dtype))
-    [device] = jax.tree.leaves(fixed)[0].devices()
     machine = platform.node(), device.device_kind, jax.__version__
     content = hashlib.sha256(np.ascontiguousarray(examples).data).hexdigest()
-    path = (
-        local_cache_dir() / "features" / f"{fingerprint([program.as_text(), digest, content, machine], 32)}.safetensors"
-    )
+    name = fingerprint([program.as_text(), digest, content, machine], 32)
+    path = local_cache_dir() / "features" / f"{name}.safetensors"
     with _ONE_AT_A_TIME:
         with contextlib.suppress(OSError, Damaged):
             return read_arrays(path)[0]["features"]

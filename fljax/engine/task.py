@@ -134,9 +134,9 @@ class Task:
         if not task._keeps_features:
             return task
         digest, fixed = f"{network.weights_digest} {data.form.notes()}", (task.form, task.frozen)
-        embed = functools.partial(_embed_stored, network)
+        compute = functools.partial(features, functools.partial(_embed_stored, network), fixed, digest)
         parts = {"train": data.x_train, "test": data.x_test, "val": data.x_val}
-        kept = {part: features(embed, fixed, digest, x, task.chunk) for part, x in parts.items() if x is not None}
+        kept = {part: compute(x, task.chunk, device) for part, x in parts.items() if x is not None}
         return replace(task, features=jax.device_put(kept, device))
 
     @classmethod
