@@ -13,7 +13,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -n 2
 
 test-slow: $(VENV)/.extras
-	$(BIN)/pytest -n 2 -m "slow and not torch"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "slow and not torch"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -58,5 +58,5 @@ $(VENV)/.docs: pyproject.toml | $(BIN)/python
 	@touch $@ $(VENV)/.base
 
 $(VENV)/.extras: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dev,tfds,ray,tensorboard]" nbclient ipykernel
+	$(BIN)/python -m pip install --quiet --editable ".[dev,tfds,ray,tensorboard]" nbclient
 	@touch $@ $(VENV)/.dev $(VENV)/.base
