@@ -52,9 +52,9 @@ def deepsight(
 
     The models run on the device, and only HDBSCAN on the host. It needs the extra `fljax[sklearn]`.
 
-    Departures: the paper draws 20,000 inputs for each seed, at a cost of 60,000 (n + 1) forward passes a round. They
-    are drawn afresh in each round. BackFed and FLPoison divide logits and not probabilities. FLPoison drops clients
-    that are in no cluster. A model with outputs that are not finite counts as invalid.
+    Departures: `samples` is far below the sources' 20,000, which cost 60,000 (n + 1) forward passes a round, and the
+    inputs are drawn afresh in each round. BackFed and FLPoison divide logits and not probabilities. FLPoison drops
+    clients that are in no cluster. A model with outputs that are not finite counts as invalid.
 
     Reference: Rieger, Nguyen, Miettinen and Sadeghi, NDSS 2022.
 

@@ -50,6 +50,10 @@ class _Run:
         return self
 
 
+def _shape(variable: Var | Literal) -> tuple[int, ...]:
+    return variable.aval.shape  # type: ignore[union-attr, attr-defined]
+
+
 def _is_layer(equation: JaxprEqn) -> bool:
     inner = (inner for jaxpr in jaxprs_in_params(equation.params) for inner in jaxpr.eqns)
     return equation.primitive.name in _LAYERS or any(map(_is_layer, inner))
@@ -57,15 +61,15 @@ def _is_layer(equation: JaxprEqn) -> bool:
 
 def _cut(jaxpr: Jaxpr) -> tuple[int, int]:
     """The last layer's place among the equations, and which of its two operands are the features."""
-    reached, place, sides = {id(jaxpr.invars[-1])}, None, []
+    reached, place, sides = {id(jaxpr.invars[-1])}, None, list[int]()
     for number, equation in enumerate(jaxpr.eqns):
         if fed := [side for side, variable in enumerate(equation.invars) if id(variable) in reached]:
             reached.update(map(id, equation.outvars))
             place, sides = (number, fed) if _is_layer(equation) else (place, sides)
     if place is not None and (last := jaxpr.eqns[place]).primitive.name == "dot_general" and len(sides) == 1:
         (contracted, batched), other = last.params["dimension_numbers"], 1 - sides[0]
-        outputs = [size for axis, size in enumerate(last.invars[other].aval.shape) if axis not in contracted[other]]
-        if not batched[other] and outputs == [jaxpr.outvars[0].aval.shape[-1]]:
+        outputs = [size for axis, size in enumerate(_shape(last.invars[other])) if axis not in contracted[other]]
+        if not batched[other] and outputs == [_shape(jaxpr.outvars[0])[-1]]:
             return place, sides[0]
     raise InputError(
         "this rule reads the model's output layer, but the model does not end in a dense layer with one output for "
@@ -89,7 +93,7 @@ def last_layer(infer: Callable[[Update, jax.Array], jax.Array], update: Update, 
     features, kernel = (
         jnp.moveaxis(operands[own], contracted[own], range(-len(contracted[own]), 0)) for own in (side, 1 - side)
     )
-    run.values[product.outvars[0]] = jnp.zeros_like(product.outvars[0].aval)
+    run.values[product.outvars[0]] = jnp.zeros_like(product.outvars[0].aval)  # type: ignore[arg-type]
     [rest] = run.take(jaxpr.eqns[place + 1 :]).read(jaxpr.outvars)
     kernel = kernel.reshape(len(kernel), -1).T
     features = features.reshape(*features.shape[: features.ndim - len(contracted[side])], -1)

@@ -36,13 +36,16 @@ class Dossier(NamedTuple):
 
 
 def _empty(updates: jax.Array, *, num_clients: int, window: int) -> Dossier:
-    d = updates.shape[1]
-    shapes = (d,), (d,), (window, d), (window, d), (num_clients, d)
+    vector, pairs = jnp.zeros_like(updates[0]), jnp.zeros_like(updates, shape=(window, updates.shape[1]))
     return Dossier(
         jnp.int32(0),
-        *(jnp.zeros(shape, updates.dtype) for shape in shapes),
+        vector,
+        vector,
+        pairs,
+        pairs,
+        expected=jnp.zeros_like(updates, shape=(num_clients, len(vector))),
         seen=jnp.zeros(num_clients, jnp.int32),
-        errors=jnp.zeros((num_clients, window), updates.dtype),
+        errors=jnp.zeros_like(updates, shape=(num_clients, window)),
         banned=jnp.zeros(num_clients, bool),
     )
 
@@ -106,13 +109,12 @@ def fldetector(
     update, weights, _ = average(updates, num_samples * ~banned[client_ids])
 
     aggregate = jax.lax.stop_gradient(update)
-    changes = (
+    s, y = (
         jnp.concatenate([old[1:], jnp.where(state.rounds > 0, new, 0)[None]])
         for old, new in [(state.model_changes, change), (state.aggregate_changes, aggregate - state.aggregate)]
     )
     expected = expected.at[client_ids].set(tree.where(valid, rows, expected[client_ids]))
-    dossier = Dossier(state.rounds + 1, model, aggregate, *changes, expected, seen, errors, banned)  # type: ignore[call-arg]
-    return Aggregate(update, weights, dossier)
+    return Aggregate(update, weights, Dossier(state.rounds + 1, model, aggregate, s, y, expected, seen, errors, banned))
 
 
 @jax.jit
@@ -137,7 +139,7 @@ def hessian_product(model_changes: jax.Array, aggregate_changes: jax.Array, chan
         return images.at[:, count + 1 + pair].add(over(with_y, with_y[pair]))
 
     sigma = over(inner[count - 1, -1], inner[count - 1, count - 1])
-    images = jax.lax.fori_loop(0, count, add_pair, sigma * jnp.eye(*inner.shape, dtype=inner.dtype))
+    images = jax.lax.fori_loop(0, count, add_pair, sigma * jnp.eye(count + 1, 2 * count + 1, dtype=inner.dtype))
     product = sum(map(tree.weighted_sum, (arguments, aggregate_changes), jnp.split(images[-1], [count + 1])))
     return jnp.where(tree.valid_rows(product[None]), product, 0)  # type: ignore[index]
 

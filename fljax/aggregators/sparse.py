@@ -63,7 +63,9 @@ def lasa(
     kept = jnp.where(jnp.any(kept, axis=1, keepdims=True), kept, valid)
     record("score", jnp.where(valid, jnp.mean(~kept, axis=0), jnp.nan))
     means = map(tree.weighted_sum, tensors, normalise(kept) * factors)
-    return structure.unflatten([mean.reshape(leaf.shape[1:]) for mean, leaf in zip(means, leaves, strict=True)])
+    return jax.tree.unflatten(
+        structure, [mean.reshape(leaf.shape[1:]) for mean, leaf in zip(means, leaves, strict=True)]
+    )
 
 
 @jax.jit

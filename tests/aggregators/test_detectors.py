@@ -151,7 +151,7 @@ def test_the_gap_statistic_tells_two_clusters_from_one(scores, upper):
     assert np.flatnonzero(prediction.upper_cluster(scores, np.isfinite(scores), KEY)).tolist() == upper
 
 
-@pytest.mark.parametrize("present", [12, 8], ids=["all clients", "some clients"])
+@pytest.mark.parametrize("present", [pytest.param(12, marks=pytest.mark.slow), 8], ids=["all clients", "some clients"])
 def test_fldetector_bans_the_erratic_clients_of_a_quadratic_problem_once(present):
     rng, optima = np.random.default_rng(0), rows(12, 30)
     options = dict(key=KEY, num_clients=12, start=12, window=4)
@@ -170,6 +170,7 @@ def test_fldetector_bans_the_erratic_clients_of_a_quadratic_problem_once(present
     assert history == [[]] * 12 + [[0, 1, 2]] * 6
 
 
+@pytest.mark.slow
 def test_fldetector_carries_an_absent_clients_prediction_forward():
     """Updates are −θ/2 for everyone, so that B is −½ along the model's path, and every prediction is exact."""
     model, state = jnp.array([8.0, 4.0]), None
