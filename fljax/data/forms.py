@@ -107,6 +107,11 @@ class Pixels(Form):
     def encode(self, raw: Any) -> np.ndarray:
         if getattr(raw, "shape", ())[1:] == (math.prod(self.shape),):  # rows of a table of pixels
             raw = np.asarray(raw).reshape(-1, *self.shape)
+        elif hasattr(raw, "columns"):
+            raise InputError(
+                f"the model takes rows of {math.prod(self.shape):,} pixels, not {len(raw.columns):,} columns. "
+                "Leave out the others, such as the label."
+            )
         [images] = clean_images({"images": raw})
         if images.shape[1:] not in (self.shape, (*self.shape[:2], 1)):
             raise InputError(f"the model takes images of shape {self.shape}, not {images.shape[1:]}.")

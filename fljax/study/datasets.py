@@ -99,7 +99,13 @@ class LazyDataset:
 
     def _call(self, reader: Callable[..., T]) -> T:
         places = {"root": self.root, "base": self._base, "plugins": self._plugins}
-        return reader(self.origin, image_size=self.image_size, **places, **self.reading | self._tokenizing())
+        tokenizing = self._tokenizing()
+        try:
+            return reader(self.origin, image_size=self.image_size, **places, **self.reading | tokenizing)
+        except InputError as error:
+            if tokenizing and "dataset.tokenizer has no effect" in str(error):  # the study did not set that key
+                raise InputError(f"{self.name} holds no text, which the model reads. Choose another model.") from None
+            raise
 
     def _tokenizing(self) -> Plain:
         """The keys that a pretrained text model sets."""
@@ -181,8 +187,6 @@ class LazyDataset:
         if not (known or self.takes_keys or (self._named and self._named.builtin and not self._named.info)):
             return {}  # images, which need not be loaded yet
         info = self.info
-        if info.kind == Pixels.kind and not self._client_sizes:
-            return {}
         own = len(self._client_sizes) if partition in (None, natural.name) else 0
         spare, most = max(info.num_train - MIN_EXAMPLES * own, 0), MOST_ANCHOR_PROBABILITIES // info.num_classes
         server = _at_most(Server, root_size=spare // 20, anchor_size=min(spare // 10, most))
@@ -230,10 +234,11 @@ class StudyDatasets:
         with under("dataset"):
             entry, source = self.resolve(raw.get("dataset", DEFAULT_NAMES["dataset"]), wanted)
             defaults = source.defaults(partition)
-        sections = [
-            key for key, value in defaults.items() if isinstance(value, dict) and isinstance(raw.get(key), Mapping)
-        ]
-        return defaults | raw | {key: defaults[key] | raw[key] for key in sections}, entry, source
+        merged = defaults | raw
+        for key, section in defaults.items():
+            if isinstance(section, dict) and isinstance(raw.get(key), Mapping | None):
+                merged[key] = section | dict(raw.get(key) or {})
+        return merged, entry, source
 
     def resolve(self, value: object, wanted: Preprocessing | None = None) -> tuple[Entry, LazyDataset]:
         given = as_mapping("dataset", value)

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import yaml
 
@@ -11,6 +12,7 @@ from fljax.errors import InputError
 from fljax.study.checks import check_study
 from fljax.study.study import load_study
 from tests import kinds, tiny
+from tests.models.folders import bert_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -61,6 +63,20 @@ def test_the_users_of_a_leaf_file_are_the_clients(tmp_path):
     (tmp_path / "leaf.json").write_text(json.dumps({"users": list(users), "num_samples": [9] * 12, "user_data": users}))
     cell = checked({"dataset": {"name": str(tmp_path / "leaf.json"), "label": "Mine"}})
     assert (cell.settings.clients.total, cell.settings.clients.per_round, cell.labels["dataset"]) == (12, 10, "Mine")
+    with pytest.raises(InputError, match="leaf holds no text"):
+        checked(cell.described, model={"name": "pretrained", "source": str(bert_folder(tmp_path / "bert"))})
+
+
+def test_a_table_of_pixels_takes_its_shape_from_an_override_and_its_rows_are_encoded_alike(tmp_path):
+    arrays = tiny.arrays()
+    rows = pd.DataFrame(arrays["x_test"].reshape(80, -1)).add_prefix("pixel").assign(digit=arrays["y_test"])
+    rows.to_csv(path := str(tmp_path / "pixels.csv"), index=False)
+    study = {"dataset": {"name": path, "label": "digit", "test": path}, "server": None}
+    data = checked(study, **{"dataset.image_shape": [8, 8]}).source.dataset
+    np.testing.assert_array_equal(data.x_test, arrays["x_test"])
+    np.testing.assert_array_equal(data.form.encode(rows.drop(columns="digit")), arrays["x_test"])
+    with pytest.raises(InputError, match="64 pixels, not 65 columns"):
+        data.form.encode(rows)
 
 
 def test_images_with_client_ids_keep_their_defaults(tmp_path):
