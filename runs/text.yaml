@@ -3,8 +3,6 @@
 dataset: imdb
 model: bag
 rounds: 30
-clients: {total: 20, per_round: 10, optimizer: adam, lr: 0.01, weight_decay: 0}
-attackers: {lr: 0.05}
 matrix:
   aggregator: [fedavg, trimmed_mean, krum]
   attack: [none, {name: sign_flip, scale: 5}, word_trigger]
