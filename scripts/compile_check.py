@@ -171,7 +171,8 @@ def in_a_child(case: Case, published: bool) -> bool:
     """Print the case's row. A failed check in the compiler aborts its process."""
     case = case._replace(attack=case.attack or TRIGGERS[case.data])
     command = [sys.executable, __file__, "--case", json.dumps(case), *["--published"] * published]
-    child = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    variables = {"JAX_PLATFORMS": "cpu", "JAX_TRACEBACK_FILTERING": "off"}  # the last line is then the error
+    child = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     fatal = [line for line in child.stderr.splitlines() if "Check failed" in line] or child.stderr.splitlines()[-1:]
     columns = [f"FAILED ({child.returncode}): {''.join(fatal[:1])}"] if child.returncode else json.loads(child.stdout)
     print(f"| {' | '.join(map(str, [*case, *columns]))} |", flush=True)

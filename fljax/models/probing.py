@@ -164,7 +164,7 @@ def _at_random(traced: ClosedJaxpr, num_buffers: int) -> Iterator[Callable[[np.n
     shapes = [value.shape for value in traced.in_avals[1:]]
     params, buffers = shapes[: len(shapes) - num_buffers], shapes[len(shapes) - num_buffers :]
     while True:
-        state = [np.float32(random.standard_normal(shape) / math.sqrt(math.prod(shape[:-1]))) for shape in params]
+        state = [np.asarray(random.normal(0, math.prod(shape[:-1]) ** -0.5, shape), np.float32) for shape in params]
         state += [np.ones(shape, np.float32) for shape in buffers]
         yield lambda inputs, state=state: np.asarray(forward(inputs, *state)[0])  # type: ignore[misc]
 

@@ -15,7 +15,7 @@ from fljax.models import MODELS, Preprocessing, build_network, preprocessing
 from tests.models.folders import WIDTH, bert_folder, gpt2_folder, resnet_folder
 from tests.models.support import noise
 
-PRETRAINED = MODELS.find("pretrained")
+PRETRAINED, SLOW = MODELS.find("pretrained"), pytest.mark.slow
 IMAGES, TOKENS = noise(2, 16, 16, 3), np.array([[2, 5, 6, 8, 3], [2, 9, 3, -1, -1]])
 TASKS = {
     "resnet": (resnet_folder, IMAGES, {"num_classes": 3}),
@@ -49,7 +49,7 @@ def size(tree):
     return sum(leaf.size for leaf in jax.tree.leaves(tree))
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", ["bert", "language", *(pytest.param(task, marks=SLOW) for task in ("resnet", "gpt2"))])
 def test_every_way_of_training_starts_from_the_same_function(task, tmp_path):
     make, inputs, _ = TASKS[task]
     whole, head, lora = (network(task, make(tmp_path), train=train) for train in ("all", "head", "lora"))
@@ -78,8 +78,8 @@ def test_lora_equals_the_model_with_its_changes_added(tmp_path):
     [
         ("bert", "lora", "bfloat16"),
         ("language", "all", "float32"),
-        pytest.param("resnet", "lora", "float32", marks=pytest.mark.slow),
-        pytest.param("resnet", "all", "bfloat16", marks=pytest.mark.slow),
+        pytest.param("resnet", "lora", "float32", marks=SLOW),
+        pytest.param("resnet", "all", "bfloat16", marks=SLOW),
     ],
 )
 def test_gradients_reach_what_is_trained(task, train, precision, tmp_path):
