@@ -21,6 +21,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax.experimental import topologies
@@ -31,6 +32,7 @@ from fljax.attacks import ATTACKS
 from fljax.engine.client import only
 from fljax.engine.task import chunk_size
 from fljax.models import MODELS, default_model
+from fljax.tree import PyTree
 from tests.models import folders
 
 
@@ -145,6 +147,13 @@ def federation(case: Case, folder: Path, published: bool) -> fljax.Federation:
     return dataclasses.replace(made, task=task, lanes=dataclasses.replace(lanes, differentiable=False))
 
 
+def stand_in(_: object, shapes: PyTree, *arrays: PyTree, **settings: object) -> PyTree:
+    """For a call to the host, which cannot be lowered without a card. It keeps the work on both sides alive."""
+    total = sum(jnp.sum(leaf, dtype=np.float32) for leaf in jax.tree.leaves(arrays))
+    return jax.tree.map(lambda like: jnp.full(like.shape, total).astype(like.dtype), shapes)
+
+
+@mock.patch("jax.pure_callback", stand_in)
 def compile_case(case: Case, published: bool) -> list[str]:
     """The columns after the case's own."""
     with tempfile.TemporaryDirectory() as folder:
