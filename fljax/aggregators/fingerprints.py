@@ -99,8 +99,7 @@ def log_ratios(inspector: Inspector, rows: jax.Array, samples: int, key: jax.Arr
         inputs = inspector.noise(key, min(samples, CHUNK))
 
         def log_probs(update: jax.Array) -> jax.Array:
-            logits = inspector.infer(update, inputs)
-            return jax.nn.log_softmax(logits.reshape(-1, logits.shape[-1]))
+            return jax.nn.log_softmax(inspector.infer(update, inputs))
 
         before = log_probs(rows[0])
         return jax.lax.map(lambda update: _log_mean_exp(log_probs(update) - before), rows[1:])

@@ -10,8 +10,9 @@ from fljax import tree
 from fljax.aggregators.base import Aggregate, aggregator
 from fljax.aggregators.geometry import divide
 from fljax.aggregators.inspector import Inspector
+from fljax.aggregators.last_layer import reads
 from fljax.aggregators.spectral import draw_coordinates
-from fljax.aggregators.weighting import average, lowest, normalise
+from fljax.aggregators.weighting import average, lowest
 from fljax.errors import InputError
 from fljax.options import Count, NonNegative
 from fljax.recording import record
@@ -84,8 +85,7 @@ def flare(updates: jax.Array, *, valid: jax.Array, inspector: Inspector, example
 
     Departures: the class is the anchor set's commonest, so there are often fewer examples than `examples`. The authors'
     code raises a negative MMD² to 0, where similar models then tie; here the estimates themselves are ranked. A model
-    with features that are not finite counts as invalid. Next-token prediction has no classes, so any examples serve,
-    each as the mean over its positions.
+    with features that are not finite counts as invalid. In next-token prediction the class is the next token.
 
     Reference: Wang, Xiao, Chen, Hu, Lou and Hou, AsiaCCS 2022.
 
@@ -104,14 +104,16 @@ def flare(updates: jax.Array, *, valid: jax.Array, inspector: Inspector, example
     """
     _anchor_size("flare", inspector, 2)
     chosen, real = _one_class(inspector.labels, examples)
-    inputs, scored = inspector.inputs[chosen], inspector.labels[chosen] >= 0
 
+    @jax.jit
     def represent(update: jax.Array) -> jax.Array:
-        features = inspector.features(update, inputs)
-        if scored.ndim > 1:
-            features = jnp.einsum("mlh,ml->mh", features, normalise(scored))
-        return tree.keep(features.reshape(len(real), -1), real)
+        return tree.keep(inspector.features(update, inspector.inputs[chosen]), real)
 
+    if not reads(represent, updates[0]):
+        raise InputError(
+            "flare compares what enters the models' output layers, but only that layer is trained, so all are alike. "
+            "Train more of the model, or choose another rule."
+        )
     features = jax.lax.map(represent, jax.lax.stop_gradient(updates))
     usable = valid & tree.valid_rows(features)
     distances = mean_discrepancies(tree.keep(features, usable), real)
@@ -123,10 +125,8 @@ def flare(updates: jax.Array, *, valid: jax.Array, inspector: Inspector, example
 
 def _one_class(labels: jax.Array, most: int) -> tuple[jax.Array, jax.Array]:
     """The positions of up to `most` examples of the commonest class, then filler; and which are not filler."""
-    members = jnp.ones(len(labels), bool)
-    if labels.ndim == 1:
-        classes, counts = jnp.unique(labels, return_counts=True, size=len(labels))
-        members = labels == classes[jnp.argmax(counts)]
+    classes, counts = jnp.unique(labels, return_counts=True, size=len(labels))
+    members = labels == classes[jnp.argmax(counts)]
     chosen = jnp.argsort(~members, stable=True)[:most]
     return chosen, members[chosen]
 

@@ -11,6 +11,9 @@ from fljax import tree
 from fljax.aggregators.last_layer import last_layer
 from fljax.tree import PyTree, Update
 
+CHUNK = 25
+"""Examples whose features are computed at once."""
+
 
 @dataclass(frozen=True)
 class Inspector:
@@ -52,7 +55,7 @@ class Inspector:
         )
 
     def features(self, update: Update, inputs: jax.Array) -> jax.Array:
-        """What enters the model's output layer, `(m, h)`, or `(m, L, h)` in next-token prediction.
+        """What enters the model's output layer, `(m, h)`; in next-token prediction, at the place that is asked.
 
         That layer is the model's last matrix product. A model that does not end in a dense layer is refused.
 
@@ -60,7 +63,7 @@ class Inspector:
             update: One update.
             inputs: A batch of m inputs.
         """
-        return last_layer(self.infer, update, inputs).features
+        return jax.lax.map(lambda one: last_layer(self.infer, update, one).features, inputs, batch_size=CHUNK)
 
     def output_layer(self, update: Update) -> tuple[jax.Array, jax.Array]:
         """The `(h, C)` kernel and the `(C,)` bias of that layer, in the global model plus the update.
@@ -68,4 +71,4 @@ class Inspector:
         Args:
             update: One update.
         """
-        return last_layer(self.infer, update, self.inputs[:1])[1:]
+        return last_layer(self.infer, update, self.inputs[0])[1:]

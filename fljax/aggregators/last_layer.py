@@ -1,5 +1,6 @@
 """Any model's output layer, found by cutting its traced program at the last matrix product."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from fljax.aggregators.geometry import divide
 from fljax.errors import InputError
 from fljax.tree import Update
 
@@ -17,10 +19,10 @@ _LAYERS = frozenset({"dot_general", "conv_general_dilated"})
 
 
 class LastLayer(NamedTuple):
-    """The parts of logits = features @ kernel + bias, in float32."""
+    """The parts of one example's logits = features @ kernel + bias, in float32."""
 
     features: jax.Array
-    """(m, h), or (m, L, h) for a model that predicts at every position."""
+    """(h,). Of a layer that runs at several positions, those whose outputs become the logits."""
     kernel: jax.Array
     """(h, C)"""
     bias: jax.Array
@@ -77,27 +79,46 @@ def _cut(jaxpr: Jaxpr) -> tuple[int, int]:
     )
 
 
-def last_layer(infer: Callable[[Update, jax.Array], jax.Array], update: Update, inputs: jax.Array) -> LastLayer:
-    """Of `infer(update, inputs) -> logits`. Under `jit`, the parts that are not read cost nothing."""
-    arguments, traced = jax.tree.leaves((update, inputs)), jax.make_jaxpr(infer)(update, inputs)
+def _live(fn: Callable[..., jax.Array], *arguments: jax.Array) -> tuple[Jaxpr, list[jax.Array]]:
+    """The program of `fn` without calls or unused equations, and the values of all its inputs, the arguments last."""
+    traced = jax.make_jaxpr(fn)(*arguments)
 
     def inlined(*arguments: jax.Array) -> list[jax.Array]:
         return _Run(traced.jaxpr, [*traced.consts, *arguments]).take(traced.jaxpr.eqns).read(traced.jaxpr.outvars)
 
-    flat = jax.make_jaxpr(inlined)(*arguments)
-    open_program = flat.jaxpr.replace(constvars=[], invars=[*flat.jaxpr.constvars, *flat.jaxpr.invars])
-    jaxpr, _ = dce_jaxpr(open_program, [True], instantiate=True)  # drops a second head that is not returned
+    leaves = jax.tree.leaves(arguments)
+    flat = jax.make_jaxpr(inlined)(*leaves)
+    program = flat.jaxpr.replace(constvars=[], invars=[*flat.jaxpr.constvars, *flat.jaxpr.invars])
+    return dce_jaxpr(program, [True], instantiate=True)[0], [*flat.consts, *leaves]
+
+
+def reads(fn: Callable[[jax.Array], jax.Array], argument: jax.Array) -> bool:
+    """Whether the result of `fn` is computed from its argument."""
+    return dce_jaxpr(_live(fn, argument)[0], [True])[1][-1]
+
+
+def last_layer(infer: Callable[[Update, jax.Array], jax.Array], update: Update, example: jax.Array) -> LastLayer:
+    """Of `infer(update, inputs) -> logits`, for one input. Under `jit`, the parts that are not read cost nothing."""
+    jaxpr, arguments = _live(infer, update, example[None])
     place, side = _cut(jaxpr)
-    product, run = jaxpr.eqns[place], _Run(jaxpr, [*flat.consts, *arguments]).take(jaxpr.eqns[:place])
-    operands, contracted = run.read(product.invars), product.params["dimension_numbers"][0]
-    features, kernel = (
-        jnp.moveaxis(operands[own], contracted[own], range(-len(contracted[own]), 0)) for own in (side, 1 - side)
-    )
-    run.values[product.outvars[0]] = jnp.zeros_like(product.outvars[0].aval)  # type: ignore[arg-type]
-    [rest] = run.take(jaxpr.eqns[place + 1 :]).read(jaxpr.outvars)
-    kernel = kernel.reshape(len(kernel), -1).T
-    features = features.reshape(*features.shape[: features.ndim - len(contracted[side])], -1)
-    if features.size == rest.size // rest.shape[-1] * len(kernel):  # the model may have folded positions into its batch
-        features = features.reshape(*rest.shape[:-1], -1)
-    parts = features, kernel, rest.reshape(-1, rest.shape[-1])[0]
-    return LastLayer(*(part.astype(jnp.float32) for part in parts))
+    product, run = jaxpr.eqns[place], _Run(jaxpr, arguments).take(jaxpr.eqns[:place])
+
+    def matrix(own: int) -> jax.Array:
+        """An operand, with the axes that are summed over as its columns."""
+        operand, summed = run.read(product.invars)[own], product.params["dimension_numbers"][0][own]
+        moved = jnp.moveaxis(operand, summed, range(-len(summed), 0))
+        return moved.reshape(-1, math.prod(moved.shape[-len(summed) :])).astype(jnp.float32)
+
+    def rest(outputs: jax.Array) -> jax.Array:
+        """The logits, given the product as a row for each position."""
+        [result] = product.outvars
+        run.values[result] = (outputs.T if side else outputs).reshape(_shape(result)).astype(result.aval.dtype)  # type: ignore[attr-defined]
+        [logits] = run.take(jaxpr.eqns[place + 1 :]).read(jaxpr.outvars)
+        return logits.reshape(-1, logits.shape[-1]).astype(jnp.float32).mean(axis=0)
+
+    features, kernel = matrix(side), matrix(1 - side)
+    nothing = jnp.zeros((len(features), len(kernel)), jnp.float32)
+    if len(features) > 1:
+        shares = jnp.abs(jax.grad(lambda outputs: rest(outputs)[0])(nothing)[:, :1])
+        features = features * divide(shares, jnp.sum(shares))
+    return LastLayer(features.sum(axis=0), kernel.T, rest(nothing))

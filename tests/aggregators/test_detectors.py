@@ -108,6 +108,12 @@ def test_flare_weighs_by_the_votes_of_nearest_neighbours():
     assert_allclose(result.weights, softmax(votes / votes.mean()), rtol=1e-5)
 
 
+def test_flare_refuses_a_model_whose_features_are_not_trained():
+    linear = Inspector.of(lambda kernel, x: x @ kernel, rows(4, 3), INPUTS, LABELS)
+    with pytest.raises(InputError, match="only that layer is trained"):
+        recorded(rules.flare, rows(5, 12), inspector=linear)
+
+
 def test_deepsight_ratios_are_means_over_random_inputs():
     x = np.concatenate([np.zeros((1, 31), np.float32), rows(2, 31)])
     inputs = np.concatenate([INSPECTOR.noise(key, 128) for key in jax.random.split(KEY, 2)])

@@ -35,6 +35,7 @@ MODELS_BY_HAND = {
     "transposed": lambda p, x: (p["b"].T @ hidden(p, x).T).T + p["c"],
     "einsum": lambda p, x: jnp.einsum("ijc,mij->mc", p["b"].reshape(2, 3, 3), hidden(p, x).reshape(-1, 2, 3)) + p["c"],
     "after a loop": lambda p, x: jax.lax.map(lambda row: hidden(p, row), x) @ p["b"] + p["c"],
+    "in chunks": lambda p, x: dense(p, x) if len(x) == 1 else jax.lax.map(lambda row: dense(p, row), x),
     "unused head": lambda p, x: jax.jit(unused_head)(p, x)[0],
     "flax": lambda p, x: linen.Dense(3).apply({"params": {"kernel": p["b"], "bias": p["c"]}}, hidden(p, x)),
 }
@@ -53,16 +54,17 @@ def test_the_parts_are_those_of_the_updated_model(apply):
 
 
 @pytest.mark.parametrize("folded", [False, True])
-def test_a_tied_embedding_is_an_output_layer_without_bias(folded):
+def test_a_tied_embedding_has_no_bias_and_the_features_of_the_place_that_is_read(folded):
     def apply(table, tokens):
         states = jnp.cumsum(table[tokens], axis=1)
-        return (states.reshape(-1, 3) @ table.T).reshape(*tokens.shape, -1) if folded else states @ table.T
+        logits = (states.reshape(-1, 3) @ table.T).reshape(*tokens.shape, -1) if folded else states @ table.T
+        return logits[jnp.arange(len(tokens)), tokens[:, 0] % 3]
 
     table, tokens = rows(7, 3), np.arange(8).reshape(2, 4) % 7
-    inspector = Inspector.of(apply, table, tokens, tokens)
+    inspector = Inspector.of(apply, table, tokens, tokens[:, 0])
     kernel, bias = inspector.output_layer(0 * table)
     assert (kernel.tolist(), bias.tolist()) == (table.T.tolist(), [0] * 7)
-    assert_allclose(inspector.features(0 * table, tokens), np.cumsum(table[tokens], axis=1), atol=1e-6)
+    assert_allclose(inspector.features(0 * table, tokens), np.cumsum(table[tokens], axis=1)[[0, 1], [0, 1]], atol=1e-6)
 
 
 def convolution_last(p, x):
@@ -104,7 +106,7 @@ def test_the_parts_of_a_built_in_model_give_its_logits():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [model.name for model in MODELS if "images" in (model.kinds or ())])
+@pytest.mark.parametrize("name", [m.name for m in MODELS if "images" in (m.kinds or ()) and "source" not in m.options])
 def test_every_built_in_image_model_has_an_output_layer(name):
     def parts():
         zeros = lambda network: jax.tree.map(lambda x: jnp.zeros(x.shape), network.shapes)  # noqa: E731
