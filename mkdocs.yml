@@ -40,6 +40,7 @@ nav:
   - Home: index.md
   - How to:
       - guides/first-comparison.md
+      - guides/tutorial.md
       - guides/add-a-rule.md
       - guides/add-an-attack.md
       - guides/own-data.md
@@ -49,11 +50,15 @@ nav:
       - guides/audit.md
   - Manual:
       - study-file.md
+      - tuning.md
       - extending.md
       - federation.md
       - methods.md
       - models.md
+      - pretrained.md
       - datasets.md
+      - tables.md
+      - text.md
       - metrics.md
       - results.md
       - report.md
@@ -64,6 +69,8 @@ nav:
   - Measurements:
       - findings.md
       - leaderboard.md
+      - backdoors.md
+      - reproduced.md
       - attention.md
       - performance.md
   - API reference:
