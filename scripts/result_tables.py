@@ -1,4 +1,4 @@
-"""Print the tables of the docs' result pages: python scripts/result_tables.py {findings,attention,leaderboard} DIR"""
+"""Print the tables of one of the docs' result pages: python scripts/result_tables.py PAGE DIR"""
 
 import sys
 from collections.abc import Iterator
@@ -62,7 +62,20 @@ def leaderboard(results: fljax.Results) -> Iterator[tuple[str, pd.DataFrame]]:
     yield f"adaptive is within 1 point or stronger for {sum(gap <= 0.01)} of {len(gap)}", pd.DataFrame(columns)
 
 
+def backdoors(results: fljax.Results) -> Iterator[tuple[str, pd.DataFrame]]:
+    cells = results.cells
+    clean, attacked = cells.query("attack == 'none'"), cells.query("attack != 'none'")
+    peak = (100 * attacked["peak_asr"]).map("{:.0f}".format)
+    lifespan = attacked["lifespan"].map("{:.0f}".format)
+    lifespan = lifespan.mask(attacked["lifespan_censored"].fillna(False), "≥" + lifespan)
+    text = peak.mask(attacked["lifespan"] > 0, peak + " (" + lifespan + ")").mask(attacked["status"] != "done", "†")
+    yield "peak ASR (lifespan)", pivot(attacked.assign(text=text), "text", "/".join)
+    costs = clean.groupby("aggregator", sort=False)[["accuracy", "clean_fpr"]].mean()
+    yield "cost and detection", costs.join(attacked.groupby("aggregator", sort=False)[["tpr", "fpr"]].mean())
+    yield "on the unattacked model", pivot(attacked, "asr_unattacked")
+
+
 if __name__ == "__main__":
-    tables = {make.__name__: make for make in (findings, attention, leaderboard)}[sys.argv[1]]
+    tables = {make.__name__: make for make in (findings, attention, leaderboard, backdoors)}[sys.argv[1]]
     for caption, table in tables(fljax.load(sys.argv[2])):
         print(f"{caption}\n\n{markdown(table)}\n")
