@@ -150,11 +150,13 @@ TABLE = {
         cost="a pass over 256 examples, at each call",
         on_device=True,
     ),
-    Input.NUM_CLASSES: Row("int, static", "client", "How many classes the dataset has.", Taker.DATA_ATTACK),
-    Input.ATTACKER_INDEX: Row("int", "client", "Which of the attackers this is, from 0.", Taker.DATA_ATTACK),
-    Input.COUNT: Row("int", "client", "How many of the batch's examples are real. They come first.", Taker.DATA_ATTACK),
-    Input.PIXEL_MEAN: Row("(channels,)", "client", "Taken from the images after the attack.", Taker.DATA_ATTACK),
-    Input.PIXEL_STD: Row("(channels,)", "client", "Divides the images after that.", Taker.DATA_ATTACK),
+    Input.NUM_CLASSES: Row("int, static", "poisoning", "How many classes the dataset has.", Taker.DATA_ATTACK),
+    Input.ATTACKER_INDEX: Row("int", "poisoning", "Which of the attackers this is, from 0.", Taker.DATA_ATTACK),
+    Input.COUNT: Row(
+        "int", "poisoning", "How many of the batch's examples are real. They come first.", Taker.DATA_ATTACK
+    ),
+    Input.PIXEL_MEAN: Row("(channels,)", "poisoning", "Taken from the images after the attack.", Taker.DATA_ATTACK),
+    Input.PIXEL_STD: Row("(channels,)", "poisoning", "Divides the images after that.", Taker.DATA_ATTACK),
     Input.FORM: Row(
         "Form",
         "task",

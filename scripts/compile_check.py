@@ -29,7 +29,7 @@ from jax.experimental import topologies
 import fljax
 from fljax.aggregators import AGGREGATORS, PRE_AGGREGATORS
 from fljax.attacks import ATTACKS
-from fljax.engine.client import only
+from fljax.engine.local.client import only
 from fljax.engine.task import chunk_size
 from fljax.models import MODELS, default_model
 from fljax.tree import PyTree

@@ -11,7 +11,7 @@ from flax import nnx
 
 import fljax
 from fljax.engine.federation import federate
-from fljax.engine.loops import Lanes
+from fljax.engine.local.loops import Lanes
 from fljax.engine.planning.plan import Planner
 from fljax.engine.task import Task
 from fljax.runner.lockstep import Lockstep, Trajectory

@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 
 from fljax.data import Dataset
 from fljax.engine import round as stages
-from fljax.engine.client import only
 from fljax.engine.evaluation import Splits
-from fljax.engine.loops import Lanes
+from fljax.engine.local.client import only
+from fljax.engine.local.loops import Lanes
 from fljax.engine.parties import Options, Parties, State, Withheld, is_key, structure
 from fljax.engine.planning.plan import Plan, Planner
 from fljax.engine.planning.population import Population

@@ -13,11 +13,11 @@ from jax.typing import ArrayLike
 from fljax import attacks
 from fljax.aggregators import Evidence
 from fljax.engine.adversary import Adversary, Knowledge, Probe
-from fljax.engine.algorithms import Algorithm
 from fljax.engine.evaluation import Evaluator, Splits
+from fljax.engine.local.algorithms import Algorithm
+from fljax.engine.local.program import ClientOptimizer, Rates
 from fljax.engine.planning.plan import blank_cast
 from fljax.engine.poisoning import Backdoor, Learned, Poisoner, first_learned
-from fljax.engine.program import ClientOptimizer, Rates
 from fljax.engine.server import Received, Server, ServerState
 from fljax.engine.settings import Clients, Settings
 from fljax.engine.task import Layout, Task

@@ -8,9 +8,10 @@ import numpy as np
 
 from fljax.aggregators import fedavg
 from fljax.aggregators.defence import Defence
-from fljax.engine import adversary, client, poisoning, server
+from fljax.engine import adversary, poisoning, server
 from fljax.engine import round as stages
 from fljax.engine.evaluation import Splits
+from fljax.engine.local import client
 from fljax.engine.parties import Options, Parties, State, float_options
 from fljax.engine.planning.plan import Cast, Plan
 from fljax.engine.settings import Settings

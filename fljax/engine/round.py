@@ -14,10 +14,10 @@ import numpy as np
 
 from fljax import recording
 from fljax.engine import adversary, evaluation, poisoning, server
-from fljax.engine.algorithms import Work, effective_steps
-from fljax.engine.client import Starts, over_rows
 from fljax.engine.evaluation import Measured
-from fljax.engine.loops import Lanes
+from fljax.engine.local.algorithms import Work, effective_steps
+from fljax.engine.local.client import Starts, over_rows
+from fljax.engine.local.loops import Lanes
 from fljax.engine.parties import LocalTraining, Parties, State
 from fljax.engine.planning.plan import Cast, Plan
 from fljax.engine.poisoning import Learned, Poisoner

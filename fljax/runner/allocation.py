@@ -9,7 +9,7 @@ import jax
 import psutil
 
 from fljax.data import Dataset
-from fljax.engine.loops import Lanes, Loop
+from fljax.engine.local.loops import Lanes, Loop
 from fljax.engine.task import Task, chunk_size, flat_network
 from fljax.errors import InputError
 from fljax.inputs import Input

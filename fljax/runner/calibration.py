@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fljax.engine.client import Batch, Lane
 from fljax.engine.federation import federate
-from fljax.engine.loops import Lanes, host_step
+from fljax.engine.local.client import Batch, Lane
+from fljax.engine.local.loops import Lanes, host_step
 from fljax.engine.task import Task
 from fljax.errors import Damaged
 from fljax.files import fingerprint, local_cache_dir

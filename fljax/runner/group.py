@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import jax
 
 from fljax.engine.federation import Federation, unstacked
-from fljax.engine.loops import Lanes
+from fljax.engine.local.loops import Lanes
 from fljax.results.lease import LeaseLost
 from fljax.runner.allocation import out_of_memory
 from fljax.runner.attempt import Attempt, Summary

@@ -10,7 +10,7 @@ import numpy as np
 from fljax.engine import round as stages
 from fljax.engine.evaluation import Measured
 from fljax.engine.federation import Federation, stacked, unstacked
-from fljax.engine.loops import Lanes
+from fljax.engine.local.loops import Lanes
 from fljax.engine.parties import Parties, State
 from fljax.engine.planning.plan import Plan, Planner
 from fljax.engine.server import Received

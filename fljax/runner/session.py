@@ -14,7 +14,7 @@ import jax
 
 from fljax import malloc
 from fljax.engine.federation import Federation, federate
-from fljax.engine.loops import Lanes
+from fljax.engine.local.loops import Lanes
 from fljax.engine.rehearsal import rehearse
 from fljax.engine.task import Task
 from fljax.results import provenance

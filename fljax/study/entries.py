@@ -17,9 +17,9 @@ from fljax import aggregators
 from fljax.aggregators.base import AGGREGATORS, PRE_AGGREGATORS, Aggregator, PreAggregator, Rule
 from fljax.attacks.base import ATTACKS, Attack, DataAttack
 from fljax.data import PARTITIONS
-from fljax.engine.algorithms import ALGORITHMS
+from fljax.engine.local.algorithms import ALGORITHMS
+from fljax.engine.local.program import CLIENT_OPTIMIZERS, ClientOptimizer
 from fljax.engine.optimizers import OPTIMIZERS
-from fljax.engine.program import CLIENT_OPTIMIZERS, ClientOptimizer
 from fljax.engine.schedules import SCHEDULES
 from fljax.errors import InputError, plain_name, suggest
 from fljax.files import fingerprint, sha256

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fljax.engine.loops import Loop
+from fljax.engine.local.loops import Loop
 from fljax.engine.settings import Section
 from fljax.models.tuned.strategies import Strategy
 

@@ -15,7 +15,7 @@ from fljax.aggregators.base import AGGREGATORS
 from fljax.attacks.base import ATTACKS, Attack
 from fljax.data import DatasetInfo
 from fljax.engine import evaluation
-from fljax.engine.algorithms import ALGORITHMS
+from fljax.engine.local.algorithms import ALGORITHMS
 from fljax.engine.objectives import NextToken
 from fljax.engine.planning.population import Population
 from fljax.engine.task import Task

@@ -9,8 +9,9 @@ from flax import nnx
 from fljax import Aggregate, aggregators
 from fljax.aggregators.defence import Defence
 from fljax.data.forms import Pixels
-from fljax.engine import algorithms, client, optimizers, program, schedules, server
+from fljax.engine import optimizers, schedules, server
 from fljax.engine.federation import stacked
+from fljax.engine.local import algorithms, client, program
 from fljax.engine.planning.plan import blank_cast
 from fljax.engine.task import FlatNetwork, Task
 from fljax.models import as_model, build_network

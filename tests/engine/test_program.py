@@ -7,9 +7,9 @@ import optax
 import pytest
 
 import fljax
-from fljax.engine import client
 from fljax.engine import round as stages
 from fljax.engine.federation import stacked
+from fljax.engine.local import client
 from fljax.runner.lockstep import Lockstep, Trajectory
 from fljax.study.study import load_study
 from tests import tiny

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import fljax
-from fljax.engine import loops
+from fljax.engine.local import loops
 from fljax.runner.allocation import allocate
 from fljax.study.entries import KINDS
 from fljax.study.execution import Execution

@@ -13,9 +13,9 @@ import optax
 from jax.typing import ArrayLike
 
 from fljax import recording, tree
+from fljax.engine.local.program import ClientOptimizer, Proximal, Rates, Term, sgd
 from fljax.engine.planning.streams import as_key
 from fljax.engine.poisoning import Poisoner
-from fljax.engine.program import ClientOptimizer, Proximal, Rates, Term, sgd
 from fljax.engine.task import Layout, Task
 from fljax.registry import Configured
 from fljax.tree import PyTree, Supplied, Update

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from fljax.engine.program import Linear, Proximal, Term
+from fljax.engine.local.program import Linear, Proximal, Term
 from fljax.options import Decay, NonNegative
 from fljax.registry import Component, Registry
 from fljax.tree import PyTree

@@ -15,8 +15,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fljax import tree
-from fljax.engine import client
-from fljax.engine.client import Batch, Lane, Starts, as_one, only
+from fljax.engine.local import client
+from fljax.engine.local.client import Batch, Lane, Starts, as_one, only
 from fljax.engine.planning.timetable import IDLE, Timetable
 from fljax.engine.task import Task
 

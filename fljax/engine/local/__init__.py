@@ -1,0 +1,1 @@
+"""Local training: the client program, one step on many lanes, and the two loops over the steps."""
