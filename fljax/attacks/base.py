@@ -1,7 +1,7 @@
 """What an attack is: its decorator, its result, and what happens around each call."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import jax
@@ -176,7 +176,7 @@ class DataAttack(Attacker):
         """Whether it is defined for this kind of data."""
         return self.kinds is None or kind in self.kinds
 
-    def withheld(self, dataset: "Dataset", options: Supplied) -> tuple[np.ndarray, np.ndarray]:
+    def withheld(self, dataset: "Dataset", options: Mapping[str, PyTree]) -> tuple[np.ndarray, np.ndarray]:
         """Positions of the training examples that `withhold` takes, and of the test examples that ASR is counted on."""
         assert self.withhold is not None
         arrays = dataset.x_train, dataset.y_train, dataset.x_test, dataset.y_test

@@ -25,7 +25,8 @@ def rehearse_poisoning(task: Task, parties: Parties, settings: Settings) -> None
     """Trace all that an attack does to local training, and its trigger."""
     if not parties.poisoner:
         return
-    n, size, zero = settings.clients.per_round, settings.clients.batch_size, np.zeros(1, np.int32)
+    n, size = settings.clients.per_round, settings.clients.batch_size
+    zero: PyTree = np.zeros(1, np.int32)
     alone = parties._replace(adversary=None, server=replace(parties.server, defence=Defence(Configured(fedavg))))
     model: PyTree = jax.ShapeDtypeStruct((task.net.whole.size,), np.float32)
 

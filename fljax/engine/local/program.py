@@ -1,7 +1,7 @@
 """The client program: terms in the loss, an optax optimiser, and what an attacker does to a step."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import optax
@@ -12,7 +12,7 @@ from fljax.options import Decay, Positive
 from fljax.registry import Component, Registry
 from fljax.tree import Update
 
-Transformation = optax.GradientTransformation
+Transformation: TypeAlias = optax.GradientTransformation
 
 
 class Rates(NamedTuple):

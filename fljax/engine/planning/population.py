@@ -65,7 +65,8 @@ class Population:
         if attack := protocol.withholding:
             withheld = attack.component.withheld(dataset, attack.options)
             train, held_out = (_without(withheld[0], shares) for shares in (train, held_out))
-        return cls(anchor, root, train, held_out, *np.split(order, [protocol.num_malicious]), withheld)  # type: ignore[call-arg]
+        malicious, honest = np.split(order, [protocol.num_malicious])
+        return cls(anchor, root, train, held_out, malicious, honest, withheld)
 
     def cohort(self, protocol: Protocol, round: int) -> np.ndarray:
         """A round's clients, in a random order that tells a rule nothing."""
