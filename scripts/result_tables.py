@@ -68,7 +68,9 @@ def backdoors(results: fljax.Results) -> Iterator[tuple[str, pd.DataFrame]]:
     peak = (100 * attacked["peak_asr"]).map("{:.0f}".format)
     lifespan = attacked["lifespan"].map("{:.0f}".format)
     lifespan = lifespan.mask(attacked["lifespan_censored"].fillna(False), "≥" + lifespan)
-    text = peak.mask(attacked["lifespan"] > 0, peak + " (" + lifespan + ")").mask(attacked["status"] != "done", "†")
+    text = peak.mask(attacked["lifespan"] > 0, peak + " (" + lifespan + ")").where(
+        attacked["status"] == "done", attacked["status"]
+    )
     yield "peak ASR (lifespan)", pivot(attacked.assign(text=text), "text", "/".join)
     costs = clean.groupby("aggregator", sort=False)[["accuracy", "clean_fpr"]].mean()
     yield "cost and detection", costs.join(attacked.groupby("aggregator", sort=False)[["tpr", "fpr"]].mean())

@@ -153,11 +153,10 @@ class Aggregator(Rule):
         return None if self.init is None else self.hook(self.init, {**supplied, **options}, rows)
 
     def __call__(self, updates: Updates, **given: PyTree) -> Aggregate:  # type: ignore[override]
-        return self.run(updates, given, keep=False)[0]
+        return self.run(tree.as_updates(updates), given, keep=False)[0]
 
     def run(self, updates: Updates, given: Supplied, keep: bool = True) -> tuple[Aggregate, Records]:
-        """The result, and what the function has recorded."""
-        updates = tree.as_updates(updates)
+        """The result, and what the function has recorded. The updates have been through `tree.as_updates`."""
         rows, supplied, options = self._prepare(updates, given)
         if self.init is not None and supplied["state"] is None:
             supplied["state"] = self.hook(self.init, {**supplied, **options}, rows)
@@ -195,11 +194,10 @@ class PreAggregator(Rule):
     supplied, supplied_if_required = supplied_to(Taker.PRE_AGGREGATOR)
 
     def __call__(self, updates: Updates, **given: PyTree) -> Mixed:  # type: ignore[override]
-        return self.run(updates, given, keep=False)[0]
+        return self.run(tree.as_updates(updates), given, keep=False)[0]
 
     def run(self, updates: Updates, given: Supplied, keep: bool = True) -> tuple[Mixed, Records]:
-        """The result, and what the function has recorded."""
-        updates = tree.as_updates(updates)
+        """The result, and what the function has recorded. The updates have been through `tree.as_updates`."""
         rows, supplied, options = self._prepare(updates, given)
         with recording.collecting(tree.count(rows), keep) as records:
             result = self.invoke(rows, **self.asked_for(supplied), **options)

@@ -65,7 +65,7 @@ class Defence:
 
     def __call__(self, updates: Updates, **supplied: PyTree) -> Aggregate:
         """The aggregate, with weights over the original rows."""
-        return self.run(updates, supplied)[0]
+        return self.run(tree.as_updates(updates), supplied)[0]
 
     def run(self, updates: Updates, supplied: Supplied) -> tuple[Aggregate, Records]:
         """The aggregate, and what the steps have recorded about the original rows."""

@@ -104,11 +104,10 @@ class Attack(Attacker):
         return None if self.init is None else self.hook(self.init, {**supplied, **options}, rows)
 
     def __call__(self, updates: Updates, *, malicious: jax.Array, **given: PyTree) -> Attacked:  # type: ignore[override]
-        return self.run(updates, given | {"malicious": malicious}, keep=False)[0]
+        return self.run(tree.as_updates(updates), given | {"malicious": malicious}, keep=False)[0]
 
     def run(self, updates: Updates, given: Supplied, keep: bool = True) -> tuple[Attacked, Records]:
-        """The result, and what the function has recorded."""
-        updates = tree.as_updates(updates)
+        """The result, and what the function has recorded. The updates have been through `tree.as_updates`."""
         rows, supplied, options = self._prepare(updates, given["malicious"], given)
         if self.init is not None and supplied.get("state") is None:
             supplied["state"] = self.hook(self.init, {**supplied, **options}, rows)

@@ -19,7 +19,7 @@ class Examples(NamedTuple):
     clients: np.ndarray | None = None
 
     def take(self, chosen: np.ndarray) -> Self:
-        return self._make(None if part is None else part[chosen] for part in self)
+        return type(self)(*(None if part is None else part[chosen] for part in self))  # type: ignore[arg-type]
 
     def without(self, unwanted: np.ndarray, fault: str) -> Self:
         """The other examples, with a note that these, which have `fault`, are left out."""
