@@ -6,7 +6,6 @@ rounds: 60
 attackers: {start: 11, stop: 30}
 eval: {every: 2}
 matrix:
-  seed: [1]
   aggregator:
     - fedavg
     - median
@@ -37,3 +36,4 @@ matrix:
     - constrain_and_scale
     - a3fl
     - iba
+    - {name: iba, epsilon: 0.1}
