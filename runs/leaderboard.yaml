@@ -1,4 +1,4 @@
-# Every rule against eight untargeted attacks.
+# Rules against eight untargeted attacks.
 dataset: {name: fashion_mnist_small, train_size: 3000}
 model: mlp
 rounds: 20

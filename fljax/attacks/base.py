@@ -159,6 +159,7 @@ class DataAttack(Attacker):
     ) -> None:
         super().__init__(fn, **settings)
         self.trigger, self.flips, self.adapt, self.withhold = trigger, flips, adapt, withhold
+        self.gradient_mask = vars(self).pop("gradient_mask")  # a live attack's fingerprint reads these in this order
         self.kinds = (kinds,) if isinstance(kinds, str) else kinds
         if self.init is None and (adapt or Input.STATE in self.needs):
             raise InputError(f"{self} has a state, so it needs `init=` to make the first one.")

@@ -307,3 +307,9 @@ def test_two_studies_share_a_name_only_if_they_share_a_result(folder, tmp_path_f
     results = [fljax.run(study_of(folder, *study), tmp_path_factory.mktemp("out")).cells.iloc[0] for study in studies]
     assert [result["status"] for result in results] == ["done", "done"]
     assert (results[0]["cell"] == results[1]["cell"]) == (results[0]["loss"] == results[1]["loss"])
+
+
+def test_a_live_data_attacks_settings_are_read_in_the_order_that_named_stored_cells():
+    hook = fljax.attacks.badnets.trigger
+    attack = fljax.data_attack(trigger=hook, gradient_mask=hook, flips=hook)(lambda x, y, target_label=0: (x, y))
+    assert [name for name, value in vars(attack).items() if value is hook] == ["trigger", "flips", "gradient_mask"]

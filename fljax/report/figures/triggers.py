@@ -24,7 +24,7 @@ def triggers(shown: list[Triggered], heading: str) -> Figure:
             axes.imshow(colours, cmap="gray", vmin=0, vmax=255, interpolation="nearest")
             axes.set(xticks=[], yticks=[])
             axes.spines[:].set(visible=True, color="grey")
-        name = f"{wrapped(cell.attack, 18, 2)}\n{wrapped(f'{cell.aggregator}, seed {cell.seed}', 18, 2)}"
+        name = f"{wrapped(cell.attack, 22, 2)}\n{wrapped(f'{cell.aggregator}, seed {cell.seed}', 22, 2)}"
         row[0].set_ylabel(name, rotation=0, ha="right", va="center", size=8)
         row[-1].yaxis.set_label_position("right")
         row[-1].set_ylabel(f"at most\n{change.max()} of 255", rotation=0, ha="left", va="center", size=8)
