@@ -87,9 +87,11 @@ def check_data_attack(cell: Cell) -> None:
         return
     if not attack.component.fits(info.kind):
         fitting = sorted(other.name for other in ATTACKS if isinstance(other, DataAttack) and other.fits(info.kind))
+        name, follows = cell.entries["attack"].name, attack.component.trains or not settings.named_data_attack
+        hint = f" {name} can follow one of the first, as in {{name: {fitting[-1]}, then: {name}}}." * follows
         raise InputError(
             f"{attack.component} is for {' and '.join(attack.component.kinds)}, but {cell.labels['dataset']} holds "
-            f"{info.kind}. Choose from: {', '.join(fitting)}, or any attack on updates."
+            f"{info.kind}. Choose from: {', '.join(fitting)}, or any attack on updates.{hint}"
         )
     if attack.component.withhold and cell.source.loaded:
         with bad_input_only():

@@ -53,7 +53,7 @@ class ClientOptimizer(Component):
     def around(cls, factory: Callable[..., Transformation], name: str) -> "ClientOptimizer":
         """From an optax factory, such as `optax.rmsprop`, which is given the learning rate."""
         try:
-            if not isinstance(made := factory(1.0), Transformation):
+            if not isinstance(made := factory(1.0), optax.GradientTransformation):
                 raise TypeError(f"it returns {type(made).__name__}")
         except TypeError as error:
             raise InputError(f"{name} must take a learning rate and return an optax optimiser, but: {error}.") from None
