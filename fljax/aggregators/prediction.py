@@ -84,12 +84,10 @@ def fldetector(
     Examples:
         >>> import jax
         >>> import jax.numpy as jnp
-        >>> state = None
+        >>> state, given = None, dict(global_params=jnp.zeros(2), key=jax.random.key(0), start=2)
         >>> for sign in (1, -1, 1):  # the last client keeps changing its mind
         ...     updates = jnp.ones((5, 2)).at[4].multiply(sign)
-        ...     _, weights, state = fldetector(
-        ...         updates, state=state, global_params=jnp.zeros(2), key=jax.random.key(0), start=2
-        ...     )
+        ...     _, weights, state = fldetector(updates, state=state, **given)
         >>> weights.tolist()
         [0.25, 0.25, 0.25, 0.25, 0.0]
     """
