@@ -1,7 +1,9 @@
+import gc
 import os
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -17,9 +19,20 @@ jax.config.update("jax_compilation_cache_dir", str(CACHE / "compiled"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_num_cpu_devices", 2)
 os.environ["FLJAX_OFFLINE"] = "1"
+MAPS = Path("/proc/self/maps")
 
 settings.register_profile("quick", max_examples=15, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Each compiled kernel is mapped into memory, and Linux ends a process that passes 65,530 mappings."""
+    began = time.monotonic()
+    yield
+    if time.monotonic() - began > 0.5 and MAPS.exists() and MAPS.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

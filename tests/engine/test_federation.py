@@ -16,7 +16,8 @@ from fljax.models.initialisers import WeightSampler, fan_in_uniform
 from fljax.models.layers import Mode
 from fljax.results.columns import DIAGNOSTICS, METRICS
 from fljax.study.entries import KINDS
-from tests import tiny
+from tests import kinds, tiny
+from tests.models.folders import resnet_folder
 
 
 def loss_after(federation, plans):
@@ -165,8 +166,12 @@ def test_every_rule_and_attack_scans_to_the_loss_of_a_study(rule, attack, tmp_pa
 @pytest.mark.slow
 @pytest.mark.parametrize("model", [model.name for model in KINDS["model"][0]])
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_each_models_round_lowers_for_a_tpu(model, precision):
+def test_each_models_round_lowers_for_a_tpu(model, precision, tmp_path):
     study = {"model": model, "precision": precision, "attack": "badnets", "execution": {"lanes": 4, "conv": "grouped"}}
+    if model == "pretrained":
+        study["model"] = {"name": model, "source": str(resnet_folder(tmp_path / "resnet")), "train": "lora"}
+    elif model in ("bag", "gru", "transformer"):
+        study = kinds.study(tmp_path, "text", **study | {"attack": "word_trigger"})
     federation = fljax.federation(study)
     leaves, structure = jax.tree.flatten(
         (federation, federation.first_state(), jax.tree.map(lambda leaf: leaf[0], federation.plans(1, 1)))
