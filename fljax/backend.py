@@ -1,6 +1,7 @@
 """Setting JAX up for a run: its devices, its cache of compiled programs and, on a CPU, the memory allocator."""
 
 import contextlib
+import gc
 import importlib.util
 import os
 import subprocess
@@ -14,6 +15,10 @@ from fljax import malloc
 from fljax.files import local_cache_dir
 
 MAX_CPU_DEVICES = 8
+
+MOST_MAPPINGS = 30_000
+"""About half of the 65,530 that Linux allows a process by default. Beyond those, XLA crashes."""
+_MAPPINGS = Path("/proc/self/maps")
 
 
 def start_jax() -> None:
@@ -69,3 +74,10 @@ def describe_devices() -> str:
             stacklevel=2,
         )
     return f"{len(devices)} × {devices[0].device_kind}"
+
+
+def make_room_for_programs() -> None:
+    """Forget the compiled programs once they are many. Each kernel is mapped into memory, and Linux limits mappings."""
+    if _MAPPINGS.exists() and _MAPPINGS.read_bytes().count(b"\n") > MOST_MAPPINGS:
+        jax.clear_caches()
+        gc.collect()

@@ -1,4 +1,3 @@
-import gc
 import os
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from fljax import cli
+from fljax import backend, cli
 
 # Compiling is most of the suite's time, and many tests compile the same small programs.
 CACHE = Path(os.environ.setdefault("FLJAX_CACHE_DIR", str(Path(tempfile.gettempdir()) / "fljax-test-cache")))
@@ -19,7 +18,6 @@ jax.config.update("jax_compilation_cache_dir", str(CACHE / "compiled"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_num_cpu_devices", 2)
 os.environ["FLJAX_OFFLINE"] = "1"
-MAPS = Path("/proc/self/maps")
 
 settings.register_profile("quick", max_examples=15, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -27,12 +25,11 @@ settings.load_profile("quick")
 
 @pytest.fixture(autouse=True)
 def room_for_programs():
-    """Each compiled kernel is mapped into memory, and Linux ends a process that passes 65,530 mappings."""
+    """One process takes hundreds of tests. Only a slow one can have compiled much."""
     began = time.monotonic()
     yield
-    if time.monotonic() - began > 0.5 and MAPS.exists() and MAPS.read_bytes().count(b"\n") > 30_000:
-        jax.clear_caches()
-        gc.collect()
+    if time.monotonic() - began > 0.5:
+        backend.make_room_for_programs()
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import jax
 import pytest
 
 from fljax import backend, malloc
@@ -31,3 +32,13 @@ def test_a_truncated_program_is_compiled_again_without_a_warning(tmp_path):
     entry.write_bytes(whole[:50])
     assert b"Warning" not in errors()
     assert len(entry.read_bytes()) > len(whole) / 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's mappings")
+def test_programs_are_forgotten_only_when_mappings_run_short(monkeypatch):
+    cleared = []
+    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(True))
+    for most, want in [(10**9, []), (1, [True])]:
+        monkeypatch.setattr(backend, "MOST_MAPPINGS", most)
+        backend.make_room_for_programs()
+        assert cleared == want

@@ -13,6 +13,7 @@ from types import FrameType
 import jax
 
 from fljax import malloc
+from fljax.backend import make_room_for_programs
 from fljax.engine.federation import Federation, federate
 from fljax.engine.local.loops import Lanes
 from fljax.engine.rehearsal import rehearse
@@ -164,6 +165,7 @@ class _Session:
         seconds, can_shrink = self.execution.checkpoint_seconds, allocation.smaller() is not None
         make = functools.partial(self._federate, allocation, task, lanes)
         while queue:
+            make_room_for_programs()
             try:
                 with contextlib.ExitStack() as claims:
                     attempts = self._claim(queue, allocation.cells, environment, claims)

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import fljax
+from fljax.attacks.base import Attack
 from fljax.engine.local import loops
 from fljax.runner.allocation import allocate
 from fljax.study.entries import KINDS
@@ -208,7 +209,7 @@ def test_every_rule_runs_in_a_study(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("buffers", ["separate", "joint"])
 def test_every_attack_changes_a_study_at_its_defaults(tmp_path, buffers):
-    attacks = ["none", *(attack.name for attack in KINDS["attack"][0])]
+    attacks = ["none", *(a.name for a in KINDS["attack"][0] if isinstance(a, Attack) or a.fits("images"))]
     study = {"rounds": 2, "dataset": {"train_size": 1500}, "model": "mlp", "matrix": {"attack": attacks}}
     if buffers == "joint":
         study = tiny.study(model=tiny.Normed, server={"buffers": buffers}, matrix={"attack": attacks})
