@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fljax import tree
+from fljax.aggregators.sorting import kth_magnitude
 from fljax.attacks.base import data_attack
 from fljax.attacks.batches import Share, check_label, poison_first
 from fljax.errors import InputError
@@ -150,16 +151,10 @@ def dba(
 
 def _quiet_coordinates(previous_update: Update, *, keep_ratio: float) -> Update:
     """1 on the ⌊keep_ratio·d⌋ coordinates of smallest magnitude and on those tied with them, and 0 elsewhere."""
-    # Non-negative floats are ordered as their bits are, so 31 counts find the threshold, far faster than a sort.
-    bits = jax.lax.bitcast_convert_type(jnp.abs(tree.ravel(previous_update)).astype(jnp.float32), jnp.int32)
-    wanted = keep_ratio * len(bits) * (1 + 1e-12) // 1
-
-    def set_bit(position: jax.Array, threshold: jax.Array) -> jax.Array:
-        raised = threshold | (jnp.int32(1 << 30) >> position).astype(jnp.int32)
-        return jnp.where(jnp.sum(bits < raised) < wanted, raised, threshold)
-
-    threshold = jax.lax.fori_loop(0, 31, set_bit, jnp.int32(0))
-    return tree.unflattener(jax.tree.map(lambda leaf: leaf[None], previous_update))(bits <= threshold)
+    magnitudes = jnp.abs(tree.ravel(previous_update)).astype(jnp.float32)
+    wanted = keep_ratio * len(magnitudes) * (1 + 1e-12) // 1
+    quiet = magnitudes <= kth_magnitude(magnitudes, jnp.int32(len(magnitudes) + 1 - wanted))
+    return tree.unflattener(jax.tree.map(lambda leaf: leaf[None], previous_update))(quiet)
 
 
 @data_attack(kinds="images", trigger=square, gradient_mask=_quiet_coordinates)
