@@ -59,20 +59,14 @@ def record(name: str, value: ArrayLike) -> None:
 
 
 @contextlib.contextmanager
-def _sinking(sink: _Sink | None) -> Iterator[None]:
-    token = _SINK.set(sink)
-    try:
-        yield
-    finally:
-        _SINK.reset(token)
-
-
-@contextlib.contextmanager
 def collecting(rows: int | None, keep: bool = True) -> Iterator[Records]:
     """What is recorded in the block, over so many rows. With None for rows, recording is refused."""
     records: Records = {}
-    with _sinking(_Sink(records, rows, get_opaque_trace_state()) if keep else None):
+    token = _SINK.set(_Sink(records, rows, get_opaque_trace_state()) if keep else None)
+    try:
         yield records
+    finally:
+        _SINK.reset(token)
 
 
 def collector() -> tuple[int | None, bool]:
