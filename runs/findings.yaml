@@ -1,14 +1,19 @@
-# The study behind docs/findings.md: the paper's rules and conditions, small enough for two CPU cores.
-rounds: 20
-clients: {batch_size: 32}
-server: {f: 2, anchor_size: 256}
-eval: {every: 5}
+# The study behind docs/findings.md: paper.yaml's rules, conditions and length, with the mlp, cut to fit a CPU.
+rounds: 500
+model: mlp
+partition: {name: dirichlet, alpha: 1.0}
+# The paper has one epoch at a rate of 0.003. With momentum reset every round, these steps go as far for a fifth of the work.
+clients: {total: 20, per_round: 10, epochs: 0.2, batch_size: 64, lr: 0.03, momentum: 0.9, weight_decay: 5e-4}
+attackers: {fraction: 0.25, sampling: random}
+server: {f: 2, root_size: 256, root_batch_size: 256, anchor_size: 512}
+eval: {every: 20}
 matrix:
-  dataset:
-    - {name: mnist, train_size: 4500, test_size: 2000}
-    - {name: fashion_mnist, train_size: 4500, test_size: 2000}
-  model: [mlp, lenet]
-  aggregator: [fedavg, trimmed_mean, krum, fltrust, fedpareto, fedpareto_verified]
-  attack: [none, {name: sign_flip, scale: 3}, gaussian, badnets]
-  attackers.sampling: [random, fixed]
+  dataset: [mnist, fashion_mnist]
+  aggregator:
+    - fedavg
+    - trimmed_mean
+    - krum
+    - {name: fltrust, server.lr: 0.1}    # its step is as long as the root's single one, so it keeps the paper's rate
+    - fedpareto
+  attack: [none, {name: sign_flip, scale: 3}, {name: gaussian, std: 0.5}, badnets]
   seed: [1, 2, 3]

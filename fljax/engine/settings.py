@@ -4,7 +4,7 @@ import math
 from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, InstanceOf, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, InstanceOf, model_validator
 
 from fljax.aggregators.defence import Defence
 from fljax.attacks.base import DataAttack
@@ -13,6 +13,8 @@ from fljax.registry import Configured, call_by_name
 
 Choice = InstanceOf[Configured[Any]]
 """A component: in a study file, a name or `{name: ..., options}`."""
+Epochs = Annotated[int | float, Field(gt=0), AfterValidator(lambda epochs: epochs if epochs % 1 else int(epochs))]
+"""A whole number is an int however it is written, so that it gives a cell one name."""
 
 
 class Section(BaseModel):
@@ -26,8 +28,8 @@ class Clients(Section):
     """Clients in all."""
     per_round: int = Field(default=10, ge=1)
     """Clients drawn in each round, without replacement."""
-    epochs: int = Field(default=1, ge=1)
-    """Passes over a client's training data in each round."""
+    epochs: Epochs = 1
+    """Passes over a client's training data in each round. A part of one is that share of its batches, rounded up."""
     batch_size: int = Field(default=64, ge=1)
     """Examples in a local step."""
     lr: float = Field(default=0.05, gt=0)
@@ -68,7 +70,7 @@ class Attackers(Section):
     """They attack in round `start` and in every kth after it, and are honest in between."""
     lr: Annotated[float, Field(gt=0)] | None = None
     """Their local learning rate while they attack; by default the clients'. `clients.schedule` applies to it."""
-    epochs: Annotated[int, Field(ge=1)] | None = None
+    epochs: Epochs | None = None
     """Their local epochs while they attack; by default the clients'."""
 
     @model_validator(mode="after")
@@ -92,7 +94,7 @@ class Server(Section):
     """Training examples that the server keeps to compute a root update."""
     root_batch_size: Annotated[int, Field(ge=1)] | None = None
     """The root update's batch size; by default the clients'."""
-    root_epochs: Annotated[int, Field(ge=1)] | None = None
+    root_epochs: Epochs | None = None
     """The root update's epochs; by default the clients'."""
     anchor_size: int = Field(default=512, ge=0)
     """Training examples that the server keeps to score clients' models and to fit learned rules."""
@@ -150,7 +152,7 @@ class Protocol(Section):
         return self.malicious_per_round if self.server.f is None else self.server.f
 
     @property
-    def root_training(self) -> tuple[int, int]:
+    def root_training(self) -> tuple[int, float]:
         """The batch size and the epochs of the root update."""
         return self.server.root_batch_size or self.clients.batch_size, self.server.root_epochs or self.clients.epochs
 

@@ -9,7 +9,7 @@ import numpy as np
 from fljax.data import Dataset
 from fljax.engine.planning.population import Population
 from fljax.engine.planning.streams import Stream, generator, key_bits
-from fljax.engine.planning.timetable import Capacity, Timetable, batch_orders
+from fljax.engine.planning.timetable import Capacity, Timetable, batch_orders, step_counts
 from fljax.engine.settings import Settings
 from fljax.inputs import Input
 from fljax.tree import PyTree
@@ -64,7 +64,6 @@ class _Draws:
     def __init__(self, settings: Settings, dataset: Dataset) -> None:
         self.settings, self.population = settings, Population.draw(settings, dataset)
         self.sizes = np.array([len(own) for own in self.population.train])
-        self._batches = -(-self.sizes // settings.clients.batch_size)
         self.attacker = np.full(settings.clients.total, -1, np.int32)
         self.attacker[self.population.malicious] = np.arange(len(self.population.malicious))
         self.cohort = functools.lru_cache(maxsize=1)(self._cohort)
@@ -85,7 +84,8 @@ class _Draws:
 
     def steps(self, round: int) -> np.ndarray:
         """Each of the round's clients'."""
-        return (self._batches * self.epochs(self.settings.attackers.active(round)))[self.cohort(round)[0]]
+        epochs = self.epochs(self.settings.attackers.active(round))
+        return step_counts(self.sizes, self.settings.clients.batch_size, epochs)[self.cohort(round)[0]]
 
     def _cohort(self, round: int) -> tuple[np.ndarray, np.ndarray]:
         keys = np.stack([key_bits(self.settings.seed, stream, round) for stream in KEYED])
@@ -103,10 +103,10 @@ class _Draws:
 
     def most_steps(self, root: bool) -> list[int]:
         """The lengths of the longest jobs that a round can have."""
-        batch_size, epochs = self.settings.root_training
         if root:
-            return [-(-len(self.population.root) // batch_size) * epochs]
-        most = self._batches * np.maximum(self.epochs(False), self.epochs(True))
+            return step_counts([len(self.population.root)], *self.settings.root_training).tolist()
+        epochs = np.maximum(self.epochs(False), self.epochs(True))
+        most = step_counts(self.sizes, self.settings.clients.batch_size, epochs)
         return np.sort(most)[-self.settings.clients.per_round :].tolist()
 
     def attacker_examples(self, round: int) -> np.ndarray:

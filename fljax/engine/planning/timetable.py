@@ -1,11 +1,13 @@
 """Packing jobs onto lanes. A job is one client's training, and a lane is one slot of the vmapped axis."""
 
 import heapq
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 IDLE = -1
 
@@ -32,17 +34,23 @@ class Timetable:
     """How many finished models a device can hold."""
 
 
-def batch_orders(examples: np.ndarray, batch_size: int, epochs: int, rng: np.random.Generator) -> np.ndarray:
+def step_counts(sizes: ArrayLike, batch_size: int, epochs: ArrayLike) -> np.ndarray:
+    """The steps of clients with these numbers of examples."""
+    exact = np.ceil(np.divide(sizes, batch_size)) * epochs
+    return np.ceil(exact * (1 - 1e-12)).astype(int)  # or 0.28 of 25 batches would be 8
+
+
+def batch_orders(examples: np.ndarray, batch_size: int, epochs: float, rng: np.random.Generator) -> np.ndarray:
     """A client's steps: its examples, shuffled afresh for each epoch, with a count and a key for each batch."""
     starts = np.arange(0, len(examples), batch_size)
     counts = np.minimum(batch_size, len(examples) - starts)
     positions = starts[:, None] + np.arange(batch_size) % counts[:, None]
-    orders = np.empty((epochs, len(starts), batch_size + 3), np.uint32)
+    orders = np.empty((math.ceil(epochs), len(starts), batch_size + 3), np.uint32)
     for epoch in orders:
         epoch[:, :-3] = rng.permutation(examples)[positions]
         epoch[:, -3] = counts
         epoch[:, -2:] = rng.integers(2**32, size=(len(starts), 2), dtype=np.uint32)
-    return orders.reshape(-1, batch_size + 3)
+    return orders.reshape(-1, batch_size + 3)[: step_counts(len(examples), batch_size, epochs)]
 
 
 def _roomy(count: int) -> int:
