@@ -12,7 +12,7 @@ from fljax.data.images.idx import read_idx
 from fljax.data.images.svhn import read_svhn
 from fljax.data.npz import read_npz
 from fljax.data.reading import Reading
-from fljax.data.tables.samples import read_breast_cancer
+from fljax.data.samples import FOLDER, read_breast_cancer, read_glosses, read_landsat
 from fljax.data.text.imdb import imdb_info, read_imdb
 from fljax.errors import InputError
 
@@ -40,7 +40,7 @@ def _published(name: str, arrays: Arrays, info: DatasetInfo | None, class_names:
 @dataset(info=DatasetInfo((28, 28, 1), 10, 6_000, 1_000, "shift"))
 def fashion_mnist_small() -> Dataset:
     """A tenth of Fashion-MNIST that comes with fljax."""
-    return read_npz(Path(__file__).parent / "bundled" / "fashion_mnist_small.npz")
+    return read_npz(FOLDER / "fashion_mnist_small.npz")
 
 
 @dataset(info=DatasetInfo((28, 28, 1), 10, 60_000, 10_000, "shift"))
@@ -83,6 +83,18 @@ def gtsrb(*, root: Path | None = None) -> Dataset:
 def breast_cancer() -> Dataset:
     """Measurements of 569 breast masses (Wolberg, Street and Mangasarian), from scikit-learn's copy."""
     return read_breast_cancer()
+
+
+@dataset
+def landsat() -> Dataset:
+    """Spectra of 6,435 patches of ground, of 6 kinds (Srinivasan); it comes with fljax."""
+    return read_landsat()
+
+
+@dataset
+def glosses(*, reading: Reading) -> Dataset:
+    """6,000 of WordNet's definitions, of 8 kinds of noun (Princeton University); it comes with fljax."""
+    return read_glosses(reading)
 
 
 @dataset(describe=imdb_info)

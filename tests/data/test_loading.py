@@ -24,9 +24,9 @@ def test_the_bundled_set_loads_under_any_spelling_as_described():
 
 @pytest.mark.slow
 def test_the_script_rebuilds_the_bundled_set(debian, tmp_path):
-    script = Path(__file__).parents[2] / "scripts" / "make_fashion_small.py"
-    subprocess.run([sys.executable, script, debian, "--out", tmp_path / "small.npz"], check=True)
-    assert load_dataset("small.npz", base=tmp_path).digest == load_dataset("fashion_mnist_small").digest
+    script = Path(__file__).parents[2] / "scripts" / "make_bundled.py"
+    subprocess.run([sys.executable, script, "fashion_mnist_small", debian, "--out", tmp_path], check=True)
+    assert load_dataset("fashion_mnist_small.npz", base=tmp_path).digest == load_dataset("fashion_mnist_small").digest
 
 
 def test_built_in_sets_are_described_without_files():

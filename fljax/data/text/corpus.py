@@ -50,9 +50,11 @@ def find_vocabulary(texts: Sequence[str], reading: Reading) -> Vocabulary:
     return Vocabulary.learn(texts, reading.vocab_size or VOCAB_SIZE, characters=plain_name(choice) == "characters")
 
 
-def text_dataset(train: Examples, test: Examples | None, name: str, reading: Reading) -> Dataset:
+def text_dataset(
+    train: Examples, test: Examples | None, name: str, reading: Reading, class_names: Sequence[str] | None = None
+) -> Dataset:
     """Labelled texts are classified. Of others each token is predicted from those before it in the same text."""
-    train, test, classes = split(_filled(train), test and _filled(test))
+    train, test, classes = split(_filled(train), test and _filled(test), class_names)
     vocabulary = find_vocabulary(train.inputs[TEXT].tolist(), reading)
     tokens = [_tokenize(vocabulary, part, TEXT) for part in (train, test)]
     next_token, longest = train.labels is None, max(map(len, tokens[0]))
