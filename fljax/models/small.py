@@ -11,6 +11,7 @@ from jax import Array
 from fljax.models.base import Shape, model
 from fljax.models.initialisers import WeightSampler
 from fljax.models.layers import ConvRelu, Dense, adaptive_average, pad_to, require_side
+from fljax.options import Count
 
 
 class Perceptron(nnx.Module):
@@ -60,9 +61,15 @@ class PlainCnn(nnx.Module):
 
 
 @model(kinds=["images", "tables"])
-def mlp(input_shape: tuple[int, ...], num_classes: int, rngs: nnx.Rngs) -> nnx.Module:
-    """Two hidden layers of 256 and 128 units."""
-    return Perceptron(WeightSampler(rngs), math.prod(input_shape), 256, 128, num_classes)
+def mlp(
+    input_shape: tuple[int, ...], num_classes: int, rngs: nnx.Rngs, hidden: tuple[Count, ...] = (256, 128)
+) -> nnx.Module:
+    """Dense layers with ReLU between them.
+
+    Args:
+        hidden: The hidden layers' widths. With none, the model is a logistic regression.
+    """
+    return Perceptron(WeightSampler(rngs), math.prod(input_shape), *hidden, num_classes)
 
 
 @model(kinds=["images"])
