@@ -1,12 +1,17 @@
-# Rules against eight untargeted attacks.
-dataset: {name: fashion_mnist_small, train_size: 3000}
-model: mlp
+# Every rule against every attack, on images, a table and text that come with fljax. It needs the extras `text` and `sklearn`.
+# docs/leaderboard.md has its results, and `fljax place` adds a rule to them.
 rounds: 20
-clients: {total: 15, per_round: 15, batch_size: 32}    # the fewest with which bulyan allows three attackers
-attackers: {count: 3}
-server: {root_size: 128, anchor_size: 256}
+clients: {total: 22, per_round: 11, epochs: 0.5, batch_size: 32}    # 11 are the fewest with which bulyan allows two attackers
+attackers: {count: 4}
+server: {root_size: 128, root_epochs: 1}
 eval: {every: 20}
+execution: {keep_state: false}
+tune:
+  clients.lr: [0.03, 0.1, 0.3, 1]
+  under: {attack: [none, &reversed {name: sign_flip, scale: 3}, ipm, alie], seed: 0}
 matrix:
+  dataset: [fashion_mnist_small, landsat, {name: glosses, vocab_size: 1000, max_length: 24}]
+  model: [{name: mlp, hidden: [16]}, {name: bag, width: 8}]
   aggregator:
     - oracle
     - fedavg
@@ -18,8 +23,9 @@ matrix:
     - bulyan
     - monna
     - geometric_median
-    - {name: centered_clipping, tau: 0.5}      # about an honest update's length here; the defaults clip nothing
+    - {name: centered_clipping, tau: 0.5}    # about an honest update's length here; the defaults clip nothing
     - {name: norm_clipping, max_norm: 0.5}
+    - {name: sparsefed, k: 500, clip_norm: 0.5}    # the default k is more than these models have weights
     - mda
     - smea
     - caf
@@ -28,9 +34,62 @@ matrix:
     - foolsgold
     - flame
     - rlr
+    - lasa
+    - alignins
+    - multi_metrics
+    - clipped_clustering
+    - {name: fldetector, window: 5, start: 5}    # by default it waits for 20 rounds
+    - deepsight
     - fltrust
+    - zeno
+    - flare
     - fedpareto
     - fedpareto_verified
     - attention
-  attack: [none, {name: sign_flip, scale: 3}, gaussian, ipm, alie, min_max, fang_krum, fang_trimmed_mean, adaptive]
+    - {name: trimmed_mean, pre: [nnm]}
+    - {name: trimmed_mean, pre: [arc, nnm]}
+    - {name: median, pre: [arc, nnm]}
+    - {name: geometric_median, pre: [arc, nnm]}
+    - {name: krum, pre: [arc, nnm]}
+    - {name: median, pre: [bucketing]}
+  attack:
+    - none
+    - *reversed
+    - omniscient
+    - gaussian
+    - nan
+    - inf
+    - label_flip
+    - mimic
+    - ipm
+    - alie
+    - min_max
+    - min_sum
+    - fang_krum
+    - fang_trimmed_mean
+    - mpaf
+    - poisonedfl
+    - opt_ipm
+    - opt_alie
+    - agr_tailored
+    - adaptive
+    - badnets
+    - dba
+    - blended
+    - edge_case
+    - neurotoxin
+    - {name: pgd, epsilon: 0.5}
+    - model_replacement
+    - constrain_and_scale
+    - a3fl
+    - {name: iba, epsilon: 0.1}    # at the default, its trigger fools a model that was never attacked
+    - feature_trigger
+    - word_trigger
   seed: [1, 2, 3]
+exclude:
+  - {dataset: [fashion_mnist_small, landsat], model: bag}
+  - {dataset: glosses, model: mlp}
+  - dataset: [landsat, glosses]
+    attack: [badnets, dba, blended, edge_case, neurotoxin, pgd, model_replacement, constrain_and_scale, a3fl, iba]
+  - {dataset: [fashion_mnist_small, glosses], attack: feature_trigger}
+  - {dataset: [fashion_mnist_small, landsat], attack: word_trigger}

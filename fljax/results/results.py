@@ -27,6 +27,7 @@ from fljax.results.columns import (
 from fljax.results.store import Store
 from fljax.results.stored import StoredCell
 from fljax.results.tuning import Trial, choose
+from fljax.study.flat import TRIAL
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -90,6 +91,7 @@ class Results:
             pairs = zip(self._stored.values(), rows, strict=True)
             trials = [Trial(stored.entry, row["status"], row.get("val_accuracy")) for stored, row in pairs]
             self._lost, self.tuning = choose(trials, self.axes)
+            self._lost |= {entry["cell"] for entry in entries if entry.get("role") == TRIAL}
             rows = [row | {CHOSEN: row["cell"] not in self._lost} for row in rows]
         cells = pd.DataFrame(rows, columns=[*CELL_COLUMNS, *self._settings])
         self.cells = self._veiled(cells.astype(dict.fromkeys(FIGURES, float) | {"lifespan_censored": "boolean"}))

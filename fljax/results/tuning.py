@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from fljax.results.store import Document
-from fljax.study.flat import Scalar
+from fljax.study.flat import RESULT, Scalar
 
 _Values = tuple[Scalar, ...]
 _COLUMNS = ("key", "value", "candidates", "val_accuracy", "at_edge", "complete")
@@ -54,19 +54,21 @@ def _at_edge(value: Scalar, candidates: list[Scalar]) -> bool:
     return len(numbers) > 1 and value in (min(numbers), max(numbers))
 
 
-def choose(trials: Sequence[Trial], axes: Sequence[str]) -> tuple[set[str], pd.DataFrame]:
-    """The cells of the candidates that lost, and a row for each choice and tuned key.
+def contest(labels: Document, place: Document, axes: Sequence[str]) -> _Values:
+    """What a choice is made for: a task and a rule, at each value of the axes that do not describe the attackers."""
+    known = (place.get(axis) for axis in axes if not _of_attackers(axis))
+    return labels["dataset"], labels["model"], *known, labels["aggregator"]
 
-    A choice is made for each task and rule, at each value of the axes that a server knows: those that do not describe
-    the attackers. Of equal candidates the first wins.
-    """
+
+def choose(trials: Sequence[Trial], axes: Sequence[str]) -> tuple[set[str], pd.DataFrame]:
+    """The cells of the candidates that lost, and a row for each choice and tuned key. Of equals the first wins."""
     known = [axis for axis in axes if not _of_attackers(axis)]
     contests: dict[tuple[_Values, _Values], dict[_Values, list[Trial]]] = defaultdict(lambda: defaultdict(list))
     for trial in trials:
-        if tuned := trial.entry.get("tuned"):
-            labels, own = trial.entry["labels"], trial.entry["axes"]
-            place = labels["dataset"], labels["model"], *map(own.get, known), labels["aggregator"]
-            contests[place, tuple(tuned)][tuple(tuned.values())].append(trial)
+        if (tuned := trial.entry.get("tuned")) and trial.entry.get("role") != RESULT:
+            contests[contest(trial.entry["labels"], trial.entry["axes"], axes), tuple(tuned)][
+                tuple(tuned.values())
+            ].append(trial)
     lost, rows = set(), []
     for (place, keys), candidates in contests.items():
         standings = {values: _standing(own) for values, own in candidates.items()}

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fljax.errors import Damaged
+from fljax.errors import Damaged, InputError
 from fljax.results.outcomes import timing
 from fljax.results.store import Store
+from fljax.results.stored import StoredCell
+from fljax.results.tuning import Trial, choose, contest
 from fljax.runner.lockstep import Record
 from fljax.runner.preparing import seen_in_fitting
 from fljax.runner.reuse.predecessor import PREDECESSOR, predecessors
 from fljax.study.cells import Cell
+from fljax.study.flat import RESULT, TRIAL
 from fljax.study.study import Study
 
 
@@ -38,7 +41,7 @@ def _entry(cell: Cell) -> Record:
         "labels": cell.labels,
         "axes": cell.axes,
         "facts": facts,
-    } | ({"tuned": cell.tuned} if cell.tuned else {})
+    } | {name: value for name, value in (("tuned", cell.tuned), ("role", cell.role)) if value}
 
 
 def configs_of(study: Study, store: Store, cells: Sequence[Cell]) -> dict[Cell, Record]:
@@ -51,12 +54,29 @@ def configs_of(study: Study, store: Store, cells: Sequence[Cell]) -> dict[Cell, 
     }
 
 
+def at_chosen_settings(store: Store, study: Study) -> Study:
+    """With `tune.under`, the study in which each rule has the candidate that its stored trials favour."""
+    if not study.retuned:
+        return study
+    trials = [cell for cell in study.cells if cell.tuned and cell.role != RESULT]
+    rows = [StoredCell(_entry(cell), store.cell(cell.id)) for cell in trials]
+    lost, _ = choose([Trial(row.entry, row.state, row.row().get("val_accuracy")) for row in rows], study.axes)
+    best = {contest(cell.labels, cell.axes, study.axes): cell for cell in trials if cell.id not in lost}
+    results = [cell for cell in study.cells if cell.tuned and cell.role != TRIAL]
+    winners = {cell: best.get(contest(cell.labels, cell.axes, study.axes)) for cell in results}
+    if untried := [cell for cell, winner in winners.items() if winner is None]:
+        raise InputError(f"{study.origin}: tune: under: `exclude` leaves no trial for {untried[0]}. Add an attack.")
+    changed = {cell: winner for cell, winner in winners.items() if winner and winner.tuned != cell.tuned}
+    return study.retuned(changed) if changed else study
+
+
 def record_study(store: Store, study: Study) -> Record:
     """Make this the folder's study, unless it only selects cells of the study that is there. Returns its listing."""
     with contextlib.suppress(Damaged):
         listing = store.study() or {"cells": []}
-        stored = {entry["key"]: (entry["cell"], entry.get("tuned", {})) for entry in listing["cells"]}
-        if study.selects and all(stored.get(c.key) in ((c.id, c.tuned), (None, c.tuned)) for c in study.cells):
+        stored = {e["key"]: (e["cell"], e.get("tuned", {}), e.get("role")) for e in listing["cells"]}
+        listed = (stored.get(c.key) in [(name, c.tuned, c.role) for name in (c.id, None)] for c in study.cells)
+        if study.selects and all(listed):
             names = {cell.key: cell.id for cell in study.cells}
             threshold = {"lifespan_threshold": timing(study.cells[0].described)["lifespan_threshold"]}
             entries = [entry | {"facts": entry["facts"] | threshold} for entry in listing["cells"]]

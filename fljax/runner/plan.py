@@ -27,6 +27,7 @@ from fljax.runner.session import round_cost
 from fljax.study.cells import Cell
 from fljax.study.checks import check_study
 from fljax.study.data_checks import abstract_task
+from fljax.study.flat import RESULT
 from fljax.study.study import Study
 from fljax.tree import PyTree
 
@@ -90,7 +91,7 @@ def _reuse(study: Study, before: list[Cell]) -> list[str]:
     if before:
         rounds = sum(prefix.settings.rounds for prefix in before)
         lines.append(f"Clean prefixes: {len(before)}, of {rounds:,} rounds in all. Each is trained once, and shared.")
-    if candidates := sum(bool(cell.tuned) for cell in study.cells):
+    if candidates := sum(bool(cell.tuned) and cell.role != RESULT for cell in study.cells):
         lines.append(f"Tuning: {_count(candidates, 'cell')} of candidates. Tables show each rule's best.")
     known: dict[object, int] = {}
     sizes = []

@@ -13,12 +13,13 @@ from fljax.results.drive import open_store
 from fljax.results.results import Results
 from fljax.results.store import Store
 from fljax.runner.allocation import allocate, by_task
-from fljax.runner.listing import configs_of, record_study
+from fljax.runner.listing import at_chosen_settings, configs_of, record_study
 from fljax.runner.progress import say
 from fljax.runner.reuse.prefix import prefixes
 from fljax.runner.session import run_cells
 from fljax.study.cells import Cell
 from fljax.study.checks import check_study
+from fljax.study.flat import RESULT, TRIAL
 from fljax.study.study import Study, StudySource, load_study
 
 Executor = Callable[[Study, Store, Sequence[Cell]], list[Cell]]
@@ -58,12 +59,23 @@ def run_study(
     store = open_store(Path("results", re.sub(r"[^\w.+-]+|^\.", "_", study.name)) if out is None else out)
     store.make()
     _check_validation(store, study.cells)
-    listing, cells = record_study(store, study), shard(study.cells, *part)
     execute = execute or _execute_here
+    study = at_chosen_settings(store, study)
+    listing, failed = record_study(store, study), []
+    if study.retuned and (trials := unsettled(store, [cell for cell in study.cells if cell.role != RESULT])):
+        failed = _after_prefixes(execute, replace(study, name=f"{study.name}, tuning"), store, trials)
+        study = at_chosen_settings(store, study)
+        listing = record_study(store, study)
+    cells = shard([cell for cell in study.cells if cell.role != TRIAL], *part)
+    lost = {cell.id for cell in failed}
+    failed += _after_prefixes(execute, study, store, [cell for cell in cells if cell.id not in lost])
+    return Results(store.root, listing=listing), cells, failed
+
+
+def _after_prefixes(execute: Executor, study: Study, store: Store, cells: Sequence[Cell]) -> list[Cell]:
     if needed := prefixes(cell for cell in cells if cell.prefix and not store.cell(cell.id).settled()):
         execute(replace(study, name=f"{study.name}, clean prefixes"), store, needed)
-    failed = execute(study, store, cells)
-    return Results(store.root, listing=listing), cells, failed
+    return execute(study, store, cells)
 
 
 def _check_validation(store: Store, cells: Sequence[Cell]) -> None:

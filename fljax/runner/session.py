@@ -32,6 +32,7 @@ from fljax.runner.reuse.predecessor import PREDECESSOR
 from fljax.runner.reuse.prefix import started
 from fljax.study.cells import Cell, jax_settings
 from fljax.study.execution import Execution
+from fljax.study.flat import RESULT
 
 POLL_SECONDS = 1.0
 Rounds = Generator[Lockstep, None, None]
@@ -50,7 +51,7 @@ def run_cells(execution: Execution, store: Store, configs: Mapping[Cell, Record]
 def outcome(cell: Cell, summary: Summary, store: Store) -> str:
     """One line about a cell that has ended."""
     if summary["status"] == "done":
-        metric = "val_accuracy" if cell.tuned else "accuracy"
+        metric = "val_accuracy" if cell.tuned and cell.role != RESULT else "accuracy"
         return f"{cell}: {metric} {summary['metrics'][metric]:.3f}"
     log = f"; see {store.cell(cell.id).path / LOG}" if summary["status"] == "failed" else ""
     return f"{cell}: {summary['status']}: {summary['error']}{log}"

@@ -58,6 +58,8 @@ class Cell:
     axes: Plain = field(default_factory=dict)
     tuned: Plain = field(default_factory=dict)
     """Its candidate's value of each key of `tune:` that applies to it."""
+    role: str | None = None
+    """`TRIAL` or `RESULT`, if `tune.under` gives it only one of those."""
 
     @property
     def prefix(self) -> "Cell | None":

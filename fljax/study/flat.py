@@ -10,6 +10,8 @@ Scalar = int | float | str
 
 ROUNDS_AXIS = "rounds_planned"
 """The column of an axis `rounds`, since that name is already the column of rounds done."""
+TRIAL, RESULT = "trial", "result"
+"""Roles under `tune.under`: a cell that only helps to choose settings, and one that only takes the chosen ones."""
 
 
 def flatten(settings: Mapping[str, object], prefix: str = "") -> Plain:

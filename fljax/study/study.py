@@ -2,8 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from fljax.study.cells import Cell, make_cell
 from fljax.study.datasets import StudyDatasets
 from fljax.study.entries import Resolver, Typed, text_or_none, under
 from fljax.study.execution import Execution
-from fljax.study.flat import Plain
+from fljax.study.flat import RESULT, TRIAL, Plain
 from fljax.study.matrix.expansion import Matrix, Point
 from fljax.study.matrix.labels import label
 from fljax.study.matrix.paths import STUDY_KEYS, dotted, with_value
@@ -40,6 +40,8 @@ class Study:
     """Whether overrides chose values on the matrix's axes."""
     whole: "Study | None" = None
     """The study of which the overrides only select a part."""
+    retuned: "Callable[[Mapping[Cell, Cell]], Study] | None" = None
+    """With `tune.under`: the study in which each of these cells takes the candidate of the trial that it maps to."""
 
 
 def bundled_studies() -> dict[str, Path]:
@@ -86,6 +88,26 @@ def load_study(source: StudySource, overrides: Mapping[str, object] | None = Non
         return _load(settings, overrides or {}, path.stem, str(path), base)
 
 
+def _distinct(
+    points: Iterable[Point], tuned: Sequence[str], resolver: Resolver, datasets: StudyDatasets
+) -> dict[Cell, Point]:
+    """The points' cells, with duplicates merged."""
+    found: dict[str, tuple[Cell, Point]] = {}
+    for point in points:
+        made = make_cell(point.settings, resolver, datasets)
+        cell, first = found.setdefault(made.key, (made, point))
+        cell.role = point.role if point.role == first.role else None
+        for path in tuned:
+            if (path in first.own) != (path in point.own):
+                raise InputError(
+                    f"tune: one entry of {cell.entries['aggregator'].name} sets {path} to a candidate of another, "
+                    "and a cell cannot be in two rows. Remove that entry, or give it another value."
+                )
+    if not found:
+        raise InputError("exclude: it leaves no cell.")
+    return dict(found.values())
+
+
 def _load(settings: Plain, given: Mapping[str, object], name: str, origin: str, base: Path) -> Study:
     overrides = {}
     for path, value in dotted(_plain(given, Typed)).items():
@@ -106,26 +128,24 @@ def _load(settings: Plain, given: Mapping[str, object], name: str, origin: str, 
     datasets = StudyDatasets(resolver)
     name = text_or_none("name", settings.get("name")) or name
 
-    def expand(matrix: Matrix) -> Study:
-        found: dict[str, tuple[Cell, Point]] = {}
-        for point in matrix.expand(resolver):
-            cell = make_cell(point.settings, resolver, datasets)
-            first = found.setdefault(cell.key, (cell, point))[1]
-            for path in matrix.tuned:
-                if (path in first.own) != (path in point.own):
-                    raise InputError(
-                        f"tune: one entry of {cell.entries['aggregator'].name} sets {path} to a candidate of another, "
-                        "and a cell cannot be in two rows. Remove that entry, or give it another value."
-                    )
-        if not found:
-            raise InputError("exclude: it leaves no cell.")
-        cells, points = map(list, zip(*found.values(), strict=True))
-        return Study(name, origin, cells, label(cells, points, list(matrix.axes), matrix.tuned), execution, plugins)
+    def expand(matrix: Matrix, points: Iterable[Point] | None = None) -> Study:
+        found = _distinct(points or matrix.expand(resolver), matrix.tuned, resolver, datasets)
+        axes = label(list(found), list(found.values()), list(matrix.axes), matrix.tuned)
+        study = Study(name, origin, list(found), axes, execution, plugins)
+
+        def retuned(winners: Mapping[Cell, Cell]) -> Study:
+            trials = [point._replace(role=TRIAL) for cell, point in found.items() if cell.role != RESULT]
+            pairs = [(point, found[winners.get(cell, cell)]) for cell, point in found.items() if cell.role != TRIAL]
+            results = [matrix.retuned(resolver, *pair) for pair in pairs]
+            return replace(expand(matrix, trials + results), selects=study.selects)
+
+        study.retuned = retuned if matrix.trials else None
+        return study
 
     matrix = Matrix.read(settings)
     study = expand(matrix.override(overrides))
     study.selects = not overrides.keys().isdisjoint(matrix.axes)
-    if study.selects:
+    if study.selects and not matrix.trials:
         try:
             with warnings.catch_warnings(action="ignore"):
                 whole = expand(matrix.override({k: v for k, v in overrides.items() if k not in matrix.axes}))

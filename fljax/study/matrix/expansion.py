@@ -3,20 +3,20 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fljax.errors import InputError, plain_name, suggest
 from fljax.study.datasets import DatasetKeys
 from fljax.study.entries import DEFAULT_NAMES, NO_ATTACK, Resolver, as_mapping, under
-from fljax.study.flat import Plain
+from fljax.study.flat import RESULT, TRIAL, Plain
 from fljax.study.matrix import per_rule
 from fljax.study.matrix.paths import SECTIONS, START, STUDY_KEYS, check_path, default, dotted, lookup, owner, with_value
 from fljax.study.start import with_shared_prefix
 from fljax.study.validation import unquoted
 
 MAX_CELLS = 100_000
-_LISTS = (".pre", ".attacks", "dataset.image_shape", "dataset.drop", "dataset.categorical")
+_LISTS = (".pre", ".attacks", "model.hidden", "dataset.image_shape", "dataset.drop", "dataset.categorical")
 """The endings of the keys whose one value is a list."""
 _THRESHOLD = "eval.lifespan_threshold"
 
@@ -29,6 +29,7 @@ class Point(NamedTuple):
     """Its value on every axis that applies to it, tuned keys included."""
     own: Plain
     """What its rule's entry sets for itself, by dotted path."""
+    role: str | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Matrix:
     pinned: Plain
     tuned: tuple[str, ...] = ()
     """The axes that `tune:` gives."""
+    trials: dict[str, list[object]] = field(default_factory=dict)
+    """The attacks and seeds of `tune.under`."""
     overridden: frozenset[str] = frozenset()
 
     @classmethod
@@ -57,8 +60,11 @@ class Matrix:
                     check_path(path)
         settings = {key: value for key, value in study.items() if key not in STUDY_KEYS}
         with under("tune"):
-            tune = per_rule.candidates(study.get("tune"), axes)
-        return cls(settings, {path: _values(value) for path, value in (axes | tune).items()}, exclude, {}, tuple(tune))
+            tune, trials = per_rule.candidates(study.get("tune"), axes)
+        if trials and (both := [path for item in exclude for path in item if path in tune]):
+            raise InputError(f"exclude: with tune.under, it cannot name the tuned key {both[0]}. Remove either.")
+        axes, trials = ({path: _values(value) for path, value in own.items()} for own in (axes | tune, trials))
+        return cls(settings, axes, exclude, {}, tuple(tune), trials)
 
     def override(self, overrides: Mapping[str, object]) -> "Matrix":
         """A key that is an axis gets the given value or list, and any other key that is given a list becomes one."""
@@ -72,9 +78,28 @@ class Matrix:
         return replace(self, axes=axes, pinned=pinned, overridden=self.overridden | set(overrides))
 
     def expand(self, resolver: Resolver) -> Iterator[Point]:
-        for path, values in self.axes.items():
+        """With `tune.under`: every candidate's trials, and then the matrix at the first candidate, until one wins."""
+        for path, values in (self.axes | {f"under: {path}": own for path, own in self.trials.items()}).items():
             if not values:
-                raise InputError(f"{'tune' if path in self.tuned else 'matrix'}: {path} has no values.")
+                raise InputError(
+                    f"{'matrix' if path in self.axes.keys() - self.tuned else 'tune'}: {path} has no values."
+                )
+        if not self.trials:
+            yield from self._points(resolver)
+            return
+        pinned = {path: value for path, value in self.pinned.items() if path not in self.trials}
+        trials = replace(self, axes=self.axes | self.trials, pinned=pinned)._points(resolver, whole=False)
+        yield from (point._replace(role=TRIAL) for point in trials if point.place.keys() & self.tuned)
+        first = replace(self, axes=self.axes | {path: self.axes[path][:1] for path in self.tuned})
+        yield from (point._replace(role=RESULT) for point in first._points(resolver))
+
+    def retuned(self, resolver: Resolver, point: Point, winner: Point) -> Point:
+        """A point of the matrix, with the candidate of another."""
+        chosen = {path: winner.place[path] for path in self.tuned if path in winner.place}
+        return Point(_Setter(resolver).set_all(point.settings, chosen)[0], point.place | chosen, point.own, RESULT)
+
+    def _points(self, resolver: Resolver, whole: bool = True) -> Iterator[Point]:
+        """If they are the `whole` matrix, every option and exclusion must find a use."""
         if len(self.axes.get(_THRESHOLD, ())) > 1:
             raise InputError(f"{_THRESHOLD} changes no cell, so it is no axis. Run again with each; nothing retrains.")
         size = math.prod(len(values) for values in self.axes.values())
@@ -94,6 +119,8 @@ class Matrix:
             unused_exclusions -= matched
             if not matched:
                 yield final
+        if not whole:
+            return
         for path, options in setter.offered.items():
             if path not in setter.applied and (path in self.overridden or owner(path) not in self.overridden):
                 unhelpful = {"name"} if owner(path) == "dataset" else {"name", "label"}

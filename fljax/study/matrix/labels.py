@@ -96,7 +96,7 @@ def label(cells: Sequence[Cell], points: Sequence[Point], axes: Sequence[str], t
             varied = [axis[len(key) + 1 :] for axis in others if owner(axis) == key]
             owns = [_own(*pair) if key == "aggregator" else {} for pair in zip(cells, points, strict=True)]
             names[key] = _names(key, [cell.entries[key] for cell in cells], owns, varied)
-    for number, (cell, (_, place, own)) in enumerate(zip(cells, points, strict=True)):
+    for number, (cell, (_, place, own, _)) in enumerate(zip(cells, points, strict=True)):
         cell.labels = {key: names[key][number] for key in MAIN} | {"seed": cell.settings.seed}
         cell.axes = {column(axis): _value(cell, axis, place) for axis in others}
         cell.axes |= {key: None if key in own else names[key][number] for key in names if key not in MAIN}

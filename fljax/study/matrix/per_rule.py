@@ -10,11 +10,16 @@ from fljax.study.matrix.paths import KEYS, check_training, dotted, lookup, owner
 _UNSET = object()
 
 
-def candidates(tune: object, axes: Collection[str]) -> Plain:
-    """The key `tune`, by dotted path."""
+def candidates(tune: object, axes: Collection[str]) -> tuple[Plain, Plain]:
+    """The key `tune` by dotted path, and apart from it what stands `under`."""
     if not isinstance(tune, Mapping | None):
         raise InputError("must map settings to lists of candidates, as in `clients.lr: [0.01, 0.1]`.")
     found = dotted(tune or {})
+    trials = found.pop("under", {})
+    if not isinstance(trials, Mapping) or trials.keys() - {"attack", "seed"}:
+        raise InputError(f"under: takes `attack` and `seed`, as in {{attack: [none, ipm], seed: 0}}, not {trials!r}.")
+    if trials and not found:
+        raise InputError("under: there is nothing to tune. Add candidates, as in `clients.lr: [0.01, 0.1]`.")
     for path in found:
         if owner(path) != "aggregator":
             check_training(path)
@@ -22,7 +27,7 @@ def candidates(tune: object, axes: Collection[str]) -> Plain:
             raise InputError(f"{path} cannot be tuned. Tune an option, or a component such as server.optimizer.")
         if path in axes:
             raise InputError(f"{path} is an axis of the matrix too. Remove it from one.")
-    return found
+    return found, dict(trials)
 
 
 def split(resolver: Resolver, entry: object) -> tuple[object, Plain]:
