@@ -257,7 +257,7 @@ def fit(
 ) -> None:
     """Train the encoder of the attention rule for a study's task."""
     from fljax.aggregators.learned.encoder import Encoder
-    from fljax.runner.preparing import prepare_study
+    from fljax.runner.fitted.preparing import prepare_study
 
     validation = cast(Encoder, prepare_study("attention", study, _overrides(overrides), out)).fitted_for["validation"]
     print("On the validation runs, where a client counts as detected when its weight is 0:\n")

@@ -8,7 +8,7 @@ from fljax.aggregators.coordinatewise import meamed, median, trimmed_mean
 from fljax.aggregators.fingerprints import deepsight
 from fljax.aggregators.inspection import flare, zeno
 from fljax.aggregators.inspector import Inspector
-from fljax.aggregators.learned.attention import attention
+from fljax.aggregators.learned.attention import attention, attention_general, attention_paper
 from fljax.aggregators.neighbours import bulyan, krum, monna, multi_krum
 from fljax.aggregators.pareto import fedpareto, fedpareto_verified
 from fljax.aggregators.preaggregation import arc, bucketing, nnm, static_clipping
@@ -30,6 +30,8 @@ __all__ = [
     "alignins",
     "arc",
     "attention",
+    "attention_general",
+    "attention_paper",
     "bucketing",
     "bulyan",
     "caf",

@@ -59,8 +59,14 @@ class Workshop(Protocol):
         seed: int,
         rounds: int,
         honest_only: bool,
+        varied: bool = False,
     ) -> list[T]:
-        """FedAvg among pretend clients: `observe(updates, trainable, malicious)` of each round, under `jit`."""
+        """FedAvg among pretend clients: `observe(updates, trainable, malicious)` of each round, under `jit`.
+
+        The anchor set is split among a round's clients. If `varied`, it is repeated until each holds as much as a real
+        one, but no more than the anchor set; rounds draw from twice as many clients, so `attackers` is a mean; and the
+        seed also draws the attack's strength and a Dirichlet's alpha, from a third to three times their own.
+        """
 
 
 class Product(Protocol):
@@ -72,6 +78,8 @@ class Preparation(abc.ABC):
 
     option: str
     """That option. Its files are kept in the result folder, under its name with an `s`."""
+    variant: str | None = None
+    """Tells apart the files of rules that have the same options."""
 
     @abc.abstractmethod
     def make(self, workshop: Workshop, attacks: Sequence[KnownAttack], option: Option) -> Product: ...

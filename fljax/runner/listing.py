@@ -10,8 +10,8 @@ from fljax.results.outcomes import timing
 from fljax.results.store import Store
 from fljax.results.stored import StoredCell
 from fljax.results.tuning import Trial, choose, contest
+from fljax.runner.fitted.preparing import seen_in_fitting
 from fljax.runner.lockstep import Record
-from fljax.runner.preparing import seen_in_fitting
 from fljax.runner.reuse.predecessor import PREDECESSOR, predecessors
 from fljax.study.cells import Cell
 from fljax.study.flat import RESULT, TRIAL

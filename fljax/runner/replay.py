@@ -15,8 +15,8 @@ from fljax.results.columns import RECORDED
 from fljax.results.verification import Verdict
 from fljax.runner.allocation import allocate
 from fljax.runner.attempt import model_arrays
+from fljax.runner.fitted.preparing import prepared
 from fljax.runner.lockstep import Lockstep, Record, Trajectory
-from fljax.runner.preparing import prepared
 from fljax.runner.progress import Progress
 from fljax.runner.reuse.prefix import started
 from fljax.study.cells import Cell, jax_settings

@@ -24,9 +24,9 @@ from fljax.results.store import LOG, CellFolder, Store
 from fljax.runner.allocation import Allocation, by_task
 from fljax.runner.attempt import Attempt, Summary, recorded_conv
 from fljax.runner.calibration import calibrated
+from fljax.runner.fitted.preparing import prepared
 from fljax.runner.group import Group, OutOfMemory, SharedFailure
 from fljax.runner.lockstep import Lockstep, Record
-from fljax.runner.preparing import prepared
 from fljax.runner.progress import Progress
 from fljax.runner.reuse.predecessor import PREDECESSOR
 from fljax.runner.reuse.prefix import started

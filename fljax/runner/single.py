@@ -5,7 +5,7 @@ from dataclasses import replace
 from fljax.engine.federation import Federation, federate
 from fljax.errors import InputError
 from fljax.runner.calibration import calibrated
-from fljax.runner.preparing import prepared
+from fljax.runner.fitted.preparing import prepared
 from fljax.runner.progress import Progress
 from fljax.runner.reuse.prefix import started
 from fljax.study.checks import check_study

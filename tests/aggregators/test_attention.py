@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from fljax.aggregators import attention
 from fljax.aggregators.learned import attention as attending
-from fljax.aggregators.learned.attention import Fitting, attend
+from fljax.aggregators.learned.attention import attend
 from fljax.aggregators.learned.encoder import Encoder, initial_weights
 from fljax.aggregators.learned.features import PROFILE, features_of, pca_features, profiles
+from fljax.aggregators.learned.options import Fitting
 from fljax.aggregators.learned.training import Passes, Rounds, detection, distance_to_benign, loss, train_encoder
 from fljax.errors import InputError
 from tests.aggregators.support import nest, rows, unnest

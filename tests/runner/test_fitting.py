@@ -8,7 +8,7 @@ import pytest
 import fljax
 from fljax.aggregators.learned.encoder import Encoder
 from fljax.engine.planning.population import server_sets
-from fljax.runner import preparing
+from fljax.runner.fitted import workshop
 from fljax.study.study import load_study
 from tests import tiny
 
@@ -41,13 +41,13 @@ def test_fit_use_and_refusals(tmp_path, fljax_cli):
 
 
 def test_plain_attention_fits_once_per_task_on_the_anchor_set_alone(tmp_path, monkeypatch):
-    simulations, federate = [], preparing.federate
+    simulations, federate = [], workshop.federate
 
     def watched(settings, dataset, *rest):
         simulations.append((settings, dataset))
         return federate(settings, dataset, *rest)
 
-    monkeypatch.setattr(preparing, "federate", watched)
+    monkeypatch.setattr(workshop, "federate", watched)
     study = tiny.study(aggregator=QUICK, matrix={"attack": ["omniscient", "gaussian"], "seed": [1, 2]})
     results = fljax.run(study, tmp_path)
     assert set(results.cells["status"]) == {"done"}

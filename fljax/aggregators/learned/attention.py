@@ -1,4 +1,4 @@
-"""Attack-adaptive aggregation: learned attention over principal components of the updates."""
+"""Attack-adaptive aggregation: learned attention over features of the updates, in three forms."""
 
 from pathlib import Path
 
@@ -8,25 +8,31 @@ import numpy as np
 
 from fljax import tree
 from fljax.aggregators.base import Aggregate, aggregator
-from fljax.aggregators.learned.encoder import Encoder, is_shared
+from fljax.aggregators.geometry import clip_factors
+from fljax.aggregators.learned.encoder import SPREAD, Encoder, is_shared
 from fljax.aggregators.learned.features import features_of, trainable_tensors
-from fljax.aggregators.learned.fitting import REVISION, EncoderFitting
+from fljax.aggregators.learned.fitting import REVISION, EncoderFitting, GeneralEncoderFitting, PaperEncoderFitting
+from fljax.aggregators.learned.oddities import oddities, pooled
+from fljax.aggregators.learned.options import Fitting, GeneralFitting, PaperFitting
 from fljax.aggregators.learned.passes import FirstQuery, attend
-from fljax.aggregators.learned.training import Fitting
-from fljax.aggregators.weighting import normalise
+from fljax.aggregators.weighting import normalise, valid_median
 from fljax.errors import InputError
 from fljax.options import Count, NonNegative, Positive
 from fljax.tree import PyTree, Updates
 
+_EXEMPT = {
+    "pytree": "it takes principal components of each tensor apart, so it needs the model's structure",
+    "smallest n": "an encoder is fitted for one number of clients",
+}
 
-@aggregator(
-    revision=REVISION,
-    prepare=EncoderFitting(),
-    exempt={
-        "pytree": "it takes principal components of each tensor apart, so it needs the model's structure",
-        "smallest n": "an encoder is fitted for one number of clients",
-    },
-)
+
+def _loaded(encoder: Path | Encoder | None) -> Encoder:
+    if encoder is None:
+        raise InputError("attention needs encoder=, a file from `fljax fit`, when it is called outside a study.")
+    return encoder if isinstance(encoder, Encoder) else Encoder.load(encoder)
+
+
+@aggregator(revision=REVISION, prepare=EncoderFitting(), exempt=_EXEMPT)
 def attention(
     updates: Updates,
     *,
@@ -49,6 +55,7 @@ def attention(
     weighs the original updates. No bound on f is claimed. Q and K are two-layer ReLU perceptrons, and each tensor's
     components are in units of the round's median length. Unless the encoder was fitted with `profiles: false`, zᵢ also
     holds a profile of each tensor: how update i compares with the median, and whose outlying entries it shares.
+    It stops the attacks that it was fitted on; against others, use `attention_general`.
 
     Reference: Wan and Chen, arXiv 2102.05257.
 
@@ -71,10 +78,7 @@ def attention(
         >>> float(attention(rows, encoder=untrained).weights[3])
         0.0
     """
-    if encoder is None:
-        raise InputError("attention needs encoder=, a file from `fljax fit`, when it is called outside a study.")
-    encoder = encoder if isinstance(encoder, Encoder) else Encoder.load(encoder)
-    tensors = trainable_tensors(updates, trainable)
+    encoder, tensors = _loaded(encoder), trainable_tensors(updates, trainable)
     if layer_sizes:
         matrix = tree.flatten(tensors)
         if sum(layer_sizes) != matrix.shape[1]:
@@ -85,3 +89,95 @@ def attention(
     features = features_of(tensors, valid, components, is_shared(encoder.weights), encoder.profiled)
     weights = normalise(attend(encoder.weights, features, valid, passes, scale, epsilon, init).weights)
     return Aggregate(tree.weighted_sum(updates, weights), weights)
+
+
+@aggregator(prepare=PaperEncoderFitting(), exempt=_EXEMPT)
+def attention_paper(
+    updates: Updates,
+    *,
+    valid: jax.Array,
+    trainable: PyTree,
+    encoder: Path | Encoder | None = None,
+    passes: Count = 5,
+    scale: Positive = 10.0,
+    epsilon: NonNegative = 0.5,
+    init: FirstQuery = "median_lower",
+    components: Count = 10,
+    fit: PaperFitting = PaperFitting(),  # noqa: B008
+) -> Aggregate:
+    """`attention` as its authors' code has it: one shared encoder on unscaled components, fitted under the L1 loss.
+
+    Reference: Wan and Chen, arXiv 2102.05257.
+
+    Args:
+        encoder: A file from `fljax fit`. A study that names none fits one for each task.
+        passes: How often the weights are computed and the query is moved.
+        scale: The factor on the cosines, before the softmax.
+        epsilon: A weight of at most this over n becomes 0.
+        init: The first query: the features' lower median, or their mean.
+        components: Principal components of each tensor.
+        fit: The `attacks`, `rounds`, `steps` and `lr` of fitting.
+
+    Examples:
+        >>> import numpy as np
+        >>> from fljax.aggregators.attention_encoder import Encoder, initial_weights
+        >>> untrained = Encoder(initial_weights(2, True, np.random.default_rng(0)))
+        >>> rows = np.array([[1.0, 1.0], [1.0, 1.1], [1.1, 1.0], [-1.0, -1.0]])
+        >>> float(attention_paper(rows, encoder=untrained).weights[3])
+        0.0
+    """
+    shape = {"passes": passes, "scale": scale, "epsilon": epsilon, "init": init, "components": components}
+    return attention.fn(updates, valid=valid, trainable=trainable, encoder=encoder, shared_encoder=True, **shape)
+
+
+@aggregator(
+    prepare=GeneralEncoderFitting(),
+    exempt={"pytree": "it measures each tensor apart, so it needs the model's structure"},
+)
+def attention_general(
+    updates: Updates,
+    *,
+    valid: jax.Array,
+    trainable: PyTree,
+    encoder: Path | Encoder | None = None,
+    passes: Count = 3,
+    scale: Positive = 10.0,
+    epsilon: NonNegative = 0.5,
+    init: FirstQuery = "median_lower",
+    max_length: Positive = 2.0,
+    fit: GeneralFitting = GeneralFitting(),  # noqa: B008
+) -> Aggregate:
+    """Attention over the ways in which an update stands out, trained to distrust ways that no known attack has shown.
+
+    The passes are those of `attention`. For each tensor, ten numbers say how far update i exceeds the round's median:
+    in length and in shortness; in its cosine with the coordinate-wise median, either way; in signs that differ from
+    it; in its outlying entries, and in sharing those with another update; in sharing its departure from the median,
+    and that departure's peaks; and in how few entries hold the departure. zᵢ is the greatest and the mean of each over
+    the tensors. The weighted updates are first cut to `max_length`. It needs an honest majority, and claims no bound.
+
+    This form is fljax's own, after Wan and Chen, arXiv 2102.05257.
+
+    Args:
+        encoder: A file from `fljax fit`. A study that names none fits one for each task.
+        passes: How often the weights are computed and the query is moved.
+        scale: The factor on the cosines, before the softmax.
+        epsilon: A weight of at most this over n becomes 0.
+        init: The first query: the features' lower median, or their mean.
+        max_length: In units of the round's median length.
+        fit: The `attacks`, `rounds`, `steps`, `lr`, `caution`, `evenness` and `exposure` of fitting.
+
+    Examples:
+        >>> import numpy as np
+        >>> from fljax.aggregators.attention_encoder import Encoder, initial_weights
+        >>> untrained = Encoder(initial_weights(20, False, np.random.default_rng(0)) | {"spread": np.float32(0.1)})
+        >>> rows = np.random.default_rng(0).normal(1, 0.5, (5, 100)) * [[1], [1], [1], [1], [-9]]
+        >>> float(attention_general(rows, encoder=untrained).weights[4])
+        0.0
+    """
+    encoder, tensors = _loaded(encoder), trainable_tensors(updates, trainable)
+    encoder.check_general([tensor.shape[1:] for tensor in tensors])
+    features = pooled(oddities(tensors, valid), encoder.weights[SPREAD])
+    weights = normalise(attend(encoder.weights, features, valid, passes, scale, epsilon, init).weights)
+    lengths = tree.norms(updates)
+    cut = clip_factors(lengths, max_length * valid_median(lengths, valid))
+    return Aggregate(tree.weighted_sum(updates, weights * cut), weights)

@@ -1,6 +1,7 @@
 """The attention rule's encoder, and its file."""
 
 import functools
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
@@ -20,6 +21,9 @@ Weights: TypeAlias = dict[str, PyTree]
 
 Unless the encoder is shared, it also has the biases `query_b1` and `query_b2`, and the same four for `key`.
 """
+
+SPREAD = "spread"
+"""The entry that only an encoder of `attention_general` has: the units of its features."""
 
 OUTPUTS = 21
 MAX_HIDDEN = 512
@@ -87,24 +91,44 @@ class Encoder:
     def check(self, clients: int, tensors: list[tuple[int, ...]], components: int, shared: bool) -> None:
         """Refuse a use that the encoder was not fitted for."""
         known = self.fitted_for
-        sizes = [int(np.prod(shape)) for shape in tensors]
-        if known.get("clients", clients) != clients:
+        if SPREAD in self.weights:
+            problem = "attention_general"
+        elif known.get("clients", clients) != clients:
             problem = f"{known['clients']} clients a round, not {clients}"
         elif known.get("components", components) != components:
             problem = f"components: {known['components']}, not {components}"
         elif shared and not is_shared(self.weights):
             problem = "separate query and key encoders, not for shared_encoder: true"
-        elif [int(np.prod(shape)) for shape in known.get("tensors", tensors)] != sizes or (
+        elif not self._fits(tensors) or (
             self.weights["query_w1"].shape[1]
-            != pca_width(tensors, clients, components) + self.profiled * PROFILE * len(sizes)
+            != pca_width(tensors, clients, components) + self.profiled * PROFILE * len(tensors)
         ):
-            problem = f"another architecture ({known.get('model', 'unnamed')} on {known.get('dataset', 'other data')})"
+            problem = self._architecture
         else:
             return
-        raise InputError(
-            f"the attention encoder was fitted for {problem}. Fit one for this study with "
-            "`fljax fit STUDY --out FILE`, or leave `encoder` out to have one fitted."
-        )
+        raise _unfit(problem)
+
+    def check_general(self, tensors: list[tuple[int, ...]]) -> None:
+        """The same for `attention_general`, which takes any number of clients."""
+        if SPREAD not in self.weights:
+            raise _unfit("another form of the rule, not for attention_general")
+        if not self._fits(tensors):
+            raise _unfit(self._architecture)
+
+    def _fits(self, tensors: list[tuple[int, ...]]) -> bool:
+        return list(map(math.prod, self.fitted_for.get("tensors", tensors))) == list(map(math.prod, tensors))
+
+    @property
+    def _architecture(self) -> str:
+        known = self.fitted_for
+        return f"another architecture ({known.get('model', 'unnamed')} on {known.get('dataset', 'other data')})"
+
+
+def _unfit(problem: str) -> InputError:
+    return InputError(
+        f"the attention encoder was fitted for {problem}. Fit one for this study with "
+        "`fljax fit STUDY --out FILE`, or leave `encoder` out to have one fitted."
+    )
 
 
 @functools.lru_cache(maxsize=16)

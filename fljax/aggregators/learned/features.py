@@ -56,15 +56,19 @@ def pca_features(tensors: list[jax.Array], components: int = 10, relative_to: ja
     return jnp.concatenate(kept, axis=1)
 
 
+def tails(x: jax.Array, magnitude: jax.Array) -> jax.Array:
+    """Of `(n, d)` rows, given each coordinate's median magnitude."""
+    ratio = x / jnp.maximum(magnitude + magnitude.mean() / 100, 1e-30)
+    return jnp.clip(ratio, -TAIL[1], TAIL[1]) - jnp.clip(ratio, -TAIL[0], TAIL[0])
+
+
 @jax.jit
 def _measure(x: jax.Array, median: jax.Array, magnitude: jax.Array) -> tuple[jax.Array, ...]:
     """Of one tensor's `(n, d)` rows: lengths, cosines and signs shared with the median, and the tails' Gram matrix."""
-    ratio = x / jnp.maximum(magnitude + magnitude.mean() / 100, 1e-30)
-    tails = jnp.clip(ratio, -TAIL[1], TAIL[1]) - jnp.clip(ratio, -TAIL[0], TAIL[0])
-    lengths = tree.norms(x)
+    outlying, lengths = tails(x, magnitude), tree.norms(x)
     cosines = divide(tree.dots(x, median), lengths * jnp.linalg.norm(median))
     signs = jnp.mean(jnp.sign(x) * jnp.sign(median), axis=1)
-    return lengths, cosines, signs, jnp.matmul(tails, tails.T, precision="highest")
+    return lengths, cosines, signs, jnp.matmul(outlying, outlying.T, precision="highest")
 
 
 def profiles(tensors: list[jax.Array], valid: jax.Array) -> jax.Array:
@@ -87,10 +91,10 @@ def profiles(tensors: list[jax.Array], valid: jax.Array) -> jax.Array:
     def relative(values: jax.Array) -> jax.Array:
         return jnp.clip(jnp.log(values + 1e-20) - jnp.log(middle(values) + 1e-20), -5, 5)
 
-    tails = jnp.sqrt(jnp.diagonal(grams, axis1=1, axis2=2))
-    alike = divide(grams, tails[:, None] * tails[..., None]) * (1 - jnp.eye(len(valid)))
+    reach = jnp.sqrt(jnp.diagonal(grams, axis1=1, axis2=2))
+    alike = divide(grams, reach[:, None] * reach[..., None]) * (1 - jnp.eye(len(valid)))
     plain = jnp.stack(
-        [relative(lengths), cosines, signs, alike.max(axis=2), 3 * alike.sum(axis=2) / count, relative(tails + 1)]
+        [relative(lengths), cosines, signs, alike.max(axis=2), 3 * alike.sum(axis=2) / count, relative(reach + 1)]
     )
     centred = jnp.where(valid, plain - middle(plain), 0)
     standard = centred / (jnp.abs(centred).sum(axis=2, keepdims=True) / count + 1e-3)

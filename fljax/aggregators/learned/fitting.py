@@ -1,5 +1,6 @@
-"""Fitting the attention rule: the server simulates the task on its anchor set, where it knows who attacks."""
+"""Fitting an attention rule: which runs are simulated, and what the encoder's file says of them."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -7,21 +8,21 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from fljax import tree
-from fljax.aggregators.learned.encoder import Encoder
-from fljax.aggregators.learned.features import features_of, pca_width, trainable_tensors
-from fljax.aggregators.learned.training import Fitting, Passes, Rounds, detection, train_encoder
+from fljax.aggregators.learned.encoder import SPREAD, Encoder
+from fljax.aggregators.learned.features import features_of, pca_width
+from fljax.aggregators.learned.oddities import oddities, pooled, spread
+from fljax.aggregators.learned.options import GeneralFitting, Recipe
+from fljax.aggregators.learned.simulating import Run, joined, simulate
+from fljax.aggregators.learned.training import Passes, Rounds, Vary, detection, flipped_axes, made_odd, train_encoder
 from fljax.aggregators.preparation import KnownAttack, Option, Outline, Preparation, Workshop
-from fljax.arrays import read_arrays, write_arrays
-from fljax.errors import Damaged, InputError
-from fljax.files import fingerprint
-from fljax.tree import PyTree, Updates
+from fljax.errors import InputError
+from fljax.tree import PyTree
 
 REVISION = 2
 RUNS = 3
 """Of each scenario. The last is for validation."""
-SEEDS = 2**62
-"""Simulations take seeds from here up, far from any that a study would use."""
+SHARES = (0.4, 0.15, 0.3, 0.25)
+"""The attackers' share in each run of `attention_general` under one attack. The last is for validation."""
 
 
 class Form(NamedTuple):
@@ -31,38 +32,11 @@ class Form(NamedTuple):
     shared: bool
     profiled: bool
 
-    def examples(self, updates: Updates, trainable: PyTree, malicious: jax.Array) -> Rounds:
-        valid = tree.valid_rows(tree.flatten(updates))
-        tensors = trainable_tensors(tree.keep(updates, valid), trainable)
-        return Rounds(features_of(tensors, valid, *self), valid, ~malicious)
+    def __call__(self, tensors: list[jax.Array], valid: jax.Array) -> jax.Array:
+        return features_of(tensors, valid, *self)
 
 
-def _simulated(workshop: Workshop, form: Form, rounds: int, attack: KnownAttack | None, count: int, run: int) -> Rounds:
-    """One run's examples, from the workshop's folder if they are there."""
-    name = fingerprint([workshop.identity, form, rounds, REVISION, [attack and attack.identity, count, run]])
-    path = workshop.folder and workshop.folder / "features" / f"{name}.safetensors"
-    if path and path.exists():
-        try:
-            return Rounds(**read_arrays(path)[0])
-        except Damaged:
-            path.unlink()
-    seed = SEEDS + int(fingerprint([attack and attack.name, count, run], 12), 16)
-    # Runs alternate between a model that attackers never reached and one that they shaped freely, since a real run
-    # lies in between, and an encoder that knows only the first is lost after its first mistake.
-    unreached = (run + count) % 2 == 0
-    examples = workshop.simulate(form.examples, attack, count, seed=seed, rounds=rounds, honest_only=unreached)
-    simulated = Rounds(*map(np.stack, zip(*jax.device_get(examples), strict=True)))
-    if path:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_arrays(path, simulated._asdict())
-    return simulated
-
-
-def _joined(runs: list[Rounds]) -> Rounds:
-    return Rounds(*map(np.concatenate, zip(*runs, strict=True)))
-
-
-class EncoderFitting(Preparation):
+class _Fitting(Preparation):
     option = "encoder"
 
     def load(self, path: Path) -> Encoder:
@@ -81,51 +55,108 @@ class EncoderFitting(Preparation):
 
     def check(self, outline: Outline, rows: int, option: Option) -> None:
         n = outline.clients
-        if option("layer_sizes"):
-            raise InputError("attention takes its tensors from the model in a study. Remove layer_sizes.")
-        if encoder := self._given(option):
-            encoder.check(rows, outline.tensors, option("components"), option("shared_encoder"))
-        elif n < 3:
+        if n < 3:
             raise InputError(
                 "fitting attention needs an attacker and an honest majority. Set clients.per_round to 3 or more."
             )
-        elif outline.anchor_size < 5 * n:
+        if outline.anchor_size < 5 * n:
             raise InputError(
                 f"attention is fitted on the anchor set, split among {n} clients. Raise server.anchor_size."
             )
-        elif rows != n:
+
+
+def _trained(
+    workshop: Workshop,
+    attacks: Sequence[KnownAttack],
+    option: Option,
+    examples: tuple[Rounds, dict[str, Rounds]],
+    vary: Vary,
+    shared: bool = False,
+) -> Encoder:
+    fit: Recipe = option("fit")
+    (training, validation), outline, passes = examples, workshop.outline, Passes(*map(option, Passes._fields))
+    with workshop.progress("fitting attention: training", fit.steps) as advance:
+        weights, loss = train_encoder(training, joined([*validation.values()]), passes, shared, fit, advance, vary)
+    fitted_for = {
+        "dataset": outline.dataset,
+        "model": outline.model,
+        "clients": outline.clients,
+        "tensors": outline.tensors,
+        "attacks": [attack.described for attack in attacks] if fit.steps else [],
+        "validation_loss": loss,
+        "validation": {name: detection(weights, rounds, passes) for name, rounds in validation.items()},
+    }
+    return Encoder(weights, fitted_for)
+
+
+class EncoderFitting(_Fitting):
+    """On principal components, with each attack at every number of attackers."""
+
+    def _form(self, option: Option) -> Form:
+        shared = option("shared_encoder")
+        return Form(option("components"), shared, option("fit").profiles and not shared)
+
+    def check(self, outline: Outline, rows: int, option: Option) -> None:
+        if option("layer_sizes"):
+            raise InputError("attention takes its tensors from the model in a study. Remove layer_sizes.")
+        if encoder := self._given(option):
+            return encoder.check(rows, outline.tensors, *self._form(option)[:2])
+        super().check(outline, rows, option)
+        if rows != outline.clients:
             raise InputError(
-                f"attention is fitted for a round's {n} clients, but `pre` leaves it {rows} rows. "
+                f"attention is fitted for a round's {outline.clients} clients, but `pre` leaves it {rows} rows. "
                 f"Give it an encoder from `fljax fit STUDY clients.per_round={rows}`."
             )
 
     def make(self, workshop: Workshop, attacks: Sequence[KnownAttack], option: Option) -> Encoder:
-        fit: Fitting = option("fit")
-        form = Form(option("components"), option("shared_encoder"), fit.profiles and not option("shared_encoder"))
-        outline, n = workshop.outline, workshop.outline.clients
-        scenarios = [(None, 0), *((attack, count) for attack in attacks for count in range(1, (n + 1) // 2))]
-        training: list[Rounds] = []
-        validation: dict[str, list[Rounds]] = {}
-        with workshop.progress("fitting attention: simulating", len(scenarios)) as advance:
-            for attack, count in scenarios:
-                *runs, last = (_simulated(workshop, form, fit.rounds, attack, count, run) for run in range(RUNS))
-                training += runs
-                validation.setdefault((attack.label or attack.name) if attack else "none", []).append(last)
-                advance(1)
-        passes = Passes(*map(option, Passes._fields))
-        held_out = _joined([run for runs in validation.values() for run in runs])
-        with workshop.progress("fitting attention: training", fit.steps) as advance:
-            principal = pca_width(outline.tensors, n, form.components)
-            weights, loss = train_encoder(_joined(training), held_out, passes, form.shared, fit, advance, principal)
-        fitted_for = {
-            "dataset": outline.dataset,
-            "model": outline.model,
-            "clients": n,
-            "tensors": outline.tensors,
-            "components": form.components,
-            "profiles": form.profiled,
-            "attacks": [attack.described for attack in attacks] if fit.steps else [],
-            "validation_loss": loss,
-            "validation": {name: detection(weights, _joined(runs), passes) for name, runs in validation.items()},
-        }
-        return Encoder(weights, fitted_for)
+        form, rounds, n = self._form(option), option("fit").rounds, workshop.outline.clients
+        cases = [(None, 0), *((attack, count) for attack in attacks for count in range(1, (n + 1) // 2))]
+        # Runs alternate between a model that attackers never reached and one that they shaped freely, since a real run
+        # lies in between, and an encoder that knows only the first is lost after its first mistake.
+        scenarios = [
+            [Run(attack, count, run, rounds, honest_only=(run + count) % 2 == 0) for run in range(RUNS)]
+            for attack, count in cases
+        ]
+        examples = simulate(workshop, form, f"{form} {REVISION}", scenarios)
+        vary = functools.partial(flipped_axes, principal=pca_width(workshop.outline.tensors, n, form.components))
+        encoder = _trained(workshop, attacks, option, examples, vary, form.shared)
+        return Encoder(encoder.weights, encoder.fitted_for | {"components": form.components, "profiles": form.profiled})
+
+
+class PaperEncoderFitting(EncoderFitting):
+    variant = "paper"
+
+    def _form(self, option: Option) -> Form:
+        return Form(option("components"), shared=True, profiled=False)
+
+
+class GeneralEncoderFitting(_Fitting):
+    """On oddities, in runs that differ in strength, skew and attackers. The attackers never reach the model."""
+
+    variant = "general"
+
+    def check(self, outline: Outline, rows: int, option: Option) -> None:
+        if encoder := self._given(option):
+            return encoder.check_general(outline.tensors)
+        super().check(outline, rows, option)
+
+    def make(self, workshop: Workshop, attacks: Sequence[KnownAttack], option: Option) -> Encoder:
+        fit: GeneralFitting = option("fit")
+        counts = [max(round(share * workshop.outline.clients), 1) for share in SHARES]
+        cases = [(None, [0] * 2 * len(SHARES)), *((attack, counts) for attack in attacks)]
+        scenarios = [
+            [Run(attack, count, run, fit.rounds, honest_only=True, varied=True) for run, count in enumerate(own)]
+            for attack, own in cases
+        ]
+        training, validation = simulate(workshop, oddities, "oddities 1", scenarios)
+        usual = spread(training.features[training.benign.all(axis=1, keepdims=True) & training.valid])
+
+        def ready(rounds: Rounds) -> Rounds:
+            """Pooled, and without the rounds whose honest clients are no majority."""
+            fair = 2 * np.sum(rounds.benign & rounds.valid, axis=1) > np.sum(rounds.valid, axis=1)
+            return Rounds(np.asarray(pooled(rounds.features, usual))[fair], rounds.valid[fair], rounds.benign[fair])
+
+        judged = {name: own for name, rounds in validation.items() if len((own := ready(rounds)).valid)}
+        vary = functools.partial(made_odd, share=fit.exposure)
+        encoder = _trained(workshop, attacks, option, (ready(training), judged), vary)
+        return Encoder(encoder.weights | {SPREAD: usual}, encoder.fitted_for)

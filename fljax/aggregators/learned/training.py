@@ -8,37 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from pydantic import BaseModel, ConfigDict
 
 from fljax.aggregators.learned.encoder import Weights, initial_weights
+from fljax.aggregators.learned.options import Recipe
 from fljax.aggregators.learned.passes import FirstQuery, attend
 from fljax.aggregators.weighting import normalise
-from fljax.options import Count, Index, NonNegative, Positive
 from fljax.tree import PyTree
 
 BATCH = 32
 VALIDATE_EVERY = 50
 """Steps."""
 _product = functools.partial(jnp.matmul, precision="highest")
-
-
-class Fitting(BaseModel):
-    """How an encoder is fitted when a study names none."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    attacks: tuple[str | dict[str, PyTree], ...] = ("omniscient", {"name": "label_flip", "mode": "directed"}, "badnets")
-    rounds: Count = 30
-    """Of each simulated run."""
-    steps: Index = 1000
-    """Of Adam, on 32 rounds each; 0 leaves the encoder untrained."""
-    lr: Positive = 3e-4
-    caution: NonNegative = 3.0
-    """The loss is L1, plus this times the attackers' weight."""
-    evenness: NonNegative = 1.0
-    """The loss also has this times the weights' divergence from even ones on the honest clients."""
-    profiles: bool = True
-    """Whether the encoder sees each tensor's profile beside its principal components. A shared encoder never does."""
 
 
 class Rounds(NamedTuple):
@@ -59,6 +39,43 @@ class Passes(NamedTuple):
     init: FirstQuery
 
 
+class Variation(NamedTuple):
+    """What makes new rounds of stored ones. The leading axes are the step and the round."""
+
+    factor: PyTree
+    offset: PyTree
+    suspects: PyTree
+    """Clients that count as attackers from then on."""
+
+    def of(self, rounds: Rounds) -> Rounds:
+        return Rounds(rounds.features * self.factor + self.offset, rounds.valid, rounds.benign & ~self.suspects)
+
+
+Vary = Callable[[np.random.Generator, np.ndarray, int], Variation]
+"""Draws one, given who is benign in each step and round, and the number of features."""
+
+
+def flipped_axes(rng: np.random.Generator, benign: np.ndarray, width: int, principal: int | None = None) -> Variation:
+    """A principal axis has no true sign, so flipping the first `principal` columns makes rounds as real as the old."""
+    signs = np.ones((*benign.shape[:2], 1, width), np.float32)
+    signs[..., :principal] = rng.choice([-1, 1], signs[..., :principal].shape)
+    return Variation(signs, np.zeros_like(signs), np.zeros_like(benign))
+
+
+def made_odd(rng: np.random.Generator, benign: np.ndarray, width: int, share: float) -> Variation:
+    """In a `share` of clean rounds, up to two fifths of the clients stand out in a few kinds of oddity, whichever.
+
+    Without this, training keeps only the features that tell its own attacks apart, and is blind to the next attack.
+    """
+    one, n = (*benign.shape[:2], 1), benign.shape[2]
+    group = rng.random(benign.shape).argsort(axis=2) < rng.integers(1, max(2 * n // 5, 1) + 1, one)
+    chosen = group & benign.all(axis=2, keepdims=True) & (rng.random(one) < share)
+    kinds = (*one, width // 2)
+    greatest = (rng.random(kinds) < 0.2) * rng.uniform(2, 4, kinds)
+    offset = chosen[..., None] * np.concatenate([greatest, greatest * rng.random(kinds)], axis=-1)
+    return Variation(np.where(offset > 0, 0.5, 1).astype(np.float32), offset.astype(np.float32), offset.any(axis=3))
+
+
 def distance_to_benign(query: jax.Array, example: Rounds) -> jax.Array:
     """The mean absolute difference between a round's last query and its benign features' mean."""
     return jnp.mean(jnp.abs(query - _product(normalise(example.benign & example.valid), example.features)))
@@ -66,7 +83,7 @@ def distance_to_benign(query: jax.Array, example: Rounds) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=2)
 def loss(encoder: Weights, rounds: Rounds, passes: Passes, caution: float, evenness: float = 0.0) -> jax.Array:
-    """The mean L1 distance in units of each round's benign features, plus the two penalties of `Fitting`.
+    """The mean L1 distance in units of each round's benign features, plus the two penalties of a `Recipe`.
 
     L1 alone charges as much for dropping an honest client as for keeping an attacker. But the next round makes up for
     the first, whereas a backdoor that leaks in stays, and its attackers then look ever more honest. And L1 has no
@@ -94,9 +111,9 @@ def _steps(
     draws: PyTree,
 ) -> PyTree:
     def step(carry: PyTree, draw: PyTree) -> PyTree:
-        (encoder, state), (chosen, signs) = carry, draw
-        batch = jax.tree.map(lambda column: column[chosen], rounds)
-        gradient = jax.grad(loss)(encoder, batch._replace(features=batch.features * signs), passes, *rates[2:])
+        (encoder, state), (chosen, variation) = carry, draw
+        batch = variation.of(jax.tree.map(lambda column: column[chosen], rounds))
+        gradient = jax.grad(loss)(encoder, batch, passes, *rates[2:])
         change, state = _adam(*rates[:2]).update(gradient, state)
         return (optax.apply_updates(encoder, change), state), None
 
@@ -112,22 +129,20 @@ def train_encoder(
     validation: Rounds,
     passes: Passes,
     shared: bool,
-    fit: Fitting,
+    fit: Recipe,
     advance: Callable[[int], None],
-    principal: int | None = None,
+    vary: Vary = flipped_axes,
 ) -> tuple[Weights, float]:
-    """The encoder with the lowest validation loss, and that loss. The first `principal` features are components."""
+    """The encoder with the lowest validation loss, and that loss."""
     rng, width, penalties = np.random.default_rng(0), training.features.shape[-1], (fit.caution, fit.evenness)
-    encoder = initial_weights(width, shared, rng)
+    encoder, benign = initial_weights(width, shared, rng), np.asarray(training.benign)
     training, validation = jax.device_put((training, validation))
     state = _adam(fit.lr, fit.steps).init(encoder)
     best = encoder, float(loss(encoder, validation, passes, *penalties))
     for done in range(0, fit.steps, VALIDATE_EVERY):
         batches = rng.integers(len(training.features), size=(min(VALIDATE_EVERY, fit.steps - done), BATCH))
-        # A principal axis has no true sign, so flipping columns makes new rounds that are as real as the old.
-        signs = np.ones((*batches.shape, 1, width), np.float32)
-        signs[..., :principal] = rng.choice([-1, 1], signs[..., :principal].shape)
-        encoder, state = _steps(passes, (fit.lr, fit.steps, *penalties), encoder, state, training, (batches, signs))
+        draws = batches, vary(rng, benign[batches], width)
+        encoder, state = _steps(passes, (fit.lr, fit.steps, *penalties), encoder, state, training, draws)
         if (score := float(loss(encoder, validation, passes, *penalties))) < best[1]:
             best = encoder, score
         advance(len(batches))

@@ -1,0 +1,1 @@
+"""What a study does for rules that are fitted before they are used."""

@@ -1,0 +1,118 @@
+"""Runs of a task among pretend clients who share the server's anchor set, for rules that are fitted on them."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar, cast
+
+import jax
+import numpy as np
+
+from fljax import aggregators
+from fljax.aggregators.defence import Defence
+from fljax.aggregators.preparation import KnownAttack
+from fljax.data import PARTITIONS, Dataset
+from fljax.data.base import subset
+from fljax.engine.federation import federate
+from fljax.engine.local.loops import Lanes
+from fljax.engine.planning.population import MIN_EXAMPLES, server_sets
+from fljax.engine.server import Received
+from fljax.engine.settings import Attackers, Eval
+from fljax.engine.task import Layout, Task
+from fljax.registry import Configured
+from fljax.runner.allocation import Allocation
+from fljax.runner.lockstep import Lockstep, Trajectory
+from fljax.runner.progress import Progress
+from fljax.study.cells import Cell
+from fljax.study.entries import Entry
+from fljax.tree import PyTree, Updates
+
+T = TypeVar("T")
+STRENGTHS = {"scale": np.inf, "std": np.inf, "tau": np.inf, "poison_fraction": 1.0}
+"""The options that say how strong an attack is, and the most that each may be."""
+
+
+def task_identity(cell: Cell) -> dict[str, PyTree]:
+    """What a simulation depends on: not the cell's seed, attack, attackers, rounds or evaluation."""
+    kept = {key: cell.hashed.get(key) for key in ("engine", "dataset", "model", "precision", "partition", "clients")}
+    kept |= {key: cell.hashed[key] for key in ("jax",) if key in cell.hashed}
+    return kept | {"server": {key: value for key, value in cell.hashed["server"].items() if key != "f"}}
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _observed(observe: Callable[[Updates, PyTree, jax.Array], T], layout: Layout, received: Received) -> T:
+    return observe(layout.unflatten(received.updates[0]), layout.trainable, received.cast.malicious[0])
+
+
+def _scaled(part: object, limits: dict[str, float], factor: float) -> object:
+    """A component with these of its options multiplied. Anything else passes as it is."""
+    if not isinstance(part, Configured):
+        return part
+    changed = {key: min(factor * value, limits[key]) for key, value in part.float_options().items() if key in limits}
+    return Configured(part.component, {**part.options, **changed})
+
+
+class AnchorWorkshop:
+    """The `Workshop` of a cell's task."""
+
+    def __init__(self, cell: Cell, allocation: Allocation, progress: Progress, folder: Path | None) -> None:
+        self.outline, self.identity, self.folder = cell.outline, task_identity(cell), folder
+        self.progress, self._cell, self._allocation = progress.side_task, cell, allocation
+        self._placed = functools.cache(self._place)
+
+    def _place(self, varied: bool) -> tuple[Dataset, Task, Lanes]:
+        dataset, settings = self._cell.source.dataset, self._cell.settings
+        anchor, _, pool = server_sets(dataset, settings.server)
+        if varied:
+            share = min(len(pool) // settings.clients.total, len(anchor))
+            anchor = np.resize(anchor, 2 * settings.clients.per_round * max(share, MIN_EXAMPLES))
+        own = subset(dataset, anchor, None)
+        return own, *self._allocation.place(self._cell, dataset=own)
+
+    def _stages(self, attack: Entry) -> dict[str, object]:
+        """The attack for the engine. Where the dataset lacks the default labels of a directed flip, 0 becomes 1."""
+        stages, classes = attack.stages, self._cell.source.info.num_classes
+        flip = stages["data_attack"]
+        if flip and flip.options == {"mode": "directed"} and flip.value("target_label") >= classes:
+            stages["data_attack"] = Configured(flip.component, {**flip.options, "source_label": 0, "target_label": 1})
+        return stages
+
+    def simulate(
+        self,
+        observe: Callable[[Updates, PyTree, jax.Array], T],
+        attack: KnownAttack | None,
+        attackers: int,
+        *,
+        seed: int,
+        rounds: int,
+        honest_only: bool,
+        varied: bool = False,
+    ) -> list[T]:
+        real, (dataset, task, lanes), crowd = self._cell.settings, self._placed(varied), 2 if varied else 1
+        natural = "client_ids" in real.partition.needs
+        partition = Configured(PARTITIONS.find("dirichlet")) if natural else real.partition
+        stages = self._stages(cast(Entry, attack)) if attack else {}
+        strength, skew = (3 ** np.random.default_rng(seed).uniform(-1, 1, 2)).tolist() if varied else (1.0, 1.0)
+        changes = {
+            "seed": seed,
+            "rounds": rounds,
+            "partition": _scaled(partition, {"alpha": np.inf}, skew),
+            "clients": real.clients.model_copy(update={"total": crowd * real.clients.per_round}),
+            "attackers": Attackers(count=crowd * attackers, sampling="random" if varied else "fixed"),
+            "server": real.server.model_copy(update={"root_size": 0, "anchor_size": 0, "f": 0}),
+            "eval": Eval(every=rounds + 1),
+            "defence": Defence(Configured(aggregators.fedavg)),
+            "honest_only": honest_only,
+            "data_attack": None,
+            "training": (),
+            "starts_trained": False,
+            "update_attack": None,
+        }
+        changes |= {key: _scaled(part, STRENGTHS, strength) for key, part in stages.items()}
+        federation = federate(real.model_copy(update=changes), dataset, task, lanes)
+        layout, seen = task.net.shared(real.server.buffers), list[T]()
+        lockstep = Lockstep(lanes, [Trajectory(federation, rounds + 1)])  # so that no evaluation is ever due
+        while lockstep.running and len(seen) < rounds:
+            lockstep.advance(lambda received: seen.append(_observed(observe, layout, received)))
+            lockstep.read(spare=1)
+        return seen
