@@ -1,31 +1,48 @@
-# The setting of Wan and Chen (arXiv 2102.05257) on a subset of MNIST. docs/attention.md has its results.
+# The setting of Wan and Chen (arXiv 2102.05257) on a subset of MNIST, with the default anchor set.
+# docs/attention.md has its results.
 dataset: {name: mnist, train_size: 4000, test_size: 2000}
 model: lenet
 rounds: 20
 partition: {name: dirichlet, alpha: 0.9}
 clients: {total: 10, per_round: 10, batch_size: 32, lr: 0.1, momentum: 0.5}
-server: {root_size: 0, anchor_size: 1000}
-eval: {every: 10}
+server: {root_size: 0}
+eval: {every: 20}
 matrix:
   aggregator:
-    - attention
+    # Each of these meets only the family that it was fitted without.
+    - name: attention_general
+      label: no backdoors
+      fit: &no_backdoors
+        attacks:
+          - omniscient
+          - &noise {name: gaussian, std: 0.02}
+          - ipm
+          - alie
+          - &flip_all {name: label_flip, label: every label flipped}
+          - &flip {name: label_flip, mode: directed}
+    - {name: attention_general, label: no reversals, fit: {attacks: [*noise, alie, *flip_all, *flip, badnets]}}
+    - {name: attention_general, label: no noise, fit: {attacks: [omniscient, ipm, alie, *flip_all, *flip, badnets]}}
+    - {name: attention_general, label: no crafted, fit: {attacks: [omniscient, *noise, *flip_all, *flip, badnets]}}
+    - {name: attention_general, label: no label flips, fit: {attacks: [omniscient, *noise, ipm, alie, badnets]}}
     - fedavg
     - median
-    - geometric_median
-    - {name: multi_krum, f: 3, m: 6}    # 10 clients allow no larger f; keeping 6 leaves room for 4 attackers
-    - foolsgold
-    - {name: attention, label: untrained, fit: {steps: 0}}
-    - {name: attention, label: components and L1, fit: {profiles: false, caution: 0, evenness: 0}}
-    - {name: attention, label: no omniscient, fit: {attacks: [&flip {name: label_flip, mode: directed}, badnets]}}
-    - {name: attention, label: no label flip, fit: {attacks: [omniscient, badnets]}}
-    - {name: attention, label: no badnets, fit: {attacks: [omniscient, *flip]}}
-  attack: [none, omniscient, *flip, badnets]
+    - {name: attention_general, label: attention_general}
+    - {name: attention_general, label: untrained, fit: {steps: 0}}
+    - {name: attention_general, label: no backdoors or exposure, fit: {<<: *no_backdoors, exposure: 0}}
+    - attention
+    - {name: attention, label: attention without backdoors, fit: {attacks: [omniscient, *flip]}}
+    - attention_paper
+  attack: [none, omniscient, ipm, gaussian, alie, min_max, *flip, badnets, dba, blended]
   attackers.fraction: [0.1, 0.2, 0.3, 0.4]
   seed: [1, 2, 3]
 exclude:
   - {attack: none, attackers.fraction: [0.2, 0.3, 0.4]}
-  - {aggregator: [fedavg, median, geometric_median, multi_krum, foolsgold, components and L1], attack: label_flip}
-  # An encoder that was fitted without an attack meets only that attack.
-  - {aggregator: no omniscient, attack: [none, label_flip, badnets]}
-  - {aggregator: no label flip, attack: [none, omniscient, badnets]}
-  - {aggregator: no badnets, attack: [none, omniscient, label_flip]}
+  - {attack: [omniscient, ipm, gaussian, alie, min_max, label_flip, dba, blended], attackers.fraction: [0.1, 0.3]}
+  - {aggregator: no backdoors, attack: [none, omniscient, ipm, gaussian, alie, min_max, label_flip]}
+  - {aggregator: no reversals, attack: [none, gaussian, alie, min_max, label_flip, badnets, dba, blended]}
+  - {aggregator: no noise, attack: [none, omniscient, ipm, alie, min_max, label_flip, badnets, dba, blended]}
+  - {aggregator: no crafted, attack: [none, omniscient, ipm, gaussian, label_flip, badnets, dba, blended]}
+  - {aggregator: no label flips, attack: [none, omniscient, ipm, gaussian, alie, min_max, badnets, dba, blended]}
+  - aggregator: [median, {name: attention_general, label: attention_general}, untrained, no backdoors or exposure, attention, attention_paper]
+    attack: [ipm, gaussian, alie, min_max, label_flip, dba, blended]
+  - {aggregator: [no backdoors or exposure, attention without backdoors], attack: [none, omniscient]}

@@ -37,6 +37,8 @@ class KnownAttack(Protocol):
     def described(self) -> dict[str, PyTree]: ...
     @property
     def identity(self) -> dict[str, PyTree]: ...
+    @property
+    def probes(self) -> bool: ...
 
 
 class Workshop(Protocol):
@@ -60,12 +62,14 @@ class Workshop(Protocol):
         rounds: int,
         honest_only: bool,
         varied: bool = False,
+        product: "Product | None" = None,
     ) -> list[T]:
         """FedAvg among pretend clients: `observe(updates, trainable, malicious)` of each round, under `jit`.
 
         The anchor set is split among a round's clients. If `varied`, it is repeated until each holds as much as a real
         one, but no more than the anchor set; rounds draw from twice as many clients, so `attackers` is a mean; and the
         seed also draws the attack's strength and a Dirichlet's alpha, from a third to three times their own.
+        Given a `product`, the rule that is being prepared aggregates with it, in place of FedAvg.
         """
 
 

@@ -148,6 +148,11 @@ class Entry:
         return Configured(self.component, self.options)
 
     @property
+    def probes(self) -> bool:
+        """Whether an attack tries its updates on the real defence."""
+        return bool(update := self.stages["update_attack"]) and Input.DEFENCE in update.needs
+
+    @property
     def stages(self) -> Plain:
         """An attack as the engine's `data_attack`, `training` and `update_attack`."""
         chain = [self.after, self] if isinstance(self.component, Attack) else [self]

@@ -131,7 +131,10 @@ class PaperEncoderFitting(EncoderFitting):
 
 
 class GeneralEncoderFitting(_Fitting):
-    """On oddities, in runs that differ in strength, skew and attackers. The attackers never reach the model."""
+    """On oddities, in runs that differ in strength, skew and attackers.
+
+    An attack that probes the rule meets an encoder that was fitted on the others, and then all is trained again.
+    """
 
     variant = "general"
 
@@ -143,12 +146,27 @@ class GeneralEncoderFitting(_Fitting):
     def make(self, workshop: Workshop, attacks: Sequence[KnownAttack], option: Option) -> Encoder:
         fit: GeneralFitting = option("fit")
         counts = [max(round(share * workshop.outline.clients), 1) for share in SHARES]
-        cases = [(None, [0] * 2 * len(SHARES)), *((attack, counts) for attack in attacks)]
-        scenarios = [
-            [Run(attack, count, run, fit.rounds, honest_only=True, varied=True) for run, count in enumerate(own)]
-            for attack, own in cases
-        ]
-        training, validation = simulate(workshop, oddities, "oddities 1", scenarios)
+
+        def runs(attack: KnownAttack | None, encoder: Encoder | None = None) -> list[Run]:
+            own = counts if attack else [0] * 2 * len(counts)
+            return [Run(attack, count, run, fit.rounds, not encoder, True, encoder) for run, count in enumerate(own)]
+
+        blind = [attack for attack in attacks if not attack.probes]
+        training, validation = simulate(workshop, oddities, "oddities 1", [runs(one) for one in (None, *blind)])
+        encoder = self._learn(workshop, attacks, option, training, validation)
+        if probing := [runs(attack, encoder) for attack in attacks if attack.probes]:
+            more, judged = simulate(workshop, oddities, "oddities 1", probing)
+            encoder = self._learn(workshop, attacks, option, joined([training, more]), validation | judged)
+        return encoder
+
+    def _learn(
+        self,
+        workshop: Workshop,
+        attacks: Sequence[KnownAttack],
+        option: Option,
+        training: Rounds,
+        validation: dict[str, Rounds],
+    ) -> Encoder:
         usual = spread(training.features[training.benign.all(axis=1, keepdims=True) & training.valid])
 
         def ready(rounds: Rounds) -> Rounds:
@@ -157,6 +175,6 @@ class GeneralEncoderFitting(_Fitting):
             return Rounds(np.asarray(pooled(rounds.features, usual))[fair], rounds.valid[fair], rounds.benign[fair])
 
         judged = {name: own for name, rounds in validation.items() if len((own := ready(rounds)).valid)}
-        vary = functools.partial(made_odd, share=fit.exposure)
+        vary = functools.partial(made_odd, share=option("fit").exposure)
         encoder = _trained(workshop, attacks, option, (ready(training), judged), vary)
         return Encoder(encoder.weights | {SPREAD: usual}, encoder.fitted_for)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from fljax import tree
+from fljax.aggregators.learned.encoder import Encoder
 from fljax.aggregators.learned.features import trainable_tensors
 from fljax.aggregators.learned.training import Rounds
 from fljax.aggregators.preparation import KnownAttack, Workshop
@@ -40,13 +41,14 @@ class Run(NamedTuple):
     rounds: int
     honest_only: bool
     varied: bool = False
+    encoder: Encoder | None = None
 
 
 def _simulated(workshop: Workshop, sight: Sight, revision: str, run: Run) -> Rounds:
     """From the workshop's folder if it is there."""
     attack = run.attack
-    name = fingerprint([workshop.identity, revision, attack and attack.identity, run[1:]])
-    path = workshop.folder and workshop.folder / "features" / f"{name}.safetensors"
+    name = fingerprint([workshop.identity, revision, attack and attack.identity, run[1:-1]])
+    path = workshop.folder / "features" / f"{name}.safetensors" if workshop.folder and not run.encoder else None
     if path and path.exists():
         try:
             return Rounds(**read_arrays(path)[0])
@@ -61,6 +63,7 @@ def _simulated(workshop: Workshop, sight: Sight, revision: str, run: Run) -> Rou
         rounds=run.rounds,
         honest_only=run.honest_only,
         varied=run.varied,
+        product=run.encoder,
     )
     simulated = Rounds(*map(np.stack, zip(*jax.device_get(examples), strict=True)))
     if path:

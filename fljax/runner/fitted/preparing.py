@@ -27,7 +27,7 @@ def _name(cell: Cell, rule: Entry) -> str:
 def _make(cell: Cell, rule: Entry, allocation: Allocation, progress: Progress, folder: Path | None) -> Product:
     attacks, configured = [a for a in rule.fitted_on if a.component and cell.source.fits(a)], rule.configured
     return configured.component.prepare.make(
-        AnchorWorkshop(cell, allocation, progress, folder), attacks, configured.value
+        AnchorWorkshop(cell, rule, allocation, progress, folder), attacks, configured.value
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fljax import aggregators
 from fljax.aggregators.defence import Defence
-from fljax.aggregators.preparation import KnownAttack
+from fljax.aggregators.preparation import KnownAttack, Product
 from fljax.data import PARTITIONS, Dataset
 from fljax.data.base import subset
 from fljax.engine.federation import federate
@@ -55,10 +55,16 @@ def _scaled(part: object, limits: dict[str, float], factor: float) -> object:
 class AnchorWorkshop:
     """The `Workshop` of a cell's task."""
 
-    def __init__(self, cell: Cell, allocation: Allocation, progress: Progress, folder: Path | None) -> None:
+    def __init__(
+        self, cell: Cell, rule: Entry, allocation: Allocation, progress: Progress, folder: Path | None
+    ) -> None:
         self.outline, self.identity, self.folder = cell.outline, task_identity(cell), folder
         self.progress, self._cell, self._allocation = progress.side_task, cell, allocation
-        self._placed = functools.cache(self._place)
+        self._placed, self._rule = functools.cache(self._place), rule.configured
+
+    def _with(self, product: Product) -> Configured[PyTree]:
+        component = self._rule.component
+        return Configured(component, {**self._rule.options, component.prepare.option: product})
 
     def _place(self, varied: bool) -> tuple[Dataset, Task, Lanes]:
         dataset, settings = self._cell.source.dataset, self._cell.settings
@@ -87,6 +93,7 @@ class AnchorWorkshop:
         rounds: int,
         honest_only: bool,
         varied: bool = False,
+        product: Product | None = None,
     ) -> list[T]:
         real, (dataset, task, lanes), crowd = self._cell.settings, self._placed(varied), 2 if varied else 1
         natural = "client_ids" in real.partition.needs
@@ -101,7 +108,7 @@ class AnchorWorkshop:
             "attackers": Attackers(count=crowd * attackers, sampling="random" if varied else "fixed"),
             "server": real.server.model_copy(update={"root_size": 0, "anchor_size": 0, "f": 0}),
             "eval": Eval(every=rounds + 1),
-            "defence": Defence(Configured(aggregators.fedavg)),
+            "defence": Defence(self._with(product) if product else Configured(aggregators.fedavg)),
             "honest_only": honest_only,
             "data_attack": None,
             "training": (),
