@@ -24,6 +24,7 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.docs
 	$(BIN)/python scripts/write_methods.py
 	$(BIN)/python scripts/write_study_file.py
+	$(BIN)/python scripts/result_tables.py
 	$(BIN)/mkdocs build
 
 bench: $(VENV)/.base

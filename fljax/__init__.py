@@ -18,6 +18,8 @@ _NAMES = {
     "fljax.results.results": ("Results", "load"),
     "fljax.runner.runner": ("run",),
     "fljax.runner.single": ("federation",),
+    "fljax.shipped.placing": ("place",),
+    "fljax.shipped.summaries": ("Shipped", "load_shipped"),
     "fljax.tree": ("Update", "Updates"),
 }
 
@@ -51,6 +53,9 @@ if TYPE_CHECKING:
     from fljax.results.results import load as load
     from fljax.runner.runner import run as run
     from fljax.runner.single import federation as federation
+    from fljax.shipped.placing import place as place
+    from fljax.shipped.summaries import Shipped as Shipped
+    from fljax.shipped.summaries import load_shipped as load_shipped
     from fljax.tree import Update as Update
     from fljax.tree import Updates as Updates
 

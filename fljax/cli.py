@@ -122,6 +122,29 @@ def run(
 
 
 @app.command()
+def place(
+    rule: Annotated[str, typer.Argument(help="A Python file of rules, or an entry such as '{name: krum, pre: nnm}'.")],
+    overrides: Overrides = None,
+    on: Annotated[str, typer.Option(metavar="STUDY", help="A study whose results come with fljax.")] = "leaderboard",
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The result folder; results/placed_on_<study> by default.")
+    ] = None,
+) -> None:
+    """Train one rule's cells of the leaderboard, and show its place among the shipped rows."""
+    from fljax.shipped.placing import placed
+
+    entry = rule if rule.endswith(".py") else _overrides([f"aggregator={rule}"])["aggregator"]
+    table, folder, failed = placed(entry, on, out, _overrides(overrides))
+    [(_, text)] = table.parts
+    print(f"\n{table.caption}\n")
+    _show(["aggregator", *text.columns], text.itertuples(), numbers=1)
+    print(f"\nWrote {folder / table.name}.csv, .md and .tex.")
+    if failed:
+        print(f"{failed} cells failed. The same command tries them again.", file=sys.stderr)
+        raise typer.Exit(FAILED)
+
+
+@app.command()
 def plan(
     study: StudyFile,
     overrides: Overrides = None,
@@ -255,7 +278,7 @@ def fit(
     out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the encoder.")],
     overrides: Overrides = None,
 ) -> None:
-    """Train the encoder of the attention rule for a study's task."""
+    """Train the encoder of a study's attention rule for its task."""
     from fljax.aggregators.learned.encoder import Encoder
     from fljax.runner.fitted.preparing import prepare_study
 

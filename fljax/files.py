@@ -1,4 +1,4 @@
-"""Atomic writes, content hashes and the cache folders."""
+"""Atomic writes, content hashes and the folders that fljax knows."""
 
 import contextlib
 import hashlib
@@ -18,6 +18,12 @@ def cache_dir() -> Path:
     if chosen := os.environ.get("FLJAX_CACHE_DIR"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fljax"
+
+
+def runs_folder() -> Path:
+    """The bundled studies: inside an installed package, or beside it in a clone."""
+    package = Path(__file__).parent
+    return package / "runs" if (package / "runs").is_dir() else package.parent / "runs"
 
 
 def drive_mount(path: Path) -> Path | None:

@@ -46,6 +46,8 @@ matrix:
     - fedpareto
     - fedpareto_verified
     - attention
+    - attention_paper
+    - attention_general
     - {name: trimmed_mean, pre: [nnm]}
     - {name: trimmed_mean, pre: [arc, nnm]}
     - {name: median, pre: [arc, nnm]}

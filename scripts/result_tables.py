@@ -1,83 +1,249 @@
-"""Print the tables of one of the docs' result pages: python scripts/result_tables.py PAGE DIR"""
+"""Rewrite the tables of results in the README and docs from the files in runs/shipped: python scripts/result_tables.py
 
-import sys
-from collections.abc import Iterator
+A table stands between `<!-- table: NAME -->` and `<!-- end -->`, where NAME is one of the functions below.
+"""
+
+import functools
+import re
+from collections.abc import Callable
+from itertools import pairwise as neighbours
+from pathlib import Path
 
 import pandas as pd
 
 import fljax
-from fljax.report import macro_means, mean_ranks, pairwise, worst_case
+from fljax.report import pairwise, standings, task_means
+from fljax.report.statistics.intervals import bootstrap_interval
+from fljax.report.statistics.pairing import scores
+from fljax.report.statistics.standings import under_worst_attack
+from fljax.report.tables.formats import text_rows
+from fljax.report.tables.standings import standings_table
+from fljax.report.tables.summary import headline_table, mean_entry
+from fljax.report.wording import NOTHING, grid, percent, rule_labels
 
-CHANCE = 0.1
-"""A diverged cell's accuracy. These studies have ten classes."""
-
-
-def markdown(table: pd.DataFrame) -> str:
-    table = table.map(lambda x: "" if pd.isna(x) else f"{100 * x:.1f}" if isinstance(x, float) else x).reset_index()
-    lines = [map(str, table.columns), ["---"] * table.shape[1], *(map(str, row) for row in table.to_numpy())]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def pivot(rows: pd.DataFrame, value: str, how: str = "mean", columns: str = "attack") -> pd.DataFrame:
-    return rows.pivot_table(value, "aggregator", columns, how, sort=False)
-
-
-def with_interval(means: pd.DataFrame) -> pd.Series:
-    return means.apply(lambda row: f"{100 * row['mean']:.1f} ± {100 * row['margin']:.1f}", axis=1)
+ROOT = Path(__file__).parents[1]
+PLACE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+TABLES: dict[str, Callable[[], pd.DataFrame]] = {}
+shipped = functools.cache(fljax.load_shipped)
 
 
-def findings(results: fljax.Results) -> Iterator[tuple[str, pd.DataFrame]]:
-    ranks = []
-    for sampling, cells in results.cells.assign(num_classes=10).groupby("attackers.sampling", sort=False):
-        means = macro_means(cells)
-        table = pivot(means.assign(text=with_interval(means)), "text", "first")
-        yield f"accuracy, {sampling}", table.assign(ASR=pivot(cells, "asr")["badnets"])
-        differences = pairwise(cells).query("aggregator in ['trimmed_mean', 'krum']")
-        for rule, own in differences.groupby("aggregator"):
-            own = own.assign(text=with_interval(own), aggregator=own["other"])
-            yield f"{rule} minus each rule, {sampling}", pivot(own, "text", "first")
-        ranks.append(pivot(mean_ranks(cells), "rank").map("{:.1f}".format))
-        rounds = results.rounds[results.rounds["attackers.sampling"] == sampling]
-        yield f"attackers' weight, {sampling}", pivot(rounds, "attacker_weight").drop(columns="none")
-        yield f"diverged, {sampling}", pivot(cells.assign(n=cells["status"] == "diverged"), "n", "sum")
-    yield "mean rank, random → fixed", ranks[0] + " → " + ranks[1]
+def table(make: Callable[[], pd.DataFrame]) -> Callable[[], pd.DataFrame]:
+    TABLES[make.__name__] = functools.cache(make)
+    return make
 
 
-def attention(results: fljax.Results) -> Iterator[tuple[str, pd.DataFrame]]:
-    cells = results.cells.query("status != 'incomplete'").fillna({"accuracy": CHANCE})
-    yield "over attackers and seeds", pivot(cells, "accuracy").assign(ASR=pivot(cells, "asr")["badnets"])
-    yield "ASR by attackers", pivot(cells.query("attack == 'badnets'"), "asr", columns="attackers.fraction")
-    yield "omniscient", pivot(cells.query("attack == 'omniscient'"), "accuracy", columns="attackers.fraction")
-    yield "attackers' weight", pivot(results.rounds, "attacker_weight")
+def cells_of(name: str) -> pd.DataFrame:
+    """With a diverged cell's accuracy as chance in the column `score`."""
+    cells = shipped(name).cells
+    return cells.assign(score=scores(cells, "accuracy"))
 
 
-def leaderboard(results: fljax.Results) -> Iterator[tuple[str, pd.DataFrame]]:
-    table = pivot(results.cells.fillna({"accuracy": CHANCE}), "accuracy")
-    worst = worst_case(results.cells.assign(num_classes=10)).set_index("aggregator")
-    yield "accuracy", pd.concat([with_interval(worst).rename("worst"), table], axis=1)
-    yield "diverged", pivot(results.cells.assign(n=results.cells["status"] == "diverged"), "n", "sum")
-    fixed = table.drop(index="oracle", columns=["none", "adaptive"])
-    gap = table["adaptive"][fixed.index] - fixed.min(axis=1)
-    columns = {"best fixed attack": fixed.idxmin(axis=1), "its accuracy": fixed.min(axis=1), "adaptive − it": gap}
-    yield f"adaptive is within 1 point or stronger for {sum(gap <= 0.01)} of {len(gap)}", pd.DataFrame(columns)
+def over_seeds(values: pd.Series, signed: bool = False) -> str:
+    """The macro mean and interval of values that are indexed by dataset and seed."""
+    return percent(*bootstrap_interval(values, values.index.get_level_values("dataset")), signed=signed)
 
 
-def backdoors(results: fljax.Results) -> Iterator[tuple[str, pd.DataFrame]]:
-    cells = results.cells
-    clean, attacked = cells.query("attack == 'none'"), cells.query("attack != 'none'")
-    peak = (100 * attacked["peak_asr"]).map("{:.0f}".format)
-    lifespan = attacked["lifespan"].map("{:.0f}".format)
-    lifespan = lifespan.mask(attacked["lifespan_censored"].fillna(False), "≥" + lifespan)
-    text = peak.mask(attacked["lifespan"] > 0, peak + " (" + lifespan + ")").where(
-        attacked["status"] == "done", attacked["status"]
+def by_seed(cells: pd.DataFrame, column: str = "score") -> pd.Series:
+    return cells.groupby(["dataset", "seed"])[column].mean()
+
+
+def whole(share: float) -> str:
+    return NOTHING if pd.isna(share) else f"{100 * share:.0f}"
+
+
+def means(cells: pd.DataFrame, column: str, entry: Callable[[float], str] = percent) -> pd.DataFrame:
+    """A row for each rule and a column for each attack, in the study's order."""
+    found = cells.pivot_table(column, "aggregator", "attack", dropna=False)
+    found = found.reindex(index=list(rule_labels(cells)), columns=cells["attack"].unique())
+    return found.map(entry)
+
+
+@table
+def findings() -> pd.DataFrame:
+    return headline_table(cells_of("findings"))
+
+
+@table
+def findings_by_dataset() -> pd.DataFrame:
+    parts = cells_of("findings").groupby("dataset", sort=False)
+    return pd.concat(
+        [headline_table(own).rename(index=lambda rule, name=name: f"{name}, {rule}") for name, own in parts]
     )
-    yield "peak ASR (lifespan)", pivot(attacked.assign(text=text), "text", "/".join)
-    costs = clean.groupby("aggregator", sort=False)[["accuracy", "clean_fpr"]].mean()
-    yield "cost and detection", costs.join(attacked.groupby("aggregator", sort=False)[["tpr", "fpr"]].mean())
-    yield "on the unattacked model", pivot(attacked, "asr_unattacked")
+
+
+def _difference(row: tuple) -> str:
+    more = "" if row.more_seeds == 0 else f" ({row.more_seeds:.0f})" if row.more_seeds < 100 else " (many)"
+    return percent(row.mean, row.margin, signed=True) + more
+
+
+@table
+def findings_claims() -> pd.DataFrame:
+    cells = cells_of("findings")
+    pairs = pairwise(cells).query(
+        "aggregator == 'trimmed_mean' and attack == 'none' or aggregator == 'krum' and attack != 'none'"
+    )
+    pairs = pairs.assign(attack=pairs["aggregator"] + ", " + pairs["attack"], aggregator=pairs["other"])
+    found = grid(pairs, rule_labels(cells), _difference)
+    asr = cells.query("attack == 'badnets'").pivot_table("asr", ["dataset", "seed"], "aggregator")
+    others = {rule: over_seeds(asr["krum"] - asr[rule], signed=True) for rule in asr if rule != "krum"}
+    return found.assign(**{"krum, ASR": pd.Series(others)}).fillna(NOTHING).rename_axis("minus")
+
+
+def _holds_from(holds: pd.Series) -> str:
+    """The first evaluated round from which it is true to the end."""
+    since = holds[::-1].cummin()[::-1]
+    return str(since.idxmax()) if since.any() else NOTHING
+
+
+@table
+def findings_rounds() -> pd.DataFrame:
+    cells, rows = cells_of("findings"), []
+    curves = shipped("findings").rounds.pivot(index="cell", columns="round", values="accuracy").reindex(cells["cell"])
+    curves[cells["rounds"].max()] = cells["score"].to_numpy()
+    curves = curves.bfill(axis=1).set_axis(pd.MultiIndex.from_frame(cells[["attack", "aggregator", "dataset", "seed"]]))
+    for attack in cells["attack"].unique():
+        own = curves.xs(attack)
+        order = own.iloc[:, -1].groupby("aggregator").mean().sort_values(ascending=False).index
+        for above, below in neighbours(order):
+            gaps = own.xs(above) - own.xs(below)
+            found = gaps.apply(lambda gap: pd.Series(bootstrap_interval(gap, gap.index.get_level_values("dataset")))).T
+            since = _holds_from(found[0] > 0), _holds_from(found[0] > found[1])
+            rows.append((attack, f"{above} > {below}", over_seeds(gaps.iloc[:, -1], signed=True), *since))
+    columns = ["condition", "order at the end", "gap", "ahead from round", "beyond its interval from round"]
+    return pd.DataFrame(rows, columns=columns).set_index("condition")
+
+
+@table
+def findings_weight() -> pd.DataFrame:
+    return means(cells_of("findings").query("attack != 'none' and aggregator != 'trimmed_mean'"), "attacker_weight")
+
+
+@functools.cache
+def _standings() -> pd.DataFrame:
+    return standings(cells_of("leaderboard"))
+
+
+def _in_order(found: pd.DataFrame) -> pd.DataFrame:
+    return found.reindex(_standings()["aggregator"])
+
+
+@table
+def leaderboard() -> pd.DataFrame:
+    [(_, text)] = standings_table(_standings(), cells_of("leaderboard")).parts
+    return text
+
+
+@table
+def leaderboard_top() -> pd.DataFrame:
+    text = leaderboard()[["rank", "worst case", "clean cost", "ASR"]]
+    return text.loc[[*text.index[:5], "trimmed_mean", "krum", "fedavg", "oracle (reference)"]].drop_duplicates()
+
+
+@table
+def leaderboard_tasks() -> pd.DataFrame:
+    cells = cells_of("leaderboard")
+    rates = cells.groupby(["aggregator", "dataset"])["clients.lr"].first()
+    worst, rules = task_means(under_worst_attack(cells)), {rule: rule for rule in rule_labels(cells)}
+    found = grid(worst, rules, lambda row: f"{mean_entry(row)} ({rates[row.aggregator, row.dataset]:g})", "dataset")
+    return _in_order(found)
+
+
+@table
+def leaderboard_attacks() -> pd.DataFrame:
+    return _in_order(means(cells_of("leaderboard").query("not backdoor"), "score", whole))
+
+
+@table
+def leaderboard_backdoors() -> pd.DataFrame:
+    return _in_order(means(cells_of("leaderboard").query("backdoor"), "asr", whole))
+
+
+def _by_count(cells: pd.DataFrame, column: str) -> str:
+    return ", ".join(map(whole, cells.groupby("attackers.fraction")[column].mean()))
+
+
+def _clean_fedavg(cells: pd.DataFrame) -> pd.Series:
+    return by_seed(cells.query("aggregator == 'fedavg' and attack == 'none'"))
+
+
+@table
+def attention_left_out() -> pd.DataFrame:
+    cells, rows = cells_of("attention"), []
+    left_out = cells[cells["aggregator"].str.fullmatch(r"no \w+( flips)?")]
+    for (rule, attack), own in left_out.groupby(["aggregator", "attack"], sort=False):
+        plain, most = cells.query("aggregator == 'fedavg' and attack == @attack"), own[own["attackers.fraction"] == 0.4]
+        gaps = (over_seeds(by_seed(part) - _clean_fedavg(cells), signed=True) for part in (plain, own, most))
+        rates = [over_seeds(by_seed(part, "asr")) if part["asr"].notna().any() else "" for part in (plain, own, most)]
+        rows.append((rule.removeprefix("no "), attack, *gaps, *rates))
+    figures = [f"{figure}{whose}" for figure in ("gap", "ASR") for whose in (", FedAvg", "", ", 4 attackers")]
+    return pd.DataFrame(rows, columns=["left out", "attack", *figures]).set_index("left out")
+
+
+def _forms(cells: pd.DataFrame, attacks: list[str], backdoor: str) -> pd.DataFrame:
+    rows = {}
+    for rule, own in cells.groupby("aggregator", sort=False):
+        met = dict(list(own.groupby("attack")))
+        if backdoor in met:
+            rows[rule] = {name: over_seeds(by_seed(met[name])) if name in met else "" for name in ("none", *attacks)}
+            gap = over_seeds(by_seed(met["none"]) - _clean_fedavg(cells), True) if "none" in met else ""
+            rows[rule] |= {"clean, minus FedAvg": "" if rule == "fedavg" else gap}
+            rows[rule] |= {
+                "ASR": over_seeds(by_seed(met[backdoor], "asr")),
+                "by attackers": _by_count(met[backdoor], "asr"),
+            }
+    return pd.DataFrame(rows).T.rename_axis("aggregator")
+
+
+@table
+def attention_forms() -> pd.DataFrame:
+    return _forms(cells_of("attention"), ["omniscient"], "badnets")
+
+
+@table
+def attention_imdb() -> pd.DataFrame:
+    return _forms(cells_of("attention_imdb"), ["omniscient", "label_flip"], "word_trigger")
+
+
+@table
+def backdoor_peaks() -> pd.DataFrame:
+    def entry(row: tuple) -> str:
+        lasted = f" ({'≥' * row.lifespan_censored}{row.lifespan:.0f})" if row.lifespan > 0 else ""
+        return whole(row.peak_asr) + lasted if row.status == "done" else row.status
+
+    cells = cells_of("backdoors").query("not clean")
+    return grid(cells, rule_labels(cells), entry)
+
+
+@table
+def backdoor_costs() -> pd.DataFrame:
+    cells = cells_of("backdoors")
+    clean, attacked = (cells.query(rows).groupby("aggregator", sort=False) for rows in ("clean", "not clean"))
+    found = clean[["accuracy", "clean_fpr"]].mean().join(attacked[["tpr", "fpr"]].mean())
+    return found.map(percent).set_axis(["clean accuracy", "FPR without attack", "TPR", "FPR"], axis=1)
+
+
+@table
+def learned_triggers() -> pd.DataFrame:
+    cells = cells_of("leaderboard").query("aggregator == 'fedavg'").dropna(subset="asr_unattacked")
+    found = cells.groupby("attack")[["asr", "asr_unattacked"]].agg(lambda seeds: ", ".join(map(whole, seeds)))
+    return found.set_axis(["ASR", "ASR on the unattacked model"], axis=1)
+
+
+def markdown(frame: pd.DataFrame) -> str:
+    header, *rows = text_rows(frame)
+    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+
+
+def rewritten() -> dict[Path, str]:
+    """The text of each page that has such a table."""
+    pages = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]}
+    return {
+        page: PLACE.sub(lambda found: f"{found[1]}\n{markdown(TABLES[found[2]]())}\n{found[3]}", text)
+        for page, text in pages.items()
+        if PLACE.search(text)
+    }
 
 
 if __name__ == "__main__":
-    tables = {make.__name__: make for make in (findings, attention, leaderboard, backdoors)}[sys.argv[1]]
-    for caption, table in tables(fljax.load(sys.argv[2])):
-        print(f"{caption}\n\n{markdown(table)}\n")
+    for page, text in rewritten().items():
+        page.write_text(text, encoding="utf-8")

@@ -16,9 +16,10 @@ from fljax.check import check
 from fljax.recording import record
 from fljax.registry import Component
 from tests.aggregators.support import STEPS
+from tests.aggregators.test_attention_general import UNTRAINED as GENERAL
 
 EXEMPT = {"monna": ["client order"], "bucketing": ["client order"], "attention": ["pytree", "smallest n"]}
-EXEMPT["lasa"] = ["pytree"]
+EXEMPT |= {"lasa": ["pytree"], "attention_general": ["pytree"], "attention_paper": EXEMPT["attention"]}
 QUICK = {"fedavg", "krum", "centered_clipping", "bucketing", "sign_flip", "neurotoxin", "word_trigger"}
 
 
@@ -35,7 +36,9 @@ def failures(component, **options):
 )
 def test_built_in_component(component):
     untrained = Encoder(initial_weights(24 + 3 * PROFILE, False, np.random.default_rng(0)), {"profiles": True})
-    findings = check([component], {"attention": {"encoder": untrained}})
+    shared = Encoder(initial_weights(24, True, np.random.default_rng(0)))
+    encoders = {"attention": untrained, "attention_paper": shared, "attention_general": GENERAL}
+    findings = check([component], {name: {"encoder": encoder} for name, encoder in encoders.items()})
     assert [finding for finding in findings if finding.outcome == "failed"] == []
     assert [finding.property for finding in findings if finding.outcome == "exempt"] == EXEMPT.get(component.name, [])
     assert {"runs", "jit"} < {finding.property for finding in findings}

@@ -18,6 +18,7 @@ from fljax.report.statistics.final import (
     worst_case,
 )
 from fljax.report.statistics.intervals import bootstrap_interval, t_interval
+from fljax.report.statistics.standings import standings
 from fljax.report.statistics.sweeps import breakdown_points, worst_along
 from fljax.report.tables.summary import headline
 
@@ -41,6 +42,7 @@ __all__ = [
     "pairwise",
     "provenance_ledger",
     "ranks_by",
+    "standings",
     "t_interval",
     "task_means",
     "worst_along",

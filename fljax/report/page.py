@@ -10,7 +10,6 @@ import jinja2
 import fljax
 from fljax.errors import InputError
 from fljax.files import write_atomically
-from fljax.report.csv_text import to_csv
 from fljax.report.faceting import facets
 from fljax.report.inputs import StudyData
 from fljax.report.notes import notes, overview
@@ -53,9 +52,7 @@ def write_report(data: StudyData, folder: Path, *, versus: str | None = None) ->
 
     files: dict[str, str | bytes] = {}
     for table in (table for group in groups.values() for table in group):
-        files[f"tables/{table.name}.csv"] = to_csv(table.numbers)
-        files[f"tables/{table.name}.md"] = formats.to_markdown(table)
-        files[f"tables/{table.name}.tex"] = formats.to_latex(table)
+        files |= {f"tables/{name}": text for name, text in formats.as_files(table).items()}
     for picture in (picture for series in gallery.values() for picture in series.pictures):
         files[f"figures/{picture.name}.png"] = picture.png
         files[f"figures/{picture.name}.pdf"] = picture.pdf

@@ -70,13 +70,17 @@ def at_chosen_settings(store: Store, study: Study) -> Study:
     return study.retuned(changed) if changed else study
 
 
+def _is_listed(cell: Cell, entry: Record) -> bool:
+    same = entry["cell"] in (cell.id, None) and entry.get("tuned", {}) == cell.tuned
+    return same and entry.get("role") in (cell.role, None)
+
+
 def record_study(store: Store, study: Study) -> Record:
     """Make this the folder's study, unless it only selects cells of the study that is there. Returns its listing."""
     with contextlib.suppress(Damaged):
         listing = store.study() or {"cells": []}
-        stored = {e["key"]: (e["cell"], e.get("tuned", {}), e.get("role")) for e in listing["cells"]}
-        listed = (stored.get(c.key) in [(name, c.tuned, c.role) for name in (c.id, None)] for c in study.cells)
-        if study.selects and all(listed):
+        stored = {entry["key"]: entry for entry in listing["cells"]}
+        if study.selects and all(cell.key in stored and _is_listed(cell, stored[cell.key]) for cell in study.cells):
             names = {cell.key: cell.id for cell in study.cells}
             threshold = {"lifespan_threshold": timing(study.cells[0].described)["lifespan_threshold"]}
             entries = [entry | {"facts": entry["facts"] | threshold} for entry in listing["cells"]]

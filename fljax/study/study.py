@@ -11,6 +11,7 @@ import numpy as np
 
 from fljax.backend import start_jax
 from fljax.errors import InputError, suggest
+from fljax.files import runs_folder
 from fljax.study import robustfl, yaml_file
 from fljax.study.cells import Cell, make_cell
 from fljax.study.datasets import StudyDatasets
@@ -46,9 +47,7 @@ class Study:
 
 def bundled_studies() -> dict[str, Path]:
     """The study files that come with fljax, by name."""
-    package = Path(__file__).parents[1]
-    folder = package / "runs" if (package / "runs").is_dir() else package.parent / "runs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return {path.stem: path for path in sorted(runs_folder().glob("*.yaml"))}
 
 
 def _locate(source: str | os.PathLike[str]) -> Path:

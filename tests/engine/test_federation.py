@@ -145,8 +145,8 @@ def test_misuse_is_named():
             call()
 
 
-QUICK_FIT = {"name": "attention", "fit": {"rounds": 2, "steps": 2, "attacks": ["ipm"]}}
-RULES = [QUICK_FIT if rule.name == "attention" else rule.name for rule in KINDS["aggregator"][0]]
+QUICK_FIT = {"fit": {"rounds": 2, "steps": 2, "attacks": ["ipm"]}}
+RULES = [{"name": rule.name, **QUICK_FIT} if rule.prepare else rule.name for rule in KINDS["aggregator"][0]]
 RULES += [{"name": "trimmed_mean", "pre": [step.name]} for step in KINDS["pre"][0]]
 SMALL = {"dba": {"bar_length": 2}, "a3fl": {"passes": 1, "step_size": 1e-4}, "iba": {"passes": 1}}
 FOR_IMAGES = [attack.name for attack in KINDS["attack"][0] if isinstance(attack, Attack) or attack.fits("images")]

@@ -74,3 +74,16 @@ def test_a_short_batch_repeats_its_own_examples():
     last = batch_orders(np.arange(11), 8, 1, np.random.default_rng(0))[-1]
     assert last[-3] == 3
     assert list(last[:8]) == list(np.resize(last[:3], 8))
+
+
+@pytest.mark.parametrize(("epochs", "steps"), [(0.01, 1), (0.28, 7), (0.3, 8), (1, 25), (1.5, 38)])
+def test_a_part_of_an_epoch_is_the_first_batches_of_whole_ones(epochs, steps):
+    part, whole = (batch_orders(np.arange(99), 4, own, np.random.default_rng(0)) for own in (epochs, 2))
+    np.testing.assert_array_equal(part, whole[:steps])
+
+
+def test_a_part_of_an_epoch_is_planned_and_a_whole_one_has_one_name():
+    run = tiny.Run(clients={"epochs": 0.5}, aggregator="fltrust")
+    cast = run.planner.plan([1]).cast
+    assert cast.steps[0].tolist() == [*np.ceil(np.ceil(cast.num_samples[0] / 16) / 2), 1]
+    assert len({load_study({"clients": {"epochs": epochs}}).cells[0].key for epochs in (2, 2.0, "2")}) == 1

@@ -11,6 +11,7 @@ import pytest
 import fljax
 from fljax.results import store
 from fljax.results.tuning import Trial, choose
+from fljax.study.study import load_study
 from tests import tiny
 from tests.engine.test_federation import compilations
 
@@ -129,3 +130,42 @@ def test_a_cell_measured_on_other_validation_data_or_on_none_is_no_candidate(tmp
     folder.seal({key: value for key, value in folder.summary().items() if key != "validation"})
     with pytest.raises(fljax.InputError, match="cannot be candidates"):
         fljax.run(tiny.study(tune=tune), tmp_path / "out")
+
+
+def under(trials, **changes):
+    matrix = {"aggregator": ["fedavg", {"name": "median", "clients.lr": 0.01}], "attack": ["none", "sign_flip"]}
+    return tiny.study(tune=TUNE | {"under": trials}, matrix=matrix | {"seed": [1, 2]}, **changes)
+
+
+@pytest.mark.parametrize(("seed", "trained"), [(0, 2 + 8), (1, 1 + 8)])
+def test_under_tries_the_candidates_on_a_few_cells_and_trains_only_the_winner_on_the_rest(tmp_path, seed, trained):
+    study = under({"attack": "none", "seed": seed})
+    results = fljax.run(study, tmp_path)
+    assert len(list(tmp_path.glob("cells/*"))) == len(results.cells) == trained
+    assert results.tuning[["aggregator", "value", "complete"]].to_numpy().tolist() == [["fedavg", 0.05, True]]
+    shown = results.data().cells
+    assert (len(shown), set(shown["seed"]), set(shown["status"])) == (8, {1, 2}, {"done"})
+    plain = load_study({**study, "tune": None}, {"aggregator": "fedavg"}).cells
+    assert set(shown.query("aggregator == 'fedavg'")["cell"]) == {cell.id for cell in plain}
+    bits = tiny.result_bits(tmp_path)
+    for again in (fljax.run(study, tmp_path), fljax.run(study, tmp_path, seed=2), fljax.load(tmp_path)):
+        pd.testing.assert_frame_equal(again.cells, results.cells)
+    assert tiny.result_bits(tmp_path) == bits
+
+
+@pytest.mark.parametrize(
+    ("study", "message"),
+    [
+        (under({"rounds": 1}), "under: takes `attack` and `seed`"),
+        (under(["none"]), "under: takes `attack` and `seed`"),
+        (under({"seed": []}), "tune: under: seed has no values"),
+        (under({"attack": "sign_flop"}), "Did you mean 'sign_flip'"),
+        (under({"seed": 0}) | {"tune": {"under": {"seed": 0}}}, "nothing to tune"),
+        (under({"seed": 0}, exclude=[{"clients.lr": 0.05}]), "cannot name the tuned key clients.lr"),
+        (under({"attack": "none"}, exclude=[{"aggregator": "fedavg", "attack": "none"}]), "leaves no trial"),
+    ],
+)
+def test_a_bad_under_is_refused_before_training(tmp_path, study, message):
+    with pytest.raises(fljax.InputError, match=message):
+        fljax.run(study, tmp_path)
+    assert not list(tmp_path.glob("cells/*"))

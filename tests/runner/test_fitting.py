@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fljax
-from fljax.aggregators.learned.encoder import Encoder
+from fljax.aggregators.learned.encoder import Encoder, is_shared
 from fljax.engine.planning.population import server_sets
 from fljax.runner.fitted import workshop
 from fljax.study.study import load_study
@@ -67,3 +67,34 @@ def test_fit_needs_one_task(tmp_path, fljax_cli):
     refusal = fljax_cli("fit", tiny.study_file(tmp_path, matrix={"model": ["mlp", "cnn2"]}), "--out", tmp_path / "e")
     assert refusal.returncode == 2
     assert "needs 2 encoders" in refusal.stderr
+
+
+@pytest.mark.slow
+def test_the_general_form_fits_on_varied_runs_of_the_anchor_set_and_last_against_itself(
+    tmp_path, monkeypatch, fljax_cli
+):
+    simulations, federate = [], workshop.federate
+    monkeypatch.setattr(workshop, "federate", lambda *given: simulations.append(given[:2]) or federate(*given))
+    attacks = ["sign_flip", "word_trigger", {"name": "opt_ipm", "evals": 2}]
+    rule = {"name": "attention_general", "fit": {"rounds": 3, "steps": 4, "attacks": attacks}}
+    path = tiny.study_file(tmp_path, aggregator=rule, attack="sign_flip")
+    fitted = fljax_cli("fit", path, "--out", tmp_path / "general")
+    assert (fitted.returncode, "opt_ipm" in fitted.stdout) == (0, True), fitted.stderr
+    rules = [settings.defence.rule.component.name for settings, _ in simulations]
+    assert rules == ["fedavg"] * 12 + ["attention_general"] * 4
+    scales = {settings.update_attack.value("scale") for settings, _ in simulations[8:12]}
+    alphas = {settings.partition.value("alpha") for settings, _ in simulations}
+    assert (len(scales), len(alphas)) == (4, 16)
+    assert all(1 / 3 <= value <= 3 for value in scales | alphas)
+    anchor = tiny.dataset().x_train[server_sets(tiny.dataset(), load_study(path).cells[0].settings.server)[0]]
+    np.testing.assert_array_equal(simulations[0][1].x_train, np.tile(anchor, (10, 1, 1, 1)))
+    others = {"aggregator.encoder": tmp_path / "general", "clients.per_round": 6}
+    assert list(fljax.run(path, tmp_path / "out", **others).cells["status"]) == ["done"]
+
+
+@pytest.mark.slow
+def test_two_forms_with_the_same_options_keep_their_encoders_apart(tmp_path):
+    fit = {"rounds": 1, "steps": 0, "attacks": []}
+    rules = [{"name": name, "fit": fit} for name in ("attention", "attention_paper")]
+    assert set(fljax.run(tiny.study(matrix={"aggregator": rules}), tmp_path).cells["status"]) == {"done"}
+    assert sorted(is_shared(Encoder.load(path).weights) for path in tmp_path.glob("encoders/*.*")) == [False, True]

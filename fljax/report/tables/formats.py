@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from fljax.report.csv_text import to_csv
+
 LONG_TABLE = 40
 """A LaTeX table with more rows than this runs over several pages."""
 _LONG = "{\\scriptsize\n%s}"
@@ -100,3 +102,9 @@ def to_latex(table: Table) -> str:
         else:
             blocks.append(_FITTED % (caption, style.to_latex(**layout).rstrip()))
     return "\n\n".join(blocks) + "\n"
+
+
+def as_files(table: Table) -> dict[str, str]:
+    """The table in each format, by file name."""
+    texts = {"csv": to_csv(table.numbers), "md": to_markdown(table), "tex": to_latex(table)}
+    return {f"{table.name}.{suffix}": text for suffix, text in texts.items()}

@@ -1,0 +1,1 @@
+"""Results that come with fljax, and placing a further rule among them."""

@@ -1,0 +1,90 @@
+import functools
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from fljax.aggregators import attention, attention_general, attention_paper
+from fljax.aggregators.learned.encoder import SPREAD, Encoder, initial_weights
+from fljax.aggregators.learned.oddities import KINDS, WIDTH, oddities, pooled, spread
+from fljax.aggregators.learned.options import GeneralFitting
+from fljax.aggregators.learned.training import Passes, Rounds, detection, made_odd, train_encoder
+from fljax.errors import InputError
+
+UNTRAINED = Encoder(initial_weights(WIDTH, False, np.random.default_rng(0)) | {SPREAD: np.float32(0.1)})
+VALID = np.ones(9, bool)
+LONG, SHORT, AGAINST, _, SIGNS, SHARED_TAIL, TAIL, SHARED_WAY, SHARED_PEAKS, PEAKED = range(KINDS)
+measure = jax.jit(lambda x, valid=VALID: oddities([x[:, :400], x[:, 400:403], x[:, 403:]], valid))
+
+
+def honest(seed=0):
+    rng = np.random.default_rng(seed)
+    return (rng.normal(size=603) + rng.normal(size=(9, 603))).astype(np.float32)
+
+
+def spiked(x):
+    return x + 30 * (np.arange(603) < 4)
+
+
+@pytest.mark.parametrize(
+    ("change", "kinds"),
+    [
+        (lambda x: 5 * x, [LONG]),
+        (lambda x: x / 5, [SHORT]),
+        (np.negative, [AGAINST, SIGNS]),
+        (lambda x: x[[0, 0]], [SHARED_WAY, SHARED_PEAKS]),
+        (spiked, [SHARED_TAIL, TAIL, SHARED_PEAKS, PEAKED]),
+    ],
+)
+def test_each_way_of_standing_out_raises_its_own_oddities(change, kinds):
+    x = honest()
+    x[:2] = change(x[:2])
+    found = np.asarray(measure(x))
+    chex.assert_shape(found, (9, 2, KINDS))  # the tensor of three entries is passed over
+    assert (found[:2, 0, kinds].min(axis=0) > found[2:, 0, kinds].max(axis=0)).all()
+
+
+def test_oddities_ignore_the_rounds_scale_and_are_finite_for_any_rows():
+    np.testing.assert_allclose(measure(honest() * 1e-6), measure(honest()), atol=1e-3)
+    for x in (0 * honest(), honest()[[0] * 9], honest() * np.logspace(-30, 15, 9, dtype=np.float32)[:, None]):
+        assert np.isfinite(pooled(measure(x), spread(np.zeros((1, 2, KINDS))))).all()
+
+
+def test_no_update_counts_for_more_than_its_cut_length():
+    x = honest()
+    x[0] *= 1e6
+    even = jax.jit(functools.partial(attention_general, encoder=UNTRAINED, scale=1e-9))(x)
+    x[0] *= 2 * np.median(np.linalg.norm(x, axis=1)) / np.linalg.norm(x[0])
+    np.testing.assert_allclose(even.update, x.mean(axis=0), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_exposure_catches_an_oddity_that_no_attack_in_fitting_had():
+    def marked(seed, kind):
+        rng = np.random.default_rng(seed)
+        benign = rng.permuted(np.tile(np.arange(9) > 1, (300, 1)), axis=1) | (np.arange(300) % 2 == 0)[:, None]
+        features = rng.normal(0, 0.7, (300, 9, WIDTH)).astype(np.float32)
+        features[..., [kind, KINDS + kind]] += np.where(benign, 0, 4)[..., None]
+        return Rounds(features, np.ones_like(benign), benign)
+
+    passes, found = Passes(3, 10.0, 0.5, "median_lower"), []
+    for share in (0, 0.6):
+        vary = functools.partial(made_odd, share=share)
+        weights, _ = train_encoder(marked(0, LONG), marked(1, LONG), passes, False, GeneralFitting(), int, vary)
+        found.append(detection(weights, marked(2, PEAKED), passes))
+    assert found[0]["recall"] < 0.5 < 0.8 < found[1]["recall"]
+    assert found[1]["honest_kept"] > 0.9
+
+
+def test_each_form_refuses_the_others_encoder():
+    other = Encoder(initial_weights(9, False, np.random.default_rng(0)))
+    for rule, encoder in ((attention, UNTRAINED), (attention_paper, other), (attention_general, other)):
+        with pytest.raises(InputError, match="was fitted for"):
+            jax.eval_shape(functools.partial(rule, encoder=encoder), honest())
+
+
+def test_the_papers_form_is_attention_with_a_shared_encoder():
+    shared = Encoder(initial_weights(9, True, np.random.default_rng(0)))
+    paper, long = attention_paper, functools.partial(attention, shared_encoder=True)
+    chex.assert_trees_all_equal(*(jax.jit(functools.partial(rule, encoder=shared))(honest()) for rule in (paper, long)))
