@@ -69,6 +69,7 @@ nav:
   - Measurements:
       - findings.md
       - leaderboard.md
+      - which-rule.md
       - backdoors.md
       - reproduced.md
       - attention.md

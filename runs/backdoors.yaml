@@ -1,9 +1,11 @@
 # Backdoors against defences: a warm start, an attack in rounds 11 to 30, and then 30 rounds in which it may fade.
 dataset: fashion_mnist_small
-model: mlp
+model: {name: mlp, hidden: [16]}    # the leaderboard's task for images
+clients: {total: 22, per_round: 11, epochs: 0.5, batch_size: 32}
+server: {root_size: 128, root_epochs: 1}
 start_from: {rounds: 30}
 rounds: 60
-attackers: {start: 11, stop: 30}
+attackers: {count: 4, start: 11, stop: 30}
 eval: {every: 2}
 matrix:
   aggregator:
@@ -18,7 +20,7 @@ matrix:
     - multi_metrics
     - alignins
     - lasa
-    - sparsefed
+    - {name: sparsefed, k: 500, clip_norm: 0.5}
     - fldetector
     - deepsight
     - zeno

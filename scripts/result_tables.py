@@ -224,9 +224,9 @@ def backdoor_costs() -> pd.DataFrame:
 
 @table
 def learned_triggers() -> pd.DataFrame:
-    cells = cells_of("leaderboard").query("aggregator == 'fedavg'").dropna(subset="asr_unattacked")
-    found = cells.groupby("attack")[["asr", "asr_unattacked"]].agg(lambda seeds: ", ".join(map(whole, seeds)))
-    return found.set_axis(["ASR", "ASR on the unattacked model"], axis=1)
+    cells = cells_of("backdoors").query("aggregator == 'fedavg'").dropna(subset="asr_unattacked")
+    found = cells.set_index("attack")[["peak_asr", "asr_unattacked"]].map(whole)
+    return found.set_axis(["peak ASR", "ASR on the unattacked model"], axis=1)
 
 
 def markdown(frame: pd.DataFrame) -> str:

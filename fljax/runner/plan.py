@@ -95,14 +95,14 @@ def _reuse(study: Study, before: list[Cell]) -> list[str]:
         lines.append(f"Tuning: {_count(candidates, 'cell')} of candidates. Tables show each rule's best.")
     known: dict[object, int] = {}
     sizes = []
-    for cell in study.cells:
+    for cell in study.cells if study.execution.keeps(0) else ():
         kind = cell.network, structure(cell.settings, float_options(cell.settings)[0])
         sizes.append(known[kind] if kind in known else known.setdefault(kind, _state_bytes(cell)))
     kept = list(filter(study.execution.keeps, sizes))
     return [
         *lines,
         f"State kept for raising rounds: {sum(kept) / 1e6:,.1f} MB, and a copy of the history, for {len(kept)} of "
-        f"{_count(len(sizes), 'cell')}. See execution.keep_state, and `fljax prune`.",
+        f"{_count(len(study.cells), 'cell')}. See execution.keep_state, and `fljax prune`.",
     ]
 
 

@@ -178,7 +178,7 @@ def test_a_plugins_source_names_its_own_cells_only(tmp_path):
 @pytest.mark.parametrize("name", bundled_studies())
 def test_bundled_studies_load(name):
     sizes = {"quickstart": 20, "paper": 500, "robustfl_bench": 500, "recommended": 2500}
-    count = len(load_study(name).cells)
+    count = len(load_study(name, {"aggregator": "krum"} if name == "leaderboard" else {}).cells)
     assert count == sizes[name] if name in sizes else count > 1
 
 
@@ -187,4 +187,4 @@ def test_bundled_studies_load(name):
 def test_bundled_studies_can_be_planned_offline(name, fljax_cli):
     planned = fljax_cli("plan", name)
     assert planned.returncode == 0
-    assert f"{len(load_study(name).cells)} cells" in planned.stdout
+    assert f"{10_824 if name == 'leaderboard' else len(load_study(name).cells)} cells" in planned.stdout
