@@ -39,8 +39,9 @@ def _measure(x: jax.Array, median: jax.Array, magnitude: jax.Array, whole: jax.A
     signs = jnp.mean(jnp.sign(x) * jnp.sign(median), axis=1)
     shared_tail, tail = _likeness(tails(x, magnitude))
     away = divide(x - median, jnp.max(jnp.abs(x - median), axis=1, keepdims=True))
-    shared_way, distance = _likeness(away)
-    shared_peaks, _ = _likeness(away**3)
+    (way, distance), (peaks, _) = _likeness(away), _likeness(away**3)
+    # Copies drag the median their way, which makes everyone else look odd. On this scale they are odder still.
+    shared_way, shared_peaks = -jnp.log(1.01 - way), -jnp.log(1.01 - peaks)
     peaked = jnp.log(divide(jnp.sum(away**4, axis=1), distance**4) + 1e-20)
     kinds = size, -size, -cosine, cosine, -signs, shared_tail, jnp.log1p(tail), shared_way, shared_peaks, peaked
     return jnp.stack(kinds, axis=1)
