@@ -48,3 +48,10 @@ def test_a_rule_whose_cells_all_failed_is_listed_without_a_rank():
     table = standings(pd.concat([cells(), broken], ignore_index=True)).set_index("aggregator")
     assert table.loc["broken", "failed"] == 8
     assert table["rank"].dropna().to_dict() == {"steady": 1, "fragile": 2}
+
+
+def test_each_task_has_its_own_attacks():
+    other = cells().query("attack != 'ipm'").replace({"attack": {"dba": "word_trigger"}, "dataset": {"d": "text"}})
+    table = standings(pd.concat([cells(), other], ignore_index=True)).set_index("aggregator")
+    assert table.loc[["steady", "fragile"], "mean"].tolist() == pytest.approx([(0.75 + 0.81) / 2, (0.2 + 0.85) / 2])
+    assert table["runs"].tolist() == [4] * 3

@@ -11,6 +11,7 @@ half the width of a 95% interval over seeds, and NaN with one seed.
 
 import itertools
 from collections import Counter, defaultdict
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -191,22 +192,29 @@ def require_rule(cells: pd.DataFrame, rule: str) -> None:
 def worst_case(cells: pd.DataFrame) -> pd.DataFrame:
     """Each rule's accuracy under the attack that hurts it most on each task, as a macro mean; the best rule first.
 
-    `attack` is the one that is worst on most tasks. Only tasks and seeds finished under every attack count. A rule
-    that lacks one of the `attacks` has no `rank`, and nor has a reference rule.
+    `attack` is the one that is worst on most tasks. Tasks may differ in their attacks; a seed counts if it is finished
+    under all of its task's. A rule that lacks one of the `attacks` has no `rank`, and nor has a reference rule.
 
     Args:
         cells: One facet's cells.
     """
-    attacked = pair(cells[~flag(cells, "clean")])
-    runs, rows = shared_runs(list(attacked.values())) if attacked else [], []
+    cells, rows = cells[~flag(cells, "clean")], []
+    attacked, tasks = pair(cells), _groups(cells, ["attack", "dataset", "model"])
+    places = {attack: {run: row for row, run in enumerate(paired.runs)} for attack, paired in attacked.items()}
+    runs = [
+        run
+        for run in dict.fromkeys(run for own in places.values() for run in own)
+        if all(run in own or (attack, *run[:2]) not in tasks for attack, own in places.items())
+    ]
     for rule in cells["aggregator"].unique() if runs else []:
-        met = {attack: paired.only(runs, [rule]) for attack, paired in attacked.items() if rule in paired.rules}
+        met = {attack: paired.only(paired.runs, [rule]) for attack, paired in attacked.items() if rule in paired.rules}
         if not met:
             continue
-        first = next(iter(met.values()))
-        values = np.hstack([paired.values for paired in met.values()])
-        diverged = np.hstack([paired.diverged for paired in met.values()])
-        worst = first.by_task(values).argmin(1)
+        first = replace(next(iter(met.values())), runs=runs)
+        at = {attack: [places[attack].get(run, -1) for run in runs] for attack in met}  # -1: not on that task
+        values = np.column_stack([np.append(own.values, np.nan)[at[attack]] for attack, own in met.items()])
+        diverged = np.column_stack([np.append(own.diverged, False)[at[attack]] for attack, own in met.items()])
+        worst = np.nan_to_num(first.by_task(values), nan=np.inf).argmin(1)
         chosen = np.arange(len(runs)), worst[first.task]
         mean, margin = first.estimate(values[chosen])
         merit = -np.inf if diverged[chosen].all() else round(mean, 12)
