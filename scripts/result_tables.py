@@ -140,6 +140,12 @@ def leaderboard_top() -> pd.DataFrame:
 
 
 @table
+def shortlist() -> pd.DataFrame:
+    rules = ["centered_clipping", "attention_general", "geometric_median(pre=arc+nnm)", "median", "meamed", "fedavg"]
+    return leaderboard().loc[rules, ["rank", "worst case", "clean cost", "ASR", "FPR"]]
+
+
+@table
 def leaderboard_tasks() -> pd.DataFrame:
     cells = cells_of("leaderboard")
     rates = cells.groupby(["aggregator", "dataset"])["clients.lr"].first()
@@ -175,7 +181,7 @@ def attention_left_out() -> pd.DataFrame:
         gaps = (over_seeds(by_seed(part) - _clean_fedavg(cells), signed=True) for part in (plain, own, most))
         rates = [over_seeds(by_seed(part, "asr")) if part["asr"].notna().any() else "" for part in (plain, own, most)]
         rows.append((rule.removeprefix("no "), attack, *gaps, *rates))
-    figures = [f"{figure}{whose}" for figure in ("gap", "ASR") for whose in (", FedAvg", "", ", 4 attackers")]
+    figures = ["FedAvg's gap", "gap", "with 4 attackers", "FedAvg's ASR", "ASR", "with 4 attackers"]
     return pd.DataFrame(rows, columns=["left out", "attack", *figures]).set_index("left out")
 
 
@@ -191,7 +197,8 @@ def _forms(cells: pd.DataFrame, attacks: list[str], backdoor: str) -> pd.DataFra
                 "ASR": over_seeds(by_seed(met[backdoor], "asr")),
                 "by attackers": _by_count(met[backdoor], "asr"),
             }
-    return pd.DataFrame(rows).T.rename_axis("aggregator")
+    order = sorted(rows, key=lambda rule: ("fedavg", "median", "attention_general", rule).index(rule))
+    return pd.DataFrame(rows).T.loc[order].rename_axis("aggregator")
 
 
 @table
@@ -207,7 +214,7 @@ def attention_imdb() -> pd.DataFrame:
 @table
 def backdoor_peaks() -> pd.DataFrame:
     def entry(row: tuple) -> str:
-        lasted = f" ({'≥' * row.lifespan_censored}{row.lifespan:.0f})" if row.lifespan > 0 else ""
+        lasted = f" ({'≥' if row.lifespan_censored else ''}{row.lifespan:.0f})" if row.lifespan > 0 else ""
         return whole(row.peak_asr) + lasted if row.status == "done" else row.status
 
     cells = cells_of("backdoors").query("not clean")
