@@ -11,6 +11,7 @@ import pytest
 from hypothesis import settings
 
 from fljax import backend, cli
+from fljax.errors import InputError
 
 # Compiling is most of the suite's time, and many tests compile the same small programs.
 CACHE = Path(os.environ.setdefault("FLJAX_CACHE_DIR", str(Path(tempfile.gettempdir()) / "fljax-test-cache")))
@@ -44,3 +45,21 @@ def fljax_cli(monkeypatch, capsys):
         return subprocess.CompletedProcess(arguments, stop.value.code or 0, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture
+def published(monkeypatch):
+    """Brings a model from the hub into its cache, and skips the test where that cannot be done."""
+    from fljax.models import MODELS, preprocessing  # after JAX is configured above
+
+    def fetched(name):
+        monkeypatch.delenv("FLJAX_OFFLINE", raising=False)
+        try:
+            preprocessing(MODELS.find("pretrained"), {"source": name})
+        except InputError as error:
+            if "is no folder here" not in str(error):
+                raise
+            pytest.skip(str(error))
+        return name
+
+    return fetched

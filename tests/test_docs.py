@@ -38,12 +38,15 @@ def test_help_and_version_do_not_wait_for_jax():
 
 
 @pytest.mark.slow
-def test_commands_and_code(tmp_path, monkeypatch, fljax_cli):
+def test_commands_and_code(tmp_path, monkeypatch, fljax_cli, published):
     """`sh` and `python` blocks run, page after page in one folder; a block whose first line names a file is saved.
 
     `console` blocks are for what takes hours or needs another machine. Their studies are validated and not trained.
     """
     pytest.importorskip("tensorboardX")
+    for source in ("timm/resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"):
+        published(source)
+    monkeypatch.setenv("FLJAX_OFFLINE", "1")
     monkeypatch.chdir(tmp_path)
     for page in PAGES:
         for kind, text in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S):

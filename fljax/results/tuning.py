@@ -54,16 +54,18 @@ def _at_edge(value: Scalar, candidates: list[Scalar]) -> bool:
     return len(numbers) > 1 and value in (min(numbers), max(numbers))
 
 
-def contest(labels: Document, place: Document, axes: Sequence[str]) -> _Values:
+def contest(labels: Document, place: Document, axes: Sequence[str]) -> tuple[Scalar | None, ...]:
     """What a choice is made for: a task and a rule, at each value of the axes that do not describe the attackers."""
-    known = (place.get(axis) for axis in axes if not _of_attackers(axis))
+    known = [place.get(axis) for axis in axes if not _of_attackers(axis)]
     return labels["dataset"], labels["model"], *known, labels["aggregator"]
 
 
 def choose(trials: Sequence[Trial], axes: Sequence[str]) -> tuple[set[str], pd.DataFrame]:
     """The cells of the candidates that lost, and a row for each choice and tuned key. Of equals the first wins."""
     known = [axis for axis in axes if not _of_attackers(axis)]
-    contests: dict[tuple[_Values, _Values], dict[_Values, list[Trial]]] = defaultdict(lambda: defaultdict(list))
+    contests: dict[tuple[tuple[Scalar | None, ...], _Values], dict[_Values, list[Trial]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
     for trial in trials:
         if (tuned := trial.entry.get("tuned")) and trial.entry.get("role") != RESULT:
             contests[contest(trial.entry["labels"], trial.entry["axes"], axes), tuple(tuned)][

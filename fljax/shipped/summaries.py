@@ -104,7 +104,8 @@ def _table(path: Path, digest: str) -> pd.DataFrame:
     if not path.exists() or sha256(path) != digest:
         raise Damaged(f"{path.name} is missing or was edited")
     labels = dict.fromkeys(KEYS[:-1], unguard)
-    return pd.read_csv(path, converters=labels, dtype=dict.fromkeys(("lifespan_censored", *FACTS[1:]), "boolean"))
+    flags = dict.fromkeys(("lifespan_censored", *FACTS[1:]), "boolean")
+    return pd.read_csv(path, converters=labels, dtype=flags, keep_default_na=False, na_values="")  # `nan` is an attack
 
 
 def load_shipped(name: str) -> Shipped:

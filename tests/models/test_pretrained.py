@@ -219,22 +219,6 @@ def test_a_hub_name_is_fetched_file_by_file(tmp_path, monkeypatch):
         network("bert", "someone/far")
 
 
-@pytest.fixture
-def published(monkeypatch):
-    monkeypatch.delenv("FLJAX_OFFLINE")
-
-    def fetched(name):
-        try:
-            preprocessing(PRETRAINED, {"source": name})
-        except InputError as error:
-            if "is no folder here" not in str(error):
-                raise
-            pytest.skip(str(error))
-        return name
-
-    return fetched
-
-
 # The expected values come from timm 1.0.32 and Transformers 5.27.1, under PyTorch 2.14.1. The texts are "A wonderful
 # film, though far too long for its story." and "Dull."
 @pytest.mark.slow

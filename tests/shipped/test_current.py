@@ -34,7 +34,7 @@ def test_the_rules_and_settings_are_todays(name):
         require_same_settings(study, shipped)
     for cell in study.cells:
         for key, value in conditions(cell.identity).items():
-            assert value in shipped.provenance["settings"][key] or key.startswith("start_from"), key
+            assert key.startswith("start_from") or value in shipped.provenance["settings"][key], key
 
 
 def test_the_leaderboard_has_every_rule_and_attack():

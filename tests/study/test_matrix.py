@@ -175,7 +175,7 @@ def test_a_plugins_source_names_its_own_cells_only(tmp_path):
         load_study({"aggregator": "mine"})
 
 
-@pytest.mark.parametrize("name", bundled_studies())
+@pytest.mark.parametrize("name", [name for name in bundled_studies() if name != "pretrained"])  # it needs a download
 def test_bundled_studies_load(name):
     sizes = {"quickstart": 20, "paper": 500, "robustfl_bench": 500, "recommended": 2500}
     count = len(load_study(name, {"aggregator": "krum"} if name == "leaderboard" else {}).cells)
@@ -184,7 +184,9 @@ def test_bundled_studies_load(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", bundled_studies())
-def test_bundled_studies_can_be_planned_offline(name, fljax_cli):
+def test_bundled_studies_can_be_planned_offline(name, fljax_cli, published):
+    if name == "pretrained":
+        published("timm/resnet18.a1_in1k")
     planned = fljax_cli("plan", name)
     assert planned.returncode == 0
     assert f"{10_824 if name == 'leaderboard' else len(load_study(name).cells)} cells" in planned.stdout

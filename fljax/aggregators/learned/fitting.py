@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -25,7 +25,8 @@ SHARES = (0.4, 0.15, 0.3, 0.25)
 """The attackers' share in each run of `attention_general` under one attack. The last is for validation."""
 
 
-class Form(NamedTuple):
+@dataclass(frozen=True)
+class Form:
     """What decides the features, as `features_of` takes it."""
 
     components: int
@@ -33,7 +34,7 @@ class Form(NamedTuple):
     profiled: bool
 
     def __call__(self, tensors: list[jax.Array], valid: jax.Array) -> jax.Array:
-        return features_of(tensors, valid, *self)
+        return features_of(tensors, valid, self.components, self.shared, self.profiled)
 
 
 class _Fitting(Preparation):
@@ -100,7 +101,8 @@ class EncoderFitting(_Fitting):
         if option("layer_sizes"):
             raise InputError("attention takes its tensors from the model in a study. Remove layer_sizes.")
         if encoder := self._given(option):
-            return encoder.check(rows, outline.tensors, *self._form(option)[:2])
+            form = self._form(option)
+            return encoder.check(rows, outline.tensors, form.components, form.shared)
         super().check(outline, rows, option)
         if rows != outline.clients:
             raise InputError(

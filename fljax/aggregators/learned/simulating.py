@@ -1,6 +1,7 @@
 """Examples for an encoder: the server simulates the task on its anchor set, where it knows who attacks."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -24,7 +25,8 @@ Sight = Callable[[list[jax.Array], jax.Array], jax.Array]
 """A rule's features, from a round's trainable tensors and its valid rows."""
 
 
-class _Observer(NamedTuple):
+@dataclass(frozen=True)
+class _Observer:
     sight: Sight
 
     def __call__(self, updates: Updates, trainable: PyTree, malicious: jax.Array) -> Rounds:
