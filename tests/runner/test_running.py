@@ -197,8 +197,11 @@ EVERYONE = {"clients": {"per_round": 8}, "server": {"f": 1}}
 
 @pytest.mark.slow
 def test_every_rule_runs_in_a_study(tmp_path):
-    rules = [{"name": "attention", "fit": {"rounds": 2, "steps": 2, "attacks": ["ipm"]}}, "oracle"]
-    rules += [rule.name for rule in KINDS["aggregator"][0] if rule.name != "attention"]
+    quick = {"fit": {"rounds": 2, "steps": 2, "attacks": ["ipm"]}}
+    rules = [
+        "oracle",
+        *({"name": rule.name, **quick} if rule.prepare else rule.name for rule in KINDS["aggregator"][0]),
+    ]
     rules += [{"name": "trimmed_mean", "pre": [step.name]} for step in KINDS["pre"][0]]
     study = tiny.study(matrix={"aggregator": rules, "attack": ["nan", "adaptive"]}, model=tiny.Normed, **EVERYONE)
     cells = fljax.run(study, tmp_path, **{"attackers.count": 1}).cells
