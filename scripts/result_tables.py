@@ -13,7 +13,7 @@ import pandas as pd
 
 import fljax
 from fljax.report import pairwise, standings, task_means
-from fljax.report.statistics.intervals import bootstrap_interval
+from fljax.report.statistics.intervals import Estimate, bootstrap_interval
 from fljax.report.statistics.pairing import scores
 from fljax.report.statistics.standings import under_worst_attack
 from fljax.report.tables.formats import text_rows
@@ -38,9 +38,13 @@ def cells_of(name: str) -> pd.DataFrame:
     return cells.assign(score=scores(cells, "accuracy"))
 
 
+def macro(values: pd.Series) -> Estimate:
+    """Of values that are indexed by dataset and seed."""
+    return bootstrap_interval(values, pd.factorize(values.index.get_level_values("dataset"))[0])
+
+
 def over_seeds(values: pd.Series, signed: bool = False) -> str:
-    """The macro mean and interval of values that are indexed by dataset and seed."""
-    return percent(*bootstrap_interval(values, values.index.get_level_values("dataset")), signed=signed)
+    return percent(*macro(values), signed=signed)
 
 
 def by_seed(cells: pd.DataFrame, column: str = "score") -> pd.Series:
@@ -106,7 +110,7 @@ def findings_rounds() -> pd.DataFrame:
         order = own.iloc[:, -1].groupby("aggregator").mean().sort_values(ascending=False).index
         for above, below in neighbours(order):
             gaps = own.xs(above) - own.xs(below)
-            found = gaps.apply(lambda gap: pd.Series(bootstrap_interval(gap, gap.index.get_level_values("dataset")))).T
+            found = gaps.apply(lambda gap: pd.Series(macro(gap))).T
             since = _holds_from(found[0] > 0), _holds_from(found[0] > found[1])
             rows.append((attack, f"{above} > {below}", over_seeds(gaps.iloc[:, -1], signed=True), *since))
     columns = ["condition", "order at the end", "gap", "ahead from round", "beyond its interval from round"]
