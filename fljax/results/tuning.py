@@ -11,6 +11,7 @@ from fljax.results.store import Document
 from fljax.study.flat import RESULT, Scalar
 
 _Values = tuple[Scalar, ...]
+_Place = tuple[Scalar | None, ...]
 _COLUMNS = ("key", "value", "candidates", "val_accuracy", "at_edge", "complete")
 
 
@@ -35,10 +36,6 @@ class _Standing(NamedTuple):
     mean: float
 
 
-def _of_attackers(axis: str) -> bool:
-    return axis.startswith(("attack.", "attackers."))
-
-
 def _standing(trials: Iterable[Trial]) -> _Standing:
     """Each condition counts by its mean over seeds, in which a diverged cell has accuracy 0."""
     finished, by_condition = [trial for trial in trials if trial.finished], defaultdict(list)
@@ -54,23 +51,23 @@ def _at_edge(value: Scalar, candidates: list[Scalar]) -> bool:
     return len(numbers) > 1 and value in (min(numbers), max(numbers))
 
 
-def contest(labels: Document, place: Document, axes: Sequence[str]) -> tuple[Scalar | None, ...]:
-    """What a choice is made for: a task and a rule, at each value of the axes that do not describe the attackers."""
-    known = [place.get(axis) for axis in axes if not _of_attackers(axis)]
-    return labels["dataset"], labels["model"], *known, labels["aggregator"]
+def _known(axes: Sequence[str]) -> list[str]:
+    """The axes that a server knows: those that do not describe the attackers."""
+    return [axis for axis in axes if not axis.startswith(("attack.", "attackers."))]
+
+
+def contest(labels: Document, place: Document, axes: Sequence[str]) -> _Place:
+    """What a choice is made for: a task and a rule, at each value of the axes that a server knows."""
+    return labels["dataset"], labels["model"], *map(place.get, _known(axes)), labels["aggregator"]
 
 
 def choose(trials: Sequence[Trial], axes: Sequence[str]) -> tuple[set[str], pd.DataFrame]:
     """The cells of the candidates that lost, and a row for each choice and tuned key. Of equals the first wins."""
-    known = [axis for axis in axes if not _of_attackers(axis)]
-    contests: dict[tuple[tuple[Scalar | None, ...], _Values], dict[_Values, list[Trial]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
+    contests: dict[tuple[_Place, _Values], dict[_Values, list[Trial]]] = defaultdict(lambda: defaultdict(list))
     for trial in trials:
         if (tuned := trial.entry.get("tuned")) and trial.entry.get("role") != RESULT:
-            contests[contest(trial.entry["labels"], trial.entry["axes"], axes), tuple(tuned)][
-                tuple(tuned.values())
-            ].append(trial)
+            place = contest(trial.entry["labels"], trial.entry["axes"], axes)
+            contests[place, tuple(tuned)][tuple(tuned.values())].append(trial)
     lost, rows = set(), []
     for (place, keys), candidates in contests.items():
         standings = {values: _standing(own) for values, own in candidates.items()}
@@ -82,5 +79,5 @@ def choose(trials: Sequence[Trial], axes: Sequence[str]) -> tuple[set[str], pd.D
         for key, value, tried in zip(keys, best, zip(*candidates, strict=True), strict=True):
             distinct = list(dict.fromkeys(tried))
             rows.append([*place, key, value, distinct, worst, _at_edge(value, distinct), complete])
-    table = pd.DataFrame(rows, columns=["dataset", "model", *known, "aggregator", *_COLUMNS], dtype=object)
+    table = pd.DataFrame(rows, columns=["dataset", "model", *_known(axes), "aggregator", *_COLUMNS], dtype=object)
     return lost, table.astype({"val_accuracy": float, "at_edge": bool, "complete": bool})

@@ -19,6 +19,8 @@ from fljax.errors import InputError
 from fljax.tree import PyTree
 
 REVISION = 2
+ODDITIES = "oddities 1"
+"""Names the stored features of `attention_general`. Raise it, with the rule's revision, when they change."""
 RUNS = 3
 """Of each scenario. The last is for validation."""
 SHARES = (0.4, 0.15, 0.3, 0.25)
@@ -151,13 +153,16 @@ class GeneralEncoderFitting(_Fitting):
 
         def runs(attack: KnownAttack | None, encoder: Encoder | None = None) -> list[Run]:
             own = counts if attack else [0] * 2 * len(counts)
-            return [Run(attack, count, run, fit.rounds, not encoder, True, encoder) for run, count in enumerate(own)]
+            return [
+                Run(attack, count, run, fit.rounds, honest_only=not encoder, varied=True, encoder=encoder)
+                for run, count in enumerate(own)
+            ]
 
         blind = [attack for attack in attacks if not attack.probes]
-        training, validation = simulate(workshop, oddities, "oddities 1", [runs(one) for one in (None, *blind)])
+        training, validation = simulate(workshop, oddities, ODDITIES, [runs(one) for one in (None, *blind)])
         encoder = self._learn(workshop, attacks, option, training, validation)
         if probing := [runs(attack, encoder) for attack in attacks if attack.probes]:
-            more, judged = simulate(workshop, oddities, "oddities 1", probing)
+            more, judged = simulate(workshop, oddities, ODDITIES, probing)
             encoder = self._learn(workshop, attacks, option, joined([training, more]), validation | judged)
         return encoder
 

@@ -9,9 +9,8 @@ from fljax.aggregators.preparation import Product
 from fljax.engine.settings import Settings
 from fljax.errors import InputError
 from fljax.files import fingerprint
-from fljax.registry import Configured
 from fljax.runner.allocation import Allocation, allocate
-from fljax.runner.fitted.workshop import AnchorWorkshop, task_identity
+from fljax.runner.fitted.workshop import AnchorWorkshop, task_identity, with_product
 from fljax.runner.progress import Progress
 from fljax.study.cells import Cell
 from fljax.study.entries import Entry, Resolver
@@ -61,7 +60,7 @@ def prepared(cell: Cell, allocation: Allocation, root: Path | None, progress: Pr
             product.parent.mkdir(exist_ok=True)
             _make(cell, entry, allocation, progress, product.parent).save(product)
     loaded = preparation.load(product) if isinstance(product, Path) else product
-    rule = Configured(rule.component, {**rule.options, preparation.option: loaded})
+    rule = with_product(rule, loaded)
     return cell.settings.model_copy(update={"defence": replace(cell.settings.defence, rule=rule)})
 
 

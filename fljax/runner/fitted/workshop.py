@@ -13,9 +13,10 @@ from fljax.aggregators.defence import Defence
 from fljax.aggregators.preparation import KnownAttack, Product
 from fljax.data import PARTITIONS, Dataset
 from fljax.data.base import subset
+from fljax.data.labels import MIN_EXAMPLES
 from fljax.engine.federation import federate
 from fljax.engine.local.loops import Lanes
-from fljax.engine.planning.population import MIN_EXAMPLES, server_sets
+from fljax.engine.planning.population import server_sets
 from fljax.engine.server import Received
 from fljax.engine.settings import Attackers, Eval
 from fljax.engine.task import Layout, Task
@@ -37,6 +38,11 @@ def task_identity(cell: Cell) -> dict[str, PyTree]:
     kept = {key: cell.hashed.get(key) for key in ("engine", "dataset", "model", "precision", "partition", "clients")}
     kept |= {key: cell.hashed[key] for key in ("jax",) if key in cell.hashed}
     return kept | {"server": {key: value for key, value in cell.hashed["server"].items() if key != "f"}}
+
+
+def with_product(rule: Configured[PyTree], product: Product) -> Configured[PyTree]:
+    """A rule, given what it prepares."""
+    return Configured(rule.component, {**rule.options, rule.component.prepare.option: product})
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -61,10 +67,6 @@ class AnchorWorkshop:
         self.outline, self.identity, self.folder = cell.outline, task_identity(cell), folder
         self.progress, self._cell, self._allocation = progress.side_task, cell, allocation
         self._placed, self._rule = functools.cache(self._place), rule.configured
-
-    def _with(self, product: Product) -> Configured[PyTree]:
-        component = self._rule.component
-        return Configured(component, {**self._rule.options, component.prepare.option: product})
 
     def _place(self, varied: bool) -> tuple[Dataset, Task, Lanes]:
         dataset, settings = self._cell.source.dataset, self._cell.settings
@@ -108,7 +110,7 @@ class AnchorWorkshop:
             "attackers": Attackers(count=crowd * attackers, sampling="random" if varied else "fixed"),
             "server": real.server.model_copy(update={"root_size": 0, "anchor_size": 0, "f": 0}),
             "eval": Eval(every=rounds + 1),
-            "defence": Defence(self._with(product) if product else Configured(aggregators.fedavg)),
+            "defence": Defence(with_product(self._rule, product) if product else Configured(aggregators.fedavg)),
             "honest_only": honest_only,
             "data_attack": None,
             "training": (),
