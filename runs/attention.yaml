@@ -34,7 +34,7 @@ matrix:
     - attention_paper
   attack: [none, omniscient, ipm, gaussian, alie, min_max, *flip, badnets, dba, blended]
   attackers.fraction: [0.1, 0.2, 0.3, 0.4]
-  seed: [4, 5, 6]    # which played no part in the design of attention_general
+  seed: [7, 8, 9]    # which played no part in the design of attention_general
 exclude:
   - {attack: none, attackers.fraction: [0.2, 0.3, 0.4]}
   - {attack: [omniscient, ipm, gaussian, alie, min_max, label_flip, dba, blended], attackers.fraction: [0.1, 0.3]}

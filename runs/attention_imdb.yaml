@@ -17,7 +17,7 @@ matrix:
       fit: {attacks: [omniscient, {name: gaussian, std: 0.02}, ipm, alie, {name: label_flip, label: every label flipped}, {name: label_flip, mode: directed}]}
   attack: [none, omniscient, label_flip, word_trigger]
   attackers.fraction: [0.2, 0.4]
-  seed: [4, 5, 6]
+  seed: [7, 8, 9]
 exclude:
   - {attack: none, attackers.fraction: 0.4}
   - {aggregator: no backdoors, attack: [none, omniscient, label_flip]}

@@ -14,7 +14,7 @@ from fljax.errors import InputError
 
 UNTRAINED = Encoder(initial_weights(WIDTH, False, np.random.default_rng(0)) | {SPREAD: np.float32(0.1)})
 VALID = np.ones(9, bool)
-LONG, SHORT, AGAINST, _, SIGNS, SHARED_TAIL, TAIL, SHARED_WAY, SHARED_PEAKS, PEAKED = range(KINDS)
+LONG, SHORT, AGAINST, _, SIGNS, SHARED_TAIL, TAIL, SHARED_WAY, SHARED_PEAKS, SHARED_RARE, PEAKED = range(KINDS)
 measure = jax.jit(lambda x, valid=VALID: oddities([x[:, :400], x[:, 400:403], x[:, 403:]], valid))
 
 
@@ -34,7 +34,7 @@ def spiked(x):
         (lambda x: x / 5, [SHORT]),
         (np.negative, [AGAINST, SIGNS]),
         (lambda x: x[[0, 0]], [SHARED_WAY, SHARED_PEAKS]),
-        (spiked, [SHARED_TAIL, TAIL, SHARED_PEAKS, PEAKED]),
+        (spiked, [SHARED_TAIL, TAIL, SHARED_PEAKS, SHARED_RARE, PEAKED]),
     ],
 )
 def test_each_way_of_standing_out_raises_its_own_oddities(change, kinds):
@@ -43,6 +43,33 @@ def test_each_way_of_standing_out_raises_its_own_oddities(change, kinds):
     found = np.asarray(measure(x))
     chex.assert_shape(found, (9, 2, KINDS))  # the tensor of three entries is passed over
     assert (found[:2, 0, kinds].min(axis=0) > found[2:, 0, kinds].max(axis=0)).all()
+
+
+@pytest.mark.parametrize("jitter", [0, 0.02])
+def test_copies_do_not_make_the_others_look_odd(jitter):
+    x = honest()
+    x[:4] = 3 * honest(1)[0] + jitter * honest(2)[:4]
+    once = np.arange(9) // 3 > 0
+    found, with_one = np.asarray(measure(x)), np.asarray(measure(x * once[:, None], once))
+    alone = [AGAINST, SIGNS, TAIL]
+    np.testing.assert_allclose(found[4:, :, alone], with_one[4:, :, alone], atol=0.02)
+    assert found[:4, :, SHARED_WAY].min() > found[4:, :, SHARED_WAY].max() + 2
+
+
+def test_a_majority_is_not_taken_for_copies():
+    x = honest()
+    x[:5] = x[0]
+    found = np.asarray(measure(x))
+    np.testing.assert_allclose(found[:5], 0, atol=1e-3)
+    assert found[5:, :, AGAINST].min() > 0.2
+
+
+def test_a_rare_weight_that_two_clients_move_shows_among_larger_common_ones():
+    x = honest() * np.where(np.arange(603) < 20, 100, 1)
+    x[:2, 50:54] = 60
+    found = np.asarray(measure(x))[:, 0]
+    assert found[:2, SHARED_RARE].min() > found[2:, SHARED_RARE].max() + 1
+    assert found[:2, SHARED_PEAKS].min() < found[2:, SHARED_PEAKS].max()
 
 
 def test_oddities_ignore_the_rounds_scale_and_are_finite_for_any_rows():

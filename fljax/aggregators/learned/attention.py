@@ -131,6 +131,7 @@ def attention_paper(
 
 
 @aggregator(
+    revision=2,
     prepare=GeneralEncoderFitting(),
     exempt={"pytree": "it measures each tensor apart, so it needs the model's structure"},
 )
@@ -149,11 +150,12 @@ def attention_general(
 ) -> Aggregate:
     """Attention over the ways in which an update stands out, trained to distrust ways that no known attack has shown.
 
-    The passes are those of `attention`. For each tensor, ten numbers say how far update i exceeds the round's median:
-    in length and in shortness; in its cosine with the coordinate-wise median, either way; in signs that differ from
-    it; in its outlying entries, and in sharing those with another update; in sharing its departure from the median,
-    and that departure's peaks; and in how few entries hold the departure. zᵢ is the greatest and the mean of each over
-    the tensors. The weighted updates are first cut to `max_length`. It needs an honest majority, and claims no bound.
+    The passes are those of `attention`. For each tensor, eleven numbers say how far update i exceeds the round's
+    median: in length and in shortness; in its cosine with the coordinate-wise median, either way; in signs that differ
+    from it; in its outlying entries, and in sharing those with another update; in sharing its departure from the
+    median, that departure's peaks, and its peaks in weights that others barely move; and in how few entries hold the
+    departure. Copies count once in the medians. zᵢ is the greatest and the mean of each number over the tensors. The
+    weighted updates are first cut to `max_length`. It needs an honest majority, and claims no bound.
 
     This form is fljax's own, after Wan and Chen, arXiv 2102.05257.
 
@@ -169,7 +171,7 @@ def attention_general(
     Examples:
         >>> import numpy as np
         >>> from fljax.aggregators.attention_encoder import Encoder, initial_weights
-        >>> untrained = Encoder(initial_weights(20, False, np.random.default_rng(0)) | {"spread": np.float32(0.1)})
+        >>> untrained = Encoder(initial_weights(22, False, np.random.default_rng(0)) | {"spread": np.float32(0.1)})
         >>> rows = np.random.default_rng(0).normal(1, 0.5, (5, 100)) * [[1], [1], [1], [1], [-9]]
         >>> float(attention_general(rows, encoder=untrained).weights[4])
         0.0

@@ -19,7 +19,7 @@ from fljax.errors import InputError
 from fljax.tree import PyTree
 
 REVISION = 2
-ODDITIES = "oddities 1"
+ODDITIES = "oddities 2"
 """Names the stored features of `attention_general`. Raise it, with the rule's revision, when they change."""
 RUNS = 3
 """Of each scenario. The last is for validation."""
