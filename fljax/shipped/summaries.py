@@ -2,7 +2,6 @@
 
 import gzip
 import json
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,7 +33,7 @@ class Shipped:
             `attacker_weight`, and its `seconds`.
         trials: The other cells of a tuned study, with their `val_accuracy`.
         rounds: `cell`, `round`, `accuracy` and `asr` of each evaluation before the last.
-        provenance: The study's `axes`; when it was `made`; the cells of each of its `environments`; and the `rules` and
+        provenance: The study's `axes`; when it was `made`, and in which `environments`; and the `rules` and
             `settings` from which the cells' names were computed.
     """
 
@@ -76,28 +75,50 @@ def _provenance(results: Results) -> Document:
     return {
         "axes": results.axes,
         "made": [ended[0], ended[-1]],
-        "environments": Counter(_record(results, cell, store.SUMMARY)["environment"] for cell in configs),
+        "environments": sorted({_record(results, cell, store.SUMMARY)["environment"] for cell in configs}),
         "rules": {row.aggregator: configs[row.cell]["aggregator"] for row in results.cells.itertuples()},
         "settings": {key: sorted({own.get(key, "") for own in seen}) for key in sorted(set().union(*seen))},
     }
 
 
-def ship(results: Results, folder: Path) -> None:
-    """Write the files of a study that is finished and intact."""
+def _joined(old: Document, new: Document) -> Document:
+    """The provenance of a shipped study in which some rules are replaced."""
+    if differing := [key for key in old["settings"] | new["settings"] if not _known(key, old, new)]:
+        raise InputError(f"these cells cannot join the shipped ones, since {differing[0]} differs. Run every rule.")
+    return old | {
+        "made": [min(old["made"] + new["made"]), max(old["made"] + new["made"])],
+        "environments": sorted({*old["environments"], *new["environments"]}),
+        "rules": old["rules"] | new["rules"],
+    }
+
+
+def _known(key: str, old: Document, new: Document) -> bool:
+    return set(new["settings"].get(key, [""])) <= set(old["settings"].get(key, [""]))
+
+
+def ship(results: Results, folder: Path, keep_others: bool = False) -> None:
+    """Write the files of a study that is finished and intact. With `keep_others`, only its own rules are replaced."""
     missing = results.cells.query("status not in ['done', 'diverged']")["cell"]
     if problems := verify(Store(results.path)).problems + [f"cell {cell} has no result" for cell in missing]:
         raise InputError(f"{results.path} cannot be shipped: {problems[0]}. Run the study again.")
-    cells, rounds = summarised(results), results.rounds
+    cells, rounds, record = summarised(results), results.rounds, _provenance(results)
     earlier = rounds["accuracy"].notna() & (rounds["round"] < rounds["cell"].map(cells.set_index("cell")["rounds"]))
+    rounds = rounds.loc[earlier, ["cell", "round", "accuracy", "asr"]]
+    if keep_others:
+        old_cells, old_rounds, old = _read(folder, results.name)
+        others, record = old_cells[~old_cells["aggregator"].isin(record["rules"])], _joined(old, record)
+        places = {rule: place for place, rule in enumerate(record["rules"])}
+        cells = pd.concat([others, cells]).sort_values("aggregator", key=lambda own: own.map(places), kind="stable")
+        rounds = pd.concat([old_rounds[old_rounds["cell"].isin(others["cell"])], rounds])
     tables = {
         f"{results.name}.csv.gz": cells.drop(columns=[name for name in FIGURES if cells[name].isna().all()]),
-        f"{results.name}.rounds.csv.gz": rounds.loc[earlier, ["cell", "round", "accuracy", "asr"]],
+        f"{results.name}.rounds.csv.gz": rounds,
     }
     folder.mkdir(parents=True, exist_ok=True)
     for name, table in tables.items():
         (folder / name).write_bytes(gzip.compress(to_csv(table.round(DIGITS)).encode(), mtime=0))
     files = {name: sha256(folder / name) for name in tables}
-    store.write_record(folder / f"{results.name}.json", {**_provenance(results), "files": files})
+    store.write_record(folder / f"{results.name}.json", {**record, "files": files})
 
 
 def _table(path: Path, digest: str) -> pd.DataFrame:
@@ -108,13 +129,8 @@ def _table(path: Path, digest: str) -> pd.DataFrame:
     return pd.read_csv(path, converters=labels, dtype=flags, keep_default_na=False, na_values="")  # `nan` is an attack
 
 
-def load_shipped(name: str) -> Shipped:
-    """Open the results that come with a bundled study.
-
-    Args:
-        name: The study's, such as `leaderboard` or `findings`.
-    """
-    folder = runs_folder() / "shipped"
+def _read(folder: Path, name: str) -> tuple[pd.DataFrame, pd.DataFrame, Document]:
+    """A study's cells, rounds and provenance."""
     if name not in (known := [path.stem for path in sorted(folder.glob("*.json"))]):
         raise InputError(f"no results of '{name}' come with fljax. {suggest(name, known)}")
     try:
@@ -122,6 +138,16 @@ def load_shipped(name: str) -> Shipped:
         cells, rounds = (_table(folder / file, digest) for file, digest in record["files"].items())
     except Damaged as error:
         raise InputError(f"the shipped results in {folder} are damaged: {error}. Install fljax again.") from None
+    return cells, rounds, record
+
+
+def load_shipped(name: str) -> Shipped:
+    """Open the results that come with a bundled study.
+
+    Args:
+        name: The study's, such as `leaderboard` or `findings`.
+    """
+    cells, rounds, record = _read(runs_folder() / "shipped", name)
     cells = cells.assign(**{figure: float("nan") for figure in FIGURES if figure not in cells})
     chosen = cells.pop(CHOSEN) if CHOSEN in cells else pd.Series(True, cells.index)
     return Shipped(name, cells[chosen].reset_index(drop=True), cells[~chosen].reset_index(drop=True), rounds, record)

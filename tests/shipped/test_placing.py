@@ -50,7 +50,7 @@ def test_shipped_files_hold_the_results_and_how_they_were_made(made, runs):
         assert shipped.cells[column].tolist() == chosen[column].tolist()
     pd.testing.assert_series_equal(shipped.cells["accuracy"], chosen["accuracy"], atol=1e-4)
     assert (len(shipped.trials), shipped.trials["accuracy"].count(), set(shipped.rounds["round"])) == (6, 0, {2})
-    assert list(shipped.provenance["environments"].values()) == [24]
+    assert len(shipped.provenance["environments"]) == 1
     assert shipped.provenance["rules"]["=median"]["name"] == "median"
 
 
@@ -122,3 +122,20 @@ def test_an_unfinished_study_is_not_shipped(made, tmp_path):
     shutil.rmtree(cell.path)
     with pytest.raises(fljax.InputError, match=f"cell {cell.id} has no result"):
         summaries.ship(fljax.load(folder), tmp_path / "shipped")
+
+
+def test_one_rule_is_shipped_again_and_the_others_stay(runs, tmp_path):
+    before = fljax.load_shipped("board")
+    summaries.ship(fljax.run("board", tmp_path / "again", aggregator=["fedavg", "krum"]), runs / "shipped", True)
+    after = fljax.load_shipped("board")
+    assert list(after.cells["aggregator"].unique()) == list(after.provenance["rules"])
+    assert list(after.provenance["rules"]) == ["oracle", "fedavg", "=median", "krum"]
+    for name in ("cells", "trials", "rounds"):
+        old, new = (getattr(own, name).drop(columns="seconds", errors="ignore") for own in (before, after))
+        pd.testing.assert_frame_equal(new[new["cell"].isin(old["cell"])], old, atol=1e-3, check_dtype=False)
+    assert len(after.cells) == 24
+
+    longer = fljax.run("board", tmp_path / "longer", aggregator="fedavg", rounds=7)
+    with pytest.raises(fljax.InputError, match="rounds differs"):
+        summaries.ship(longer, runs / "shipped", keep_others=True)
+    assert fljax.load_shipped("board").provenance == after.provenance
