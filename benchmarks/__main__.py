@@ -1,13 +1,17 @@
 """Runs the comparisons on whatever device is present, and prints one Markdown table."""
 
 import argparse
+import os
+import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from benchmarks import work
 from benchmarks.contenders import ALLOCATOR, Contender, Result, alternate, speed_ratio
+from benchmarks.records import KEEP_HELP, keep, markdown_row
 
 HEADER = "work | fljax | compared with | its figure | ratio | compiling | peak memory | of matmul rate"
 
@@ -140,24 +144,42 @@ class Bench:
         ]
         yield compared("100 of 10,000 clients", crowds[2], "100 of 1,000", crowds[1])
 
+    def commands(self) -> Iterator[Row]:
+        for words in ("run quickstart", "plan paper"):
+            with tempfile.TemporaryDirectory() as empty:
+                command, start = [sys.executable, "-m", "fljax", *words.split()], time.perf_counter()
+                subprocess.run(
+                    command, cwd=empty, env=os.environ | {"FLJAX_CACHE_DIR": empty}, capture_output=True, check=True
+                )
+                yield Row(f"`fljax {words}`, with an empty cache", f"{time.perf_counter() - start:.0f} s")
+
 
 def main() -> None:
-    parts = ("small", "deep", "aggregation", "kinds", "host", "peers", "scaling")
+    parts = ("small", "deep", "aggregation", "kinds", "host", "peers", "scaling", "commands")
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, help="run these parts only")
     parser.add_argument("--models", nargs="+", choices=work.DEEP, help="time these deep networks only")
     parser.add_argument("--quick", action="store_true", help="mlp, cnn2, resnet18 and the aggregators, in few turns")
     parser.add_argument("--torch", default=sys.executable, help="a Python that has torch and torchvision")
     parser.add_argument("--peers", default=sys.executable, help="a Python that has byzfl and pfl")
+    parser.add_argument("--keep", action="store_true", help=KEEP_HELP)
     arguments = parser.parse_args()
+    if arguments.keep and (arguments.quick or arguments.models):
+        parser.error("--keep takes whole parts, so it goes with neither --quick nor --models")
     with tempfile.TemporaryDirectory() as cache:
         bench = Bench(arguments, cache)
         machine = bench.machine
-        print(f"{machine['device']}, JAX {machine['jax']}, {machine['rate'] / 1e9:,.0f} GFLOP/s in matrix products\n")
+        rate = f"{machine['rate'] / 1e9:,.0f} GFLOP/s"
+        print(f"{machine['device']}, JAX {machine['jax']}, {rate} in matrix products\n")
         print(f"| {HEADER} |\n{'|---' * len(Row._fields)}|", flush=True)
         for part in arguments.only or (parts[:3] if arguments.quick else parts):
+            rows = []
             for row in getattr(bench, part)():
-                print(f"| {' | '.join(row)} |", flush=True)
+                print(markdown_row(row), flush=True)
+                rows.append(dict(zip(HEADER.replace("matmul rate", rate).split(" | "), row, strict=True)))
+            if arguments.keep:
+                device = None if bench.on_cpu else machine["device"]
+                keep(f"speed_{part}", rows, f"python -m benchmarks --only {part}", device)
 
 
 if __name__ == "__main__":

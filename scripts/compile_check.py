@@ -27,6 +27,7 @@ import pandas as pd
 from jax.experimental import topologies
 
 import fljax
+from benchmarks.records import KEEP_HELP, Row, keep, markdown_row
 from fljax.aggregators import AGGREGATORS, PRE_AGGREGATORS
 from fljax.attacks import ATTACKS
 from fljax.engine.local.client import only
@@ -176,16 +177,16 @@ def compile_case(case: Case, published: bool) -> list[str]:
     return [f"{total / 1e9:.2f} GB", counted, f"{time.perf_counter() - began:.0f} s"]
 
 
-def in_a_child(case: Case, published: bool) -> bool:
-    """Print the case's row. A failed check in the compiler aborts its process."""
+def in_a_child(case: Case, published: bool) -> Row | None:
+    """Print the case's row, and return it if it compiled. A failed check in the compiler aborts its process."""
     case = case._replace(attack=case.attack or TRIGGERS[case.data])
     command = [sys.executable, __file__, "--case", json.dumps(case), *["--published"] * published]
     variables = {"JAX_PLATFORMS": "cpu", "JAX_TRACEBACK_FILTERING": "off"}  # the last line is then the error
     child = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     fatal = [line for line in child.stderr.splitlines() if "Check failed" in line] or child.stderr.splitlines()[-1:]
     columns = [f"FAILED ({child.returncode}): {''.join(fatal[:1])}"] if child.returncode else json.loads(child.stdout)
-    print(f"| {' | '.join(map(str, [*case, *columns]))} |", flush=True)
-    return not child.returncode
+    print(markdown_row([*case, *columns]), flush=True)
+    return None if child.returncode else dict(zip(HEADER.split(" | "), map(str, [*case, *columns]), strict=True))
 
 
 def component_cases(card: str) -> list[Case]:
@@ -230,6 +231,7 @@ def main() -> None:
     parser.add_argument("--no-components", action="store_true", help="leave out the rounds of every rule and attack")
     parser.add_argument("--sample", action="store_true", help="every model for an H100, and a few other cases")
     parser.add_argument("--jobs", type=int, default=2, help="compilers at once")
+    parser.add_argument("--keep", action="store_true", help=KEEP_HELP)
     parser.add_argument("--case", type=json.loads, help=argparse.SUPPRESS)
     asked = parser.parse_args()
     if asked.case:
@@ -240,10 +242,12 @@ def main() -> None:
     cases += [] if asked.no_components else [case for card in asked.cards for case in component_cases(card)]
     print(f"| {HEADER} |\n{'|---' * len(HEADER.split('|'))}|", flush=True)
     with ThreadPoolExecutor(asked.jobs) as pool:
-        passed = list(
-            pool.map(in_a_child, sample_cases() if asked.sample else cases, itertools.repeat(asked.published))
-        )
-    sys.exit(f"{passed.count(False)} of {len(passed)} failed." if not all(passed) else 0)
+        rows = list(pool.map(in_a_child, sample_cases() if asked.sample else cases, itertools.repeat(asked.published)))
+    if None in rows:
+        sys.exit(f"{rows.count(None)} of {len(rows)} failed.")
+    if asked.keep:
+        words = " ".join(word for word in sys.argv[1:] if word != "--keep")
+        keep("compiled", filter(None, rows), f'make compile-check ARGS="{words}"')
 
 
 if __name__ == "__main__":

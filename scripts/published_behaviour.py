@@ -2,7 +2,8 @@
 
 Usage: python scripts/published_behaviour.py FOLDER [METHOD ...]
 
-Cells are kept in FOLDER, so a second run trains only what is missing.
+Cells are kept in FOLDER, so a second run trains only what is missing. A run of all methods rewrites
+runs/shipped/measured/published.json, from which `make docs` makes that page's tables.
 """
 
 import functools
@@ -16,6 +17,7 @@ import numpy as np
 import pandas as pd
 
 import fljax
+from benchmarks.records import keep, markdown_row
 from fljax import attacks, tree
 
 SEEDS = [1, 2, 3]
@@ -365,11 +367,15 @@ def deepsight_samples() -> Iterator[Outcome]:
 
 
 def main(*names: str) -> None:
-    print("| method | published behaviour | bar | figures | reproduced |\n|---|---|---|---|---|")
+    columns, rows = ("method", "published behaviour", "bar", "figures", "reproduced"), []
+    print(markdown_row(columns), markdown_row(["---"] * len(columns)), sep="\n")
     for name in names or TRIALS:
         for claim, bar, figures, held in TRIALS[name]():
             verdict = {0: "**no**", len(SEEDS): "yes"}.get(held.sum(), f"**in {held.sum()} of {len(SEEDS)}**")
-            print(f"| `{name}` | {claim} | {bar} | {figures} | {verdict} |", flush=True)
+            rows.append(dict(zip(columns, (f"`{name}`", claim, bar, figures, verdict), strict=True)))
+            print(markdown_row(rows[-1].values()), flush=True)
+    if not names:
+        keep("published", rows, "python scripts/published_behaviour.py results/published")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Rewrite the tables of results in the README and docs from the files in runs/shipped: python scripts/result_tables.py
 
-A table stands between `<!-- table: NAME -->` and `<!-- end -->`, where NAME is one of the functions below.
+A table stands between `<!-- table: NAME -->` and `<!-- end -->`, where NAME is one of the functions below or a
+file in runs/shipped/measured.
 """
 
 import functools
@@ -12,6 +13,8 @@ from pathlib import Path
 import pandas as pd
 
 import fljax
+from benchmarks.records import kept, markdown_row
+from fljax.attacks import ATTACKS
 from fljax.report import pairwise, standings, task_means
 from fljax.report.statistics.intervals import Estimate, bootstrap_interval
 from fljax.report.statistics.pairing import scores
@@ -240,16 +243,57 @@ def learned_triggers() -> pd.DataFrame:
     return found.set_axis(["peak ASR", "ASR on the unattacked model"], axis=1)
 
 
-def markdown(frame: pd.DataFrame) -> str:
+def measured(name: str) -> pd.DataFrame:
+    """Without its empty columns."""
+    rows, caption = kept()[name]
+    found = pd.DataFrame(rows).loc[:, lambda own: (own != "").any()]
+    found.attrs["caption"] = caption
+    return found.set_index(found.columns[0])
+
+
+def _published(kind: str) -> pd.DataFrame:
+    found = measured("published")
+    kinds = {f"`{rule.name}`": "defence" for rule in fljax.aggregators.AGGREGATORS}
+    kinds |= {f"`{attack.name}`": "attack" for attack in ATTACKS}
+    return found[[kinds.get(name, "check") == kind for name in found.index]]
+
+
+@table
+def published_defences() -> pd.DataFrame:
+    return _published("defence")
+
+
+@table
+def published_attacks() -> pd.DataFrame:
+    return _published("attack")
+
+
+@table
+def published_checks() -> pd.DataFrame:
+    return _published("check").rename(columns={"published behaviour": "behaviour", "reproduced": "holds"})
+
+
+@table
+def compiled_models() -> pd.DataFrame:
+    return (
+        measured("compiled")
+        .query("card == 'h100'")
+        .set_index("model")[["data", "rule", "attack", "memory", "cuDNN calls"]]
+    )
+
+
+def markdown(name: str) -> str:
+    frame = TABLES[name]() if name in TABLES else measured(name)
     header, *rows = text_rows(frame)
-    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+    caption = ["", frame.attrs["caption"]] if "caption" in frame.attrs else []
+    return "".join(f"{line}\n" for line in [*map(markdown_row, [header, ["---"] * len(header), *rows]), *caption])
 
 
 def rewritten() -> dict[Path, str]:
     """The text of each page that has such a table."""
     pages = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]}
     return {
-        page: PLACE.sub(lambda found: f"{found[1]}\n{markdown(TABLES[found[2]]())}\n{found[3]}", text)
+        page: PLACE.sub(lambda found: f"{found[1]}\n{markdown(found[2])}\n{found[3]}", text)
         for page, text in pages.items()
         if PLACE.search(text)
     }
