@@ -49,10 +49,10 @@ def test_each_way_of_standing_out_raises_its_own_oddities(change, kinds):
 def test_copies_do_not_make_the_others_look_odd(jitter):
     x = honest()
     x[:4] = 3 * honest(1)[0] + jitter * honest(2)[:4]
-    once = np.arange(9) // 3 > 0
+    once = ~np.isin(np.arange(9), [1, 2, 3])
     found, with_one = np.asarray(measure(x)), np.asarray(measure(x * once[:, None], once))
     alone = [AGAINST, SIGNS, TAIL]
-    np.testing.assert_allclose(found[4:, :, alone], with_one[4:, :, alone], atol=0.02)
+    np.testing.assert_allclose(found[4:, :, alone], with_one[4:, :, alone], atol=1e-5)
     assert found[:4, :, SHARED_WAY].min() > found[4:, :, SHARED_WAY].max() + 2
 
 
