@@ -131,8 +131,10 @@ def test_one_rule_is_shipped_again_and_the_others_stay(runs, tmp_path):
     assert list(after.cells["aggregator"].unique()) == list(after.provenance["rules"])
     assert list(after.provenance["rules"]) == ["oracle", "fedavg", "=median", "krum"]
     for name in ("cells", "trials", "rounds"):
-        old, new = (getattr(own, name).drop(columns="seconds", errors="ignore") for own in (before, after))
-        pd.testing.assert_frame_equal(new[new["cell"].isin(old["cell"])], old, atol=1e-3, check_dtype=False)
+        old, new = (
+            getattr(own, name).set_index("cell").drop(columns="seconds", errors="ignore") for own in (before, after)
+        )
+        pd.testing.assert_frame_equal(new.loc[old.index], old, atol=1e-3, check_dtype=False)
     assert len(after.cells) == 24
 
     longer = fljax.run("board", tmp_path / "longer", aggregator="fedavg", rounds=7)
