@@ -1,13 +1,7 @@
-"""Try what each method's paper says of it on real images, and print the table of docs/reproduced.md.
+"""Try what each method's paper says of it on real images, and print the rows of docs/reproduced.md."""
 
-Usage: python scripts/published_behaviour.py FOLDER [METHOD ...]
-
-Cells are kept in FOLDER, so a second run trains only what is missing. A run of all methods rewrites
-runs/shipped/measured/published.json, from which `make docs` makes that page's tables.
-"""
-
+import argparse
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -17,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 import fljax
-from benchmarks.records import keep, markdown_row
+from benchmarks.records import KEEP_HELP, keep, markdown_row
 from fljax import attacks, tree
 
 SEEDS = [1, 2, 3]
@@ -44,11 +38,25 @@ def trial(fn: Trial) -> Trial:
     return fn
 
 
+@functools.cache
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", help="the result folder, from which a second run resumes")
+    parser.add_argument("methods", nargs="*", help=f"any of {', '.join(TRIALS)}; by default all")
+    parser.add_argument("--keep", action="store_true", help=KEEP_HELP)
+    asked = parser.parse_args()
+    if unknown := [name for name in asked.methods if name not in TRIALS]:
+        parser.error(f"there is no trial of {unknown[0]}; --help lists them")
+    if asked.keep and asked.methods:
+        parser.error("--keep takes every method, so name none")
+    return asked
+
+
 class Cell:
     """One setting over the seeds. Every figure is a series by seed."""
 
     def __init__(self, **settings: object) -> None:
-        self.results = fljax.run({**TASK, **settings, "matrix": {"seed": SEEDS}}, sys.argv[1])
+        self.results = fljax.run({**TASK, **settings, "matrix": {"seed": SEEDS}}, arguments().folder)
         self.cells = self.results.cells.set_index("seed")
         if not self.cells["status"].isin(["done", "diverged"]).all():
             raise RuntimeError(f"a cell of {settings} failed")
@@ -366,7 +374,8 @@ def deepsight_samples() -> Iterator[Outcome]:
     )
 
 
-def main(*names: str) -> None:
+def main() -> None:
+    names = arguments().methods
     columns, rows = ("method", "published behaviour", "bar", "figures", "reproduced"), []
     print(markdown_row(columns), markdown_row(["---"] * len(columns)), sep="\n")
     for name in names or TRIALS:
@@ -374,11 +383,9 @@ def main(*names: str) -> None:
             verdict = {0: "**no**", len(SEEDS): "yes"}.get(held.sum(), f"**in {held.sum()} of {len(SEEDS)}**")
             rows.append(dict(zip(columns, (f"`{name}`", claim, bar, figures, verdict), strict=True)))
             print(markdown_row(rows[-1].values()), flush=True)
-    if not names:
+    if arguments().keep:
         keep("published", rows, "python scripts/published_behaviour.py results/published")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= TRIALS.keys():
-        sys.exit(f"{__doc__}\nMethods: {', '.join(TRIALS)}")
-    main(*sys.argv[2:])
+    main()
