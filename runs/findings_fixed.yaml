@@ -1,4 +1,5 @@
-# findings.yaml with 2 attackers in every round, as the rules assume. docs/findings.md has its results.
+# findings.yaml's two rules that assume at most f attackers, with exactly that many in every round.
+# docs/findings.md has its results.
 rounds: 500
 model: mlp
 partition: {name: dirichlet, alpha: 1.0}
@@ -8,11 +9,6 @@ server: {f: 2, root_size: 256, root_batch_size: 256, anchor_size: 512}
 eval: {every: 20}
 matrix:
   dataset: [mnist, fashion_mnist]
-  aggregator:
-    - fedavg
-    - trimmed_mean
-    - krum
-    - {name: fltrust, server.lr: 0.1}    # its step is as long as the root's single one, so it keeps the paper's rate
-    - fedpareto
+  aggregator: [trimmed_mean, krum]
   attack: [{name: sign_flip, scale: 3}, {name: gaussian, std: 0.5}, badnets]
   seed: [1, 2, 3]
