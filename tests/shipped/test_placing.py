@@ -92,6 +92,7 @@ def test_what_is_left_out_is_left_out_for_every_rule(runs):
         (["median", "dataset.test_size=40"], "The data, or the way it is read"),
         (["trimmed_mean", "aggregator.f=[0, 1]"], "no axis aggregator.f"),
         (["median", "aggregator=krum"], "the first argument"),
+        (["median", "attack=none"], "keep at least one attack"),
         (["medain"], "Did you mean 'median'"),
     ],
 )
