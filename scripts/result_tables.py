@@ -125,6 +125,23 @@ def findings_weight() -> pd.DataFrame:
     return means(cells_of("findings").query("attack != 'none' and aggregator != 'trimmed_mean'"), "attacker_weight")
 
 
+@table
+def findings_fixed() -> pd.DataFrame:
+    def figures(cells: pd.DataFrame) -> pd.DataFrame:
+        measures = {attack: (own, "score") for attack, own in cells.groupby("attack", sort=False)}
+        measures["badnets ASR"] = measures["badnets"][0], "asr"
+        keys = ["aggregator", "dataset", "seed"]
+        return pd.DataFrame({name: own.set_index(keys)[column] for name, (own, column) in measures.items()})
+
+    fixed, random = figures(cells_of("findings_fixed")), figures(cells_of("findings").query("not clean"))
+    rules = "trimmed_mean", "krum"
+    gaps = {"krum minus trimmed_mean": fixed.xs("krum") - fixed.xs("trimmed_mean")}
+    gaps |= {f"{rule}, minus random sampling": fixed.xs(rule) - random.xs(rule) for rule in rules}
+    rows = {rule: fixed.xs(rule).apply(over_seeds) for rule in rules}
+    rows |= {name: gap.apply(over_seeds, signed=True) for name, gap in gaps.items()}
+    return pd.DataFrame(rows).T.rename_axis("aggregator")
+
+
 @functools.cache
 def _standings() -> pd.DataFrame:
     return standings(cells_of("leaderboard"))
