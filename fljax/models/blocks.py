@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array
 
 from fljax.models.initialisers import Initialiser, WeightSampler
-from fljax.models.layers import BatchNorm, Conv, Dense, GroupNorm, Mode, average_pool, max_pool
+from fljax.models.layers import BatchNorm, Conv, Dense, GroupNorm, Mode, average_pool, max_pool, relu
 from fljax.tree import PyTree
 
 Norm = Literal["batch", "group"]
@@ -28,7 +28,7 @@ class Style:
     weights: WeightSampler
     norm: Norm
     init: Initialiser
-    activation: Activation = jax.nn.relu
+    activation: Activation = relu
     eps: float = 1e-5
     momentum: float = 0.1
 
@@ -78,7 +78,7 @@ class ResidualBlock(nnx.Module):
         self.shortcut = Chain() if same_shape else ConvNorm(style.linear, inputs, outputs, 1, stride)
 
     def __call__(self, x: Array, mode: Mode) -> Array:
-        return jax.nn.relu(self.branch(x, mode) + self.shortcut(x, mode))
+        return relu(self.branch(x, mode) + self.shortcut(x, mode))
 
 
 class SqueezeExcite(nnx.Module):

@@ -27,7 +27,7 @@ from fljax.models.blocks import (
     Transition,
 )
 from fljax.models.initialisers import WeightSampler, fan_in_uniform, he_in, he_out, normal, uniform
-from fljax.models.layers import Dense, Mode, keep_factors, pad_to, require_side
+from fljax.models.layers import Dense, Mode, keep_factors, pad_to, relu, relu6, require_side
 
 SMALLEST_SIDE = 28
 
@@ -131,7 +131,7 @@ def mobilenet_v2(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, norm: Nor
     Args:
         norm: `batch` or `group` normalisation.
     """
-    style = Style(WeightSampler(rngs), norm, he_out, jax.nn.relu6)
+    style = Style(WeightSampler(rngs), norm, he_out, relu6)
     features = [_stem(style, input_shape, 32), *_inverted_stages(style, _MOBILENET_V2_STAGES, excite=False)]
     return Classifier(features, Dense(style.weights, 1280, num_classes, normal(0.01), zero_bias=True), dropout=0.2)
 
@@ -147,8 +147,8 @@ def mobilenet_v3_small(input_shape: Shape, num_classes: int, rngs: nnx.Rngs, nor
     features = [_stem(replace(style, init=fan_in_uniform), input_shape, 16)]
     inputs = 16
     for index, (size, stride, expanded, squeezed, outputs) in enumerate(_MOBILENET_V3_BLOCKS):
-        gate = SqueezeExcite(style, expanded, squeezed, jax.nn.relu, jax.nn.hard_sigmoid) if squeezed else None
-        own = replace(style, activation=jax.nn.relu) if index < 3 else style
+        gate = SqueezeExcite(style, expanded, squeezed, relu, jax.nn.hard_sigmoid) if squeezed else None
+        own = replace(style, activation=relu) if index < 3 else style
         features.append(InvertedBlock(own, (inputs, expanded, outputs), size, stride, gate))
         inputs = outputs
     features.append(ConvNorm(style, inputs, 576))

@@ -6,7 +6,7 @@ equal shape are traced and lowered once; XLA inlines them.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,12 @@ from jax import Array, lax
 from fljax.errors import InputError
 from fljax.models.base import Shape
 from fljax.models.initialisers import Initialiser, WeightSampler, fan_in_uniform
-from fljax.models.tuned import cpu, strategies, winograd
-from fljax.models.tuned.cpu import stock_conv
+from fljax.models.tuned import accelerator, cpu, normalisation, pooling, products, strategies, strips, tiles
+from fljax.models.tuned.strategies import THIN, Strategy
+from fljax.models.tuned.windows import Window
 
 GROUPS = 2
 """Group norm's number of groups. It divides every width, and leaves each group many values even on a 1×1 map."""
-THIN = 8
-"""With no more input channels than this, a CPU's stock convolution cannot fill its vector registers."""
 
 
 class Mode(NamedTuple):
@@ -33,66 +32,84 @@ class Mode(NamedTuple):
     mask: Array | None
 
 
-def _on_cpu(tuned: Callable[..., Array], stock: Callable[..., Array], *arrays: Array, **settings: Any) -> Array:
-    """`tuned` when the program is lowered for a CPU, and `stock` on other platforms."""
+def _by_platform(
+    on_cpu: Callable[..., Array], elsewhere: Callable[..., Array], *arrays: Array, window: Window
+) -> Array:
+    """The choice is made when the program is lowered."""
     return lax.platform_dependent(
-        *arrays, cpu=functools.partial(tuned, **settings), default=functools.partial(stock, **settings)
+        *arrays, cpu=lambda *arrays: on_cpu(*arrays, window), default=lambda *arrays: elsewhere(*arrays, window)
     )
 
 
-def stock_max_pool(x: Array, size: int) -> Array:
-    pad = ((size - 1) // 2,) * 2
-    return lax.reduce_window(x, -np.inf, lax.max, (1, size, size, 1), (1, 2, 2, 1), [(0, 0), pad, pad, (0, 0)])
+def _clipped(top: float | None) -> Callable[[Array], Array]:
+    """A ReLU whose gradient reads its output. JAX's own reads the input, which a step must then write as well."""
+
+    @jax.custom_jvp
+    def activation(x: Array) -> Array:
+        return jnp.clip(x, 0, top)
+
+    @activation.defjvp
+    def tangent(inputs: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        y = activation(*inputs)
+        flat = y == 0 if top is None else (y == 0) | (y == top)  # XLA would turn `y > 0` back into `x > 0`
+        return y, jnp.where(flat, 0, *tangents)
+
+    return jax.jit(activation)
+
+
+relu, relu6 = _clipped(None), _clipped(6)
 
 
 def conv(x: Array, kernel: Array, stride: int, padded: bool = True) -> Array:
-    """A full or depthwise convolution, padded on both sides by half the kernel or not at all."""
-    return _conv(x, kernel, stride, padded, strategies.current.get())
+    """A square convolution, padded on both sides by half the kernel or not at all."""
+    return convolve(x, kernel, Window.square(len(kernel), stride, padded))
 
 
-@functools.partial(jax.jit, static_argnames=("stride", "padded", "strategy"))
-def _conv(x: Array, kernel: Array, stride: int, padded: bool, strategy: strategies.Strategy) -> Array:
-    kernel = kernel.astype(x.dtype)
+def convolve(x: Array, kernel: Array, window: Window) -> Array:
+    """A full or depthwise convolution."""
+    kernel, full = kernel.astype(x.dtype), kernel.shape[2] == x.shape[-1]
+    if full and window.size == (1, 1):
+        return products.pointwise_conv(x, kernel, window)
+    if full and products.covers(window, x.shape):
+        return products.covering_conv(x, kernel, window)
+    return _convolve(x, kernel, window, strategies.strategy_for(x.shape, kernel.shape))
+
+
+@functools.partial(jax.jit, static_argnames=("window", "strategy"))
+def _convolve(x: Array, kernel: Array, window: Window, strategy: Strategy) -> Array:
     if strategy == "patches":
-        return strategies.patches_conv(x, kernel, (stride, stride), [(len(kernel) // 2 * padded,) * 2] * 2)
-    plain = functools.partial(_fastest_conv, stride=stride, padded=padded)
+        return strategies.patches_conv(x, kernel, window.strides, window.padding)
+    plain = functools.partial(_by_platform, _conv_for_cpu(x, kernel, window), accelerator.conv, window=window)
     return (strategies.lane_by_lane(plain) if strategy == "per_lane" else plain)(x, kernel)
 
 
-def _fastest_conv(x: Array, kernel: Array, stride: int, padded: bool) -> Array:
-    if not padded:
-        return stock_conv(x, kernel, stride, padded=False)
+def _conv_for_cpu(x: Array, kernel: Array, window: Window) -> Callable[[Array, Array, Window], Array]:
     if kernel.shape[2] != x.shape[-1]:
-        return _on_cpu(cpu.depthwise_conv, stock_conv, x, kernel, stride=stride)
-    if len(kernel) == 1:
-        return _on_cpu(cpu.pointwise_conv, stock_conv, x, kernel, stride=stride)
-    if max(x.shape[1:3]) <= 2:
-        return _on_cpu(cpu.tiny_map_conv, stock_conv, x, kernel, stride=stride)
-    if x.shape[-1] > THIN and winograd.pays(x, kernel, stride):
-        return _on_cpu(winograd.conv, functools.partial(stock_conv, stride=1), x, kernel)
-    return _on_cpu(cpu.full_conv, stock_conv, x, kernel, stride=stride)
+        return cpu.depthwise_conv
+    winograds = (form.conv for form in (tiles, strips) if x.shape[-1] > THIN and form.pays(x, kernel, window))
+    return next(winograds, cpu.full_conv)
 
 
-def stock_conv_pool(x: Array, kernel: Array, padded: bool) -> Array:
-    return stock_max_pool(stock_conv(x, kernel, 1, padded), 2)
+def conv_pool(x: Array, kernel: Array, window: Window) -> Array:
+    """A convolution, and then a 2×2 max-pool."""
+    thin = kernel.shape[2] == x.shape[-1] <= THIN and (window.size, window.strides) == ((3, 3), (1, 1))
+    if thin and strategies.strategy_for(x.shape, kernel.shape) == "grouped":
+        return _thin_conv_pool(x, kernel, window)
+    return max_pool(convolve(x, kernel, window), 2)
 
 
-def conv_pool(x: Array, kernel: Array, padded: bool) -> Array:
-    """A 3×3 convolution, and then a 2×2 max-pool."""
-    if x.shape[-1] > THIN or strategies.current.get() != "grouped":
-        return max_pool(conv(x, kernel, 1, padded), 2)
-    return _thin_conv_pool(x, kernel, padded)
+@functools.partial(jax.jit, static_argnames="window")
+def _thin_conv_pool(x: Array, kernel: Array, window: Window) -> Array:
+    def in_turn(x: Array, kernel: Array, window: Window) -> Array:
+        return max_pool(accelerator.conv(x, kernel, window), 2)
 
-
-@functools.partial(jax.jit, static_argnames="padded")
-def _thin_conv_pool(x: Array, kernel: Array, padded: bool) -> Array:
-    return _on_cpu(cpu.thin_conv_pool, stock_conv_pool, x, kernel.astype(x.dtype), padded=padded)
+    return _by_platform(cpu.thin_conv_pool, in_turn, x, kernel.astype(x.dtype), window=window)
 
 
 @functools.partial(jax.jit, static_argnames="size")
 def max_pool(x: Array, size: int) -> Array:
     """Max-pool with stride 2: 2×2 without padding, or 3×3 padded by 1."""
-    return _on_cpu(cpu.max_pool, stock_max_pool, x, size=size)
+    return pooling.max_pool(x, Window.square(size, 2))
 
 
 @jax.jit
@@ -112,8 +129,10 @@ def adaptive_average(x: Array, side: int) -> Array:
         return inside / inside.sum(0)
 
     batch, height, width, channels = x.shape
-    shares = jnp.asarray(np.kron(windows(height), windows(width)), x.dtype)
-    return jnp.einsum("bpc,pw->bcw", x.reshape(batch, -1, channels), shares).reshape(batch, -1)
+    shares = jnp.asarray(np.kron(windows(height), windows(width)).T, x.dtype)
+    # A product for each image spares XLA from transposing the whole input.
+    averages = jnp.broadcast_to(shares, (batch, *shares.shape)) @ x.reshape(batch, -1, channels)
+    return averages.swapaxes(1, 2).reshape(batch, -1)
 
 
 def require_side(input_shape: Shape, least: int) -> None:
@@ -140,7 +159,7 @@ def keep_factors(key: Array | None, rate: float | np.ndarray, shape: tuple[int, 
 
 def project(x: Array, kernel: Array) -> Array:
     """A matrix product with the last axis."""
-    matmul = cpu.narrowing_matmul if x.ndim > 2 and len(kernel) > kernel.shape[1] else cpu.matmul
+    matmul = products.narrowing_matmul if x.ndim > 2 and len(kernel) > kernel.shape[1] else products.matmul
     return matmul(x.reshape(-1, x.shape[-1]), kernel.astype(x.dtype)).reshape(*x.shape[:-1], -1)
 
 
@@ -182,10 +201,9 @@ class ConvRelu(nnx.Module):
         self.pool, self.padded = pool, padded
 
     def __call__(self, x: Array) -> Array:
-        kernel = self.kernel.get_value()
-        x = conv_pool(x, kernel, self.padded) if self.pool else conv(x, kernel, 1, self.padded)
+        x = (conv_pool if self.pool else convolve)(x, self.kernel.get_value(), Window.square(3, 1, self.padded))
         # The maximum commutes with the bias and with ReLU, which then touch a quarter of the values.
-        return jax.nn.relu(x + self.bias.get_value().astype(x.dtype))
+        return relu(x + self.bias.get_value().astype(x.dtype))
 
 
 class Standardised(NamedTuple):
@@ -199,7 +217,7 @@ class Standardised(NamedTuple):
 @functools.partial(jax.jit, static_argnames="eps")
 def _standardise(x: Array, mask: Array | None, eps: float) -> Standardised:
     ones = jnp.ones_like(x, jnp.float32, x.shape[-1:])  # under `shard_map`, it must vary by device as its gradient does
-    values, mean, var = cpu.batch_norm(x, ones, jnp.zeros_like(ones), mask, eps)
+    values, mean, var = normalisation.batch_norm(x, ones, jnp.zeros_like(ones), mask, eps)
     return Standardised(values, *lax.stop_gradient((mean, var)))
 
 
@@ -215,10 +233,10 @@ def _batch_norm_training(
     momentum: float,
 ) -> tuple[Array, Array, Array]:
     if isinstance(x, Standardised):
-        y, batch_mean, batch_var = cpu.affine(x.values, scale, bias), x.mean, x.var
+        y, batch_mean, batch_var = normalisation.affine(x.values, scale, bias), x.mean, x.var
     else:
-        y, batch_mean, batch_var = cpu.batch_norm(x, scale, bias, mask, eps)
-    count = cpu.real_count(y, mask)
+        y, batch_mean, batch_var = normalisation.batch_norm(x, scale, bias, mask, eps)
+    count = normalisation.real_count(y, mask)
     unbiased = batch_var * (count / jnp.maximum(count - 1, 1))
     # No values say nothing of the mean, and one value says nothing of the variance.
     mean = jnp.where(count > 0, (1 - momentum) * mean + momentum * lax.stop_gradient(batch_mean), mean)

@@ -4,13 +4,12 @@ import itertools
 import math
 from collections.abc import Sequence
 
-import jax
 from flax import nnx
 from jax import Array
 
 from fljax.models.base import Shape, model
 from fljax.models.initialisers import WeightSampler
-from fljax.models.layers import ConvRelu, Dense, adaptive_average, pad_to, require_side
+from fljax.models.layers import ConvRelu, Dense, adaptive_average, pad_to, relu, require_side
 from fljax.options import Count
 
 
@@ -24,7 +23,7 @@ class Perceptron(nnx.Module):
         *hidden, last = self.dense
         x = x.reshape(len(x), -1)
         for layer in hidden:
-            x = jax.nn.relu(layer(x))
+            x = relu(layer(x))
         return last(x)
 
 

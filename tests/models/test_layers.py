@@ -1,5 +1,6 @@
 import functools
 import itertools
+import re
 
 import chex
 import jax
@@ -13,8 +14,11 @@ from fljax.models import as_model, build_network, layers
 from fljax.models.blocks import Chain, DenseLayer, InvertedBlock, Style, Transition
 from fljax.models.deep import Classifier
 from fljax.models.initialisers import WeightSampler, he_in
-from fljax.models.tuned import cpu, winograd
-from tests.models.support import noise
+from fljax.models.tuned import accelerator, normalisation, strips, tiles, windows
+from fljax.models.tuned.windows import Slide, Window
+from tests.models.support import noise, stock_conv, stock_max_pool
+
+pytestmark = pytest.mark.optimised
 
 
 def value_and_gradients(fn, *arrays):
@@ -30,7 +34,7 @@ def value_and_gradients(fn, *arrays):
 @pytest.mark.parametrize(("size", "sides"), [(2, (4, 6)), (2, (7, 5)), (3, (6, 4)), (3, (7, 5)), (3, (1, 2))], ids=str)
 def test_max_pool_equals_the_stock_one_even_with_ties(size, sides):
     x = noise(2, 2, *sides, 3).round() - 1
-    tuned, stock = (functools.partial(fn, size=size) for fn in (layers.max_pool, layers.stock_max_pool))
+    tuned, stock = (functools.partial(fn, size=size) for fn in (layers.max_pool, stock_max_pool))
     expected = value_and_gradients(stock, x)
     chex.assert_trees_all_close(value_and_gradients(tuned, x), expected, atol=1e-6)
     np.testing.assert_array_equal(jax.jit(jax.vmap(tuned))(x), expected[0])
@@ -39,7 +43,11 @@ def test_max_pool_equals_the_stock_one_even_with_ties(size, sides):
 @pytest.mark.parametrize(("sides", "padded"), [((6, 4), True), ((7, 5), True), ((7, 8), False)], ids=str)
 def test_a_thin_convolution_and_its_pool_equal_the_stock_ones_even_with_ties(sides, padded):
     arrays = noise(2, 3, *sides, 2).round(), noise(2, 3, 3, 2, 5, seed=1).round()
-    tuned, stock = (functools.partial(fn, padded=padded) for fn in (layers.conv_pool, layers.stock_conv_pool))
+    tuned = functools.partial(layers.conv_pool, window=Window.square(3, 1, padded))
+
+    def stock(x, kernel):
+        return stock_max_pool(stock_conv(x, kernel, 1, padded), 2)
+
     chex.assert_trees_all_close(value_and_gradients(tuned, *arrays), value_and_gradients(stock, *arrays), atol=1e-5)
 
 
@@ -49,7 +57,7 @@ def test_a_kernels_gradient_summed_in_blocks_equals_the_stock_one(stride):
     x, kernel = noise(4, 41, 40, 4).round(), noise(3, 3, 4, 3, seed=1).round()
     tuned, stock = (
         jax.jit(jax.grad(lambda x, w, fn=fn: jnp.sum(fn(x, w, stride) ** 2), (0, 1)))(x, kernel)
-        for fn in (layers.conv, layers.stock_conv)
+        for fn in (layers.conv, stock_conv)
     )
     chex.assert_trees_all_equal(tuned, stock)
 
@@ -80,38 +88,93 @@ def test_max_pool_gives_the_gradient_to_the_first_maximum(size):
 )
 def test_convolutions_equal_the_stock_one(sides, kernel, stride):
     arrays = noise(2, 3, *sides, 4), noise(2, *kernel, seed=1)
-    tuned, stock = (functools.partial(fn, stride=stride) for fn in (layers.conv, layers.stock_conv))
+    tuned, stock = (functools.partial(fn, stride=stride) for fn in (layers.conv, stock_conv))
     chex.assert_trees_all_close(value_and_gradients(tuned, *arrays), value_and_gradients(stock, *arrays), atol=2e-5)
 
 
+def sliding(rows, columns=None):
+    return Window(Slide(*rows), Slide(*(columns or rows)))
+
+
+WINDOWS = {
+    "padded": sliding((3, 1, (1, 1))),
+    "unpadded": sliding((3, 1, (0, 0))),
+    "lopsided": sliding((3, 1, (2, 0)), (3, 1, (0, 1))),
+    "stride 2": sliding((3, 2, (1, 1))),
+    "even": sliding((4, 2, (1, 2)), (2, 1, (0, 1))),
+    "with gaps": sliding((1, 2, (0, 0)), (2, 3, (0, 0))),
+    "large": sliding((7, 2, (3, 3)), (5, 1, (0, 0))),
+}
+
+
+@pytest.mark.parametrize("form", [layers.convolve, accelerator.conv], ids=["cpu", "accelerator"])
+@pytest.mark.parametrize("inputs", [4, 1], ids=["full", "depthwise"])
+@pytest.mark.parametrize("name", WINDOWS)
+def test_convolutions_of_any_window_equal_the_stock_one(name, inputs, form):
+    window = WINDOWS[name]
+    arrays = noise(2, 3, 9, 6, 4), noise(2, *window.size, inputs, 4, seed=1)
+    tuned, stock = (functools.partial(fn, window=window) for fn in (form, windows.stock_conv))
+    chex.assert_trees_all_close(value_and_gradients(tuned, *arrays), value_and_gradients(stock, *arrays), atol=2e-5)
+
+
+def test_an_accelerators_convolution_has_the_stock_gradients_under_shared_weights_and_at_second_order():
+    x, kernels = noise(2, 3, 2, 7, 6, 4) / 2, noise(2, 3, 3, 4, 5, seed=1) / 2
+
+    def gradients(conv):
+        def loss(kernel, x):
+            return jnp.sum(jnp.sin(conv(x, kernel, WINDOWS["stride 2"])))
+
+        by_client = jax.vmap(jax.vmap(jax.grad(loss), (None, 0)))
+        second = jax.grad(lambda *arrays: jnp.mean(by_client(*arrays) ** 2), (0, 1))
+        return jax.jit(lambda *arrays: (by_client(*arrays), second(*arrays)))(kernels, x)
+
+    chex.assert_trees_all_close(gradients(accelerator.conv), gradients(windows.stock_conv), atol=2e-5)
+
+
+@pytest.mark.parametrize("form", [strips, tiles], ids=["strips", "tiles"])
 @pytest.mark.parametrize(
-    ("batch", "sides"), [(3, (4, 1)), (3, (5, 4)), (2, (7, 3)), (2, (14, 6)), (4, (41, 40))], ids=str
+    ("batch", "sides", "name"),
+    [
+        *[(3, (4, 1), "padded"), (3, (5, 4), "padded"), (2, (7, 3), "padded"), (2, (14, 6), "padded")],
+        *[(4, (41, 40), "padded"), (2, (10, 7), "unpadded"), (2, (8, 9), "lopsided")],
+    ],
+    ids=str,
 )
-def test_winograds_convolution_equals_the_stock_one(batch, sides):
+def test_winograds_convolution_equals_the_stock_one(batch, sides, name, form):
     arrays = noise(2, batch, *sides, 9), noise(2, 3, 3, 9, 5, seed=1)
-    tuned, stock = winograd.conv, functools.partial(layers.stock_conv, stride=1)
+    tuned, stock = (functools.partial(fn, window=WINDOWS[name]) for fn in (form.conv, windows.stock_conv))
     for got, want in zip(*(jax.tree.leaves(value_and_gradients(fn, *arrays)) for fn in (tuned, stock)), strict=True):
         np.testing.assert_allclose(got, want, atol=1e-5 * np.abs(want).max())
 
 
-def test_float32_gets_winograds_convolution_and_bfloat16_does_not():
-    x, kernel = noise(2, 14, 14, 32), noise(3, 3, 32, 64, seed=1)
-    np.testing.assert_array_equal(layers.conv(x, kernel, 1), jax.jit(winograd.conv)(x, kernel))
+@pytest.mark.parametrize(("side", "form"), [(14, strips), (16, tiles)])
+def test_float32_gets_winograds_convolution_and_bfloat16_does_not(side, form):
+    x, kernel = noise(2, side, side, 32), noise(3, 3, 32, 64, seed=1)
+    want = jax.jit(form.conv, static_argnums=2)(x, kernel, WINDOWS["padded"])
+    np.testing.assert_array_equal(layers.conv(x, kernel, 1), want)
     x, kernel = x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16)
-    np.testing.assert_array_equal(layers.conv(x, kernel, 1), layers.stock_conv(x, kernel, 1))
+    np.testing.assert_array_equal(layers.conv(x, kernel, 1), stock_conv(x, kernel, 1))
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
-def test_only_a_cpu_gets_the_tuned_operations(platform):
-    def loss(x, depthwise, full):
-        return layers.conv(layers.max_pool(layers.conv(x, depthwise, 1), 2), full, 1).sum()
+def test_only_a_cpu_gets_its_convolutions_and_no_platform_a_scatter_or_stuffed_zeros(platform):
+    def loss(x, depthwise, pointwise):
+        return layers.conv(layers.max_pool(layers.conv(x, depthwise, 2), 2), pointwise, 1).sum()
 
     step = jax.jit(jax.vmap(jax.grad(loss, (0, 1, 2))))
-    arrays = noise(2, 3, 4, 4, 4), noise(2, 3, 3, 1, 4), noise(2, 3, 3, 4, 5)
+    arrays = noise(2, 3, 8, 8, 4), noise(2, 3, 3, 1, 4), noise(2, 1, 1, 4, 5)
     program = jax.export.export(step, platforms=[platform])(*arrays).mlir_module()
-    for stock in ("stablehlo.convolution", "stablehlo.select_and_scatter"):
-        assert (stock in program) == (platform != "cpu")
-    assert ("stablehlo.dot_general" in program) == (platform == "cpu")
+    assert ("stablehlo.convolution" in program) == (platform != "cpu")
+    assert "stablehlo.dot_general" in program
+    assert not re.search(r"stablehlo\.\w*scatter", program)
+    assert "lhs_dilate = [2" not in program
+
+
+@pytest.mark.parametrize(("ours", "stock"), [(layers.relu, jax.nn.relu), (layers.relu6, jax.nn.relu6)])
+def test_the_activations_equal_the_stock_ones_even_at_their_corners(ours, stock):
+    x = np.array([[-np.inf, -1, -0.0, 0, 1e-30, 3, 6, 7, np.inf]], np.float32)
+    chex.assert_trees_all_equal(value_and_gradients(ours, x), value_and_gradients(stock, x))
+    assert np.isnan(ours(np.float32("nan")))
 
 
 @pytest.mark.parametrize("mask", [None, np.array([True, True, True, False, False])])
@@ -123,7 +186,7 @@ def test_batch_norm_equals_the_stock_one_on_the_real_examples(mask):
         return jnp.pad(y, [(0, 5 - real), (0, 0), (0, 0), (0, 0)])
 
     arrays = noise(2, 5, 3, 2, 4) + 1, noise(2, 4, seed=1), noise(2, 4, seed=2)
-    tuned = value_and_gradients(lambda *arrays: cpu.batch_norm(*arrays, mask, 1e-3)[0], *arrays)
+    tuned = value_and_gradients(lambda *arrays: normalisation.batch_norm(*arrays, mask, 1e-3)[0], *arrays)
     chex.assert_trees_all_close(tuned, value_and_gradients(stock, *arrays), atol=2e-5)
 
 

@@ -2,6 +2,7 @@ import functools
 
 import chex
 import jax
+import jax.numpy as jnp
 import pytest
 from flax import nnx
 
@@ -18,40 +19,81 @@ def pool(*arguments, fn=nnx.max_pool):
     return lambda: lambda x: fn(x, *arguments)
 
 
+def in_turn(*makers):
+    return lambda: nnx.Sequential(*(make() for make in makers))
+
+
+@jax.custom_jvp
+def straight_through(x):
+    return jnp.maximum(x, 0)
+
+
+straight_through.defjvp(lambda inputs, tangents: (straight_through(*inputs), *tangents))
+HALVING = pool((2, 2), (2, 2))
+BIASED = conv(bias_init=nnx.initializers.normal(1))
 MATCHED = {
     "3×3": conv(),
     "5×5": conv(size=(5, 5)),
+    "1×1": conv(size=(1, 1)),
     "stride 2": conv(strides=2, padding=1),
-    "depthwise": conv(4, feature_group_count=4),
-    "2×2 pool": pool((2, 2), (2, 2)),
-    "3×3 pool": pool((3, 3), (2, 2), [(1, 1), (1, 1)]),
-}
-LEFT = {
     "unpadded": conv(padding="VALID"),
     "padded on one side": conv(strides=2),
     "two strides": conv(strides=(1, 2), padding=1),
-    "dilated": conv(kernel_dilation=2, padding=1),
     "oblong": conv(size=(3, 5), padding=1),
+    "as large as the image": conv(size=(8, 7), padding="VALID"),
+    "along one axis": conv(size=(3,)),
+    "channels first": lambda: lambda x: jax.lax.conv(x, noise(5, 8, 3, 2), (1, 1), "SAME"),
+    "depthwise": conv(4, feature_group_count=4),
+    "2×2 pool": HALVING,
+    "3×3 pool": pool((3, 3), (2, 2), [(1, 1), (1, 1)]),
+    "overlapping pool": pool((2, 2), (1, 1)),
+    "pool of a padded edge": pool((2, 2), (2, 2), "SAME"),
+    "pool along one axis": lambda: lambda x: nnx.max_pool(x[0], (3,), (3,)),
+    "average": pool((2, 2), (2, 2), fn=nnx.avg_pool),
+    "overlapping average": pool((3, 3), (2, 2), "SAME", fn=nnx.avg_pool),
+    "pool after bias and ReLU": in_turn(BIASED, lambda: nnx.relu, HALVING),
+    "pool after another gradient": in_turn(BIASED, lambda: straight_through, HALVING),
+    "pool after a sum by position": in_turn(lambda: lambda x: x + noise(1, 8, 7, 4), HALVING),
+}
+LEFT = {
+    "dilated": conv(kernel_dilation=2, padding=1),
+    "padded beyond the kernel": conv(padding=3),
     "two groups": conv(feature_group_count=2),
     "two outputs a channel": conv(8, feature_group_count=4),
     "stated precision": conv(precision="highest"),
-    "along one axis": conv(size=(3,)),
-    "overlapping pool": pool((2, 2), (1, 1)),
-    "pool of a padded edge": pool((2, 2), (2, 2), "SAME"),
-    "average": pool((2, 2), (2, 2), fn=nnx.avg_pool),
+    "a large pool": pool((8, 7), (1, 1)),
+    "pool over channels": lambda: (
+        lambda x: jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, *[(1, 1, 2, 2)] * 2, "VALID")
+    ),
 }
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("name", [*MATCHED, *LEFT])
 def test_only_matching_operations_are_replaced_and_nothing_changes(name):
-    stock, x = (MATCHED | LEFT)[name](), noise(2, 8, 7, 4)
+    graph, weights = nnx.split(nnx.Sequential((MATCHED | LEFT)[name]()))
+    x = noise(2, 8, 7, 4)
 
-    def tuned(x):
-        return call_retuned(functools.partial(stock, x))
+    def stock(weights, x):
+        return nnx.merge(graph, weights)(x)
 
-    assert ("platform_index" in str(jax.make_jaxpr(tuned)(x))) == (name in MATCHED)
-    results = [jax.jit(jax.value_and_grad(lambda x, fn=fn: (fn(x) ** 2).mean()))(x) for fn in (tuned, stock)]
+    def tuned(weights, x):
+        return call_retuned(functools.partial(stock, weights, x))
+
+    left = {equation.primitive.name for equation in jax.make_jaxpr(tuned)(weights, x).eqns}
+    assert left.isdisjoint({"conv_general_dilated", "reduce_window_max", "reduce_window_sum"}) == (name in MATCHED)
+    losses = (lambda *arrays, fn=fn: (fn(*arrays) ** 2).mean() + fn(*arrays).mean() for fn in (tuned, stock))
+    results = [jax.jit(jax.value_and_grad(loss, (0, 1)))(weights, x) for loss in losses]
     chex.assert_trees_all_close(*results, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "moved"), [("pool after bias and ReLU", True), ("pool after another gradient", False)]
+)
+def test_a_pool_goes_before_the_stock_relu_only(name, moved):
+    stock = MATCHED[name]()
+    program = jax.make_jaxpr(lambda x: call_retuned(functools.partial(stock, x)))(noise(2, 8, 7, 4))
+    assert ("thin_conv_pool" in str(program)) == moved
 
 
 def test_a_users_model_trains_with_tuned_layers_and_keeps_forward_mode_in_inference():

@@ -9,7 +9,8 @@ import pytest
 from flax import nnx
 
 from fljax.models import MODELS, as_model, build_network, layers
-from fljax.models.tuned.strategies import convolving
+from fljax.models.tuned.strategies import ByLayer, convolving, strategy_for
+from tests.models.support import stock_conv
 
 EACH = pytest.mark.parametrize("strategy", ["grouped", "patches", "per_lane"])
 
@@ -41,8 +42,24 @@ def test_built_in_layers(strategy, kernel, stride, padded):
         jax.random.normal(jax.random.key(i), (3, *shape)) / 2 for i, shape in enumerate([(2, 7, 6, 4), kernel])
     )
     got = on_lanes(functools.partial(layers.conv, stride=stride, padded=padded), strategy, x, kernels)
-    want = one_by_one(functools.partial(layers.stock_conv, stride=stride, padded=padded), x, kernels)
+    want = one_by_one(functools.partial(stock_conv, stride=stride, padded=padded), x, kernels)
     chex.assert_trees_all_close(got, want, atol=1e-4)
+
+
+def test_each_kind_of_layer_gets_its_own_strategy():
+    shapes = {
+        "thin": ((2, 4, 4, 3), (3, 3, 3, 16)),
+        "depthwise": ((2, 4, 4, 128), (3, 3, 1, 128)),
+        "small_map": ((2, 4, 4, 128), (3, 3, 128, 8)),
+        "wide": ((2, 8, 8, 128), (3, 3, 128, 8)),
+        "other": ((2, 8, 8, 16), (3, 3, 16, 8)),
+    }
+    assert shapes.keys() == ByLayer.model_fields.keys()
+    for kind in shapes:
+        with convolving(ByLayer(**{kind: "patches"})):
+            assert [name for name, own in shapes.items() if strategy_for(*own) == "patches"] == [kind]
+            program = jax.make_jaxpr(lambda *own: layers.conv(*own, 1))(*map(jnp.ones, shapes[kind]))
+        assert "conv_general_dilated" not in str(program)
 
 
 class Assorted(nnx.Module):

@@ -12,24 +12,75 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
+from pydantic import BaseModel, ConfigDict
 
-from fljax.models.tuned.cpu import add
+from fljax.models.tuned.windows import add
 from fljax.tree import PyTree
 
 Strategy = Literal["grouped", "patches", "per_lane"]
 """One convolution with a group per lane, a batched matrix product over patches, or a convolution per lane in turn."""
 
-current: contextvars.ContextVar[Strategy] = contextvars.ContextVar("strategy", default="grouped")
+THIN = 8
+"""With no more input channels than this, a convolution fills neither a CPU's vector registers nor a card's tiles."""
+WIDE, SMALL_MAP = 128, 16
+
+
+class ByLayer(BaseModel):
+    """A strategy for each kind of convolution. A layer is of the first kind that describes it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    thin: Strategy = "grouped"
+    """Of up to 8 input channels, as most first layers are."""
+    depthwise: Strategy = "grouped"
+    small_map: Strategy = "grouped"
+    """On up to 16 positions."""
+    wide: Strategy = "grouped"
+    """Of at least 128 input channels."""
+    other: Strategy = "grouped"
+
+    def __call__(self, kind: str) -> Strategy:
+        return getattr(self, kind)
+
+
+Choice = Strategy | ByLayer
+
+
+def as_record(choice: Choice) -> Strategy | dict[str, Strategy]:
+    """A choice as a study file and a cell's provenance spell it."""
+    return choice if isinstance(choice, str) else choice.model_dump()
+
+
+def from_record(record: Strategy | dict[str, Strategy]) -> Choice:
+    return record if isinstance(record, str) else ByLayer(**record)
+
+
+_current: contextvars.ContextVar[Strategy | Callable[[str], Strategy]] = contextvars.ContextVar(
+    "conv", default="grouped"
+)
 
 
 @contextlib.contextmanager
-def convolving(strategy: Strategy) -> Iterator[None]:
-    """Networks that are traced in this block use the strategy."""
-    token = current.set(strategy)
+def convolving(choice: Strategy | Callable[[str], Strategy]) -> Iterator[None]:
+    """Networks that are traced in this block use the strategy, or the one for each layer's kind."""
+    token = _current.set(choice)
     try:
         yield
     finally:
-        current.reset(token)
+        _current.reset(token)
+
+
+def strategy_for(x: Sequence[int], kernel: Sequence[int]) -> Strategy:
+    """The strategy in use for a convolution of these shapes, with channels last."""
+    describes = {
+        "thin": x[-1] <= THIN,
+        "depthwise": kernel[-2] == 1,
+        "small_map": math.prod(x[1:-1]) <= SMALL_MAP,
+        "wide": x[-1] >= WIDE,
+        "other": True,
+    }
+    choice = _current.get()
+    return choice if isinstance(choice, str) else choice(next(kind for kind, fits in describes.items() if fits))
 
 
 def lane_by_lane(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
