@@ -168,6 +168,8 @@ class Configured(Generic[C]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Configured) or self.component is not other.component:
             return False
+        if not (self.options or other.options):
+            return True
         return self.options.keys() == other.options.keys() and all(
             _same(value, other.options[name]) for name, value in self.options.items()
         )
@@ -178,8 +180,13 @@ class Configured(Generic[C]):
     def with_traced(self, values: Supplied) -> "Configured[C]":
         return Configured(self.component, {**self.options, **values}, tuple(values))
 
+    @functools.cached_property
+    def _fixed(self) -> tuple["Configured[C]", tuple[str, ...]]:
+        """Kept, since every launch of a program flattens its arguments."""
+        return self.without(self.traced), self.traced
+
     def tree_flatten(self) -> tuple[list[jax.Array], tuple["Configured[C]", tuple[str, ...]]]:
-        return [self.options[name] for name in self.traced], (self.without(self.traced), self.traced)
+        return [self.options[name] for name in self.traced], self._fixed
 
     @classmethod
     def tree_unflatten(

@@ -139,8 +139,8 @@ class Federation:
             raise InputError("round takes one round's plan. Scan over `plans`, or index each of their leaves.")
         team, state = stacked([(self.parties, state)])
         [trained] = stages.train(self.lanes, self.task, [team], [state], plan)
-        ended = stages.defend(self.task, team, *stages.attack(self.task, team, state, trained))
-        return only(ended)
+        state, logged = stages.defend(self.task, team, *stages.attack(self.task, team, state, trained))
+        return only((state, logged.diagnostics()))
 
     @jax.jit
     def evaluate(self, state: State) -> dict[str, jax.Array]:

@@ -18,6 +18,7 @@ from fljax.engine.evaluation import Measured
 from fljax.engine.local.algorithms import Work, effective_steps
 from fljax.engine.local.client import Starts, over_rows
 from fljax.engine.local.loops import Lanes
+from fljax.engine.packing import Packed
 from fljax.engine.parties import LocalTraining, Parties, State
 from fljax.engine.planning.plan import Cast, Plan
 from fljax.engine.poisoning import Learned, Poisoner
@@ -58,14 +59,24 @@ class Trained(NamedTuple):
     """A team's round after local training."""
 
     received: Received
-    work: Work
+    work: Work | None
     kept: jax.Array | None
-    """What the client algorithm needs in order to settle its state."""
+    """These two are what the client algorithm needs in order to settle its state, if it has one."""
     local_models: jax.Array | None
     """Only for a rule that asks for `reported_evidence`."""
     learned: Learned | None = None
     records: Records | None = None
     """What the attacks have recorded."""
+
+
+class Logged(NamedTuple):
+    """What a team's round leaves for the record."""
+
+    by_server: Packed
+    by_attacks: Diagnostics
+
+    def diagnostics(self) -> Diagnostics:
+        return recording.merged(self.by_server.unpacked(), self.by_attacks)
 
 
 class _Clients(NamedTuple):
@@ -155,7 +166,7 @@ def _submit(task: Task, clients: _Clients, cast: Cast, local: jax.Array) -> Trai
     updates, kept = training.algorithm().submit(state, local[:, b:] - model[b:], work)
     updates = jnp.concatenate([local[:, apart:b] - model[apart:b], updates], axis=1)
     received = Received(cast, updates[:n], local[:n, :apart], updates[n] if training.root else None, client_lr=work.lr)
-    return Trained(received, work, kept, local[:n] if training.reports else None)
+    return Trained(received, work if jax.tree.leaves(state) else None, kept, local[:n] if training.reports else None)
 
 
 @jax.jit
@@ -223,24 +234,24 @@ def _settle(training: LocalTraining, state: PyTree, trained: Trained, heeded: ja
 
     def settle(training: LocalTraining, state: PyTree, trained: Trained, heeded: jax.Array) -> PyTree:
         submitted = trained.received.updates[:, -jax.tree.leaves(state)[0].shape[-1] :]
+        assert trained.work
         return training.algorithm().settle(state, trained.kept, submitted, heeded, trained.work)
 
     return over_rows(settle, training, state, trained, heeded)
 
 
-def defend(task: Task, team: Parties, state: State, trained: Trained) -> tuple[State, Diagnostics]:
+def defend(task: Task, team: Parties, state: State, trained: Trained) -> tuple[State, Logged]:
     """The server's step. Outside `jit`, this uses up the client algorithm's part of `state`."""
     received, algorithm = trained.received, state.algorithm
     if Input.EVIDENCE in team.server.defence.needs:
         models = _submitted_models(received, state.model)
         received = received._replace(evidence=_evidence(task, team.evaluator.splits, models, received.cast.clients))
     (model, optimizer, rule), step, heeded, diagnostics = _serve(task, team.server, state.server, received)
-    if jax.tree.leaves(algorithm):
+    if trained.work:
         algorithm = _settle(team.training, algorithm, trained, heeded)
     previous = None if state.previous_update is None else step
-    diagnostics = recording.merged(diagnostics, server.as_diagnostics(trained.records or {}, verdict=False))
     ended = State(received.cast.round, model, previous, optimizer, algorithm, rule, state.attack, state.learned)
-    return ended, diagnostics
+    return ended, Logged(diagnostics, server.as_diagnostics(trained.records or {}, verdict=False))
 
 
 def evaluate(task: Task, team: Parties, state: State) -> Measured:

@@ -15,6 +15,7 @@ from fljax.aggregators import Aggregate, Evidence
 from fljax.aggregators.defence import Defence
 from fljax.aggregators.inspector import Inspector
 from fljax.engine.optimizers import Optimizer
+from fljax.engine.packing import Packed
 from fljax.engine.planning.plan import Cast
 from fljax.engine.planning.streams import Stream, as_key
 from fljax.engine.task import Layout, Task
@@ -167,7 +168,7 @@ class Served(NamedTuple):
     step: jax.Array
     heeded: jax.Array
     """The rows that were valid and not hidden."""
-    diagnostics: Diagnostics
+    diagnostics: Packed
 
 
 @jax.jit
@@ -198,4 +199,6 @@ def serve(task: Task, server: Server, state: ServerState, received: Received) ->
         diagnostics["weights"] = result.weights
         diagnostics["attacker_weight"] = jnp.sum(jnp.where(malicious, result.weights, 0))
         diagnostics["weight_entropy"] = metrics.weight_entropy(result.weights)
-    return Served(ServerState(model, optimizer_state, result.state), step, valid & ~server.hidden(cast), diagnostics)
+    return Served(
+        ServerState(model, optimizer_state, result.state), step, valid & ~server.hidden(cast), Packed.of(diagnostics)
+    )

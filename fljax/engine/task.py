@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -16,11 +16,18 @@ from fljax.data.features import features
 from fljax.data.forms import Form
 from fljax.engine.objectives import Objective, objective
 from fljax.models import Network
-from fljax.models.tuned.strategies import Strategy, convolving
+from fljax.models.tuned.strategies import Choice, convolving
 from fljax.tree import PyTree, Update
 
 Part = Literal["train", "test", "val"]
+FEW_TENSORS = 20
+"""A network with more counts as deep."""
 _ARRAYS = ("x_train", "y_train", "x_test", "y_test", "x_val", "y_val", "form")
+
+
+def _joined(arrays: Sequence[jax.Array]) -> jax.Array:
+    """As rows, a CPU copies them whole. As vectors, XLA would fuse them into a loop that branches on every element."""
+    return jnp.concatenate([jnp.reshape(array, (1, -1)) for array in arrays], axis=1)[0]
 
 
 class Layout:
@@ -45,7 +52,7 @@ class Layout:
         return jnp.arange(self.size) >= sum(jax.tree.leaves(sizes))
 
     def ravel(self, arrays: PyTree) -> jax.Array:
-        return tree.ravel(arrays) if self.size else jnp.zeros(0, jnp.float32)
+        return _joined(jax.tree.leaves(arrays)) if self.size else jnp.zeros(0, jnp.float32)
 
     def ravel_on_host(self, arrays: PyTree, dtype: type = np.float32) -> np.ndarray:
         """Leaves may be scalars, which then fill their part of the vector."""
@@ -71,6 +78,7 @@ class FlatNetwork:
         self.params, self.buffers = Layout(params), Layout(buffers)
         trainable = {"buffers": jax.tree.map(lambda _: False, buffers), "params": self.params.trainable}
         self.whole = Layout({"buffers": buffers, "params": params}, trainable)
+        self.deep = len(jax.tree.leaves(params)) > FEW_TENSORS
 
     def shared(self, buffers: str) -> Layout:
         """The tail of the vector that attacks and rules see, under a `server.buffers` policy."""
@@ -119,7 +127,7 @@ class Task:
     num_classes: int = field(metadata={"static": True})
     augmentation: Augmentation | None = field(default=None, metadata={"static": True})
     chunk: int = field(default=chunk_size("cpu"), metadata={"static": True})
-    conv: Strategy = field(default="grouped", metadata={"static": True})
+    conv: Choice = field(default="grouped", metadata={"static": True})
     next_token: bool = field(default=False, metadata={"static": True})
     x_val: jax.Array | None = None
     y_val: jax.Array | None = None

@@ -4,17 +4,21 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import cast
 
 import jax
+import numpy as np
 import psutil
 
 from fljax.data import Dataset
 from fljax.engine.local.loops import Lanes, Loop
+from fljax.engine.planning.occupancy import Occupancy
 from fljax.engine.task import Task, chunk_size, flat_network
 from fljax.errors import InputError
 from fljax.inputs import Input
 from fljax.models import Network
-from fljax.models.tuned.strategies import Strategy
+from fljax.models.tuned.strategies import Choice, as_record
 from fljax.study.cells import Cell
 from fljax.study.execution import MAX_SHARED_CELLS, Execution
 
@@ -22,8 +26,6 @@ USABLE = 0.8
 """The share of a device's memory that a group may fill."""
 PROCESS_BYTES = 450_000_000
 """Python, JAX and its compiler, which on a CPU share the memory of the arrays."""
-FEW_TENSORS = 20
-"""A network with more counts as deep."""
 ROUNDS_APART = 250
 """The rounds for each core from which cells train on a core each."""
 
@@ -92,7 +94,7 @@ class Allocation:
     footprint: Footprint
     available: float
     """Bytes on each device."""
-    conv: Strategy = "grouped"
+    conv: Choice = "grouped"
 
     @property
     def devices(self) -> tuple[jax.Device, ...]:
@@ -131,9 +133,9 @@ class Allocation:
         task = Task.on(devices[0], dataset or cell.source.dataset, cell.network, cell.augmentation)
         return replace(task, conv=self.conv), Lanes(devices, self.lanes, self.loop)
 
-    def record(self) -> dict[str, int | str]:
+    def record(self) -> dict[str, object]:
         sizes = {"devices": len(self.devices), "lanes": self.lanes, "cells": self.cells}
-        return {**sizes, "loop": self.loop, "conv": self.conv}
+        return {**sizes, "loop": self.loop, "conv": as_record(self.conv)}
 
 
 def _memory(device: jax.Device, count: int) -> float:
@@ -144,8 +146,7 @@ def _memory(device: jax.Device, count: int) -> float:
 
 def _loop_on_cpu(network: Network) -> Loop:
     """In a compiled loop, a stock convolution's gradient is slow. A deep network gains little, and delays Ctrl-C."""
-    shallow = len(jax.tree.leaves(network.shapes[0])) <= FEW_TENSORS
-    return "device" if not network.convolves or (network.tuned and shallow) else "host"
+    return "device" if not network.convolves or (network.tuned and not flat_network(network).deep) else "host"
 
 
 def _on_host(cell: Cell) -> bool:
@@ -160,6 +161,17 @@ def _repays_a_core_each(cells: Sequence[Cell], cores: int) -> bool:
     if any(_on_host(cell) for cell in cells):  # JAX calls in them would wait for ever, with every thread taken
         return False
     return not cells[0].network.convolves and len(cells) >= 4 * cores and rounds >= ROUNDS_APART * cores
+
+
+def occupancy(cells: Sequence[Cell], together: int, devices: int) -> Occupancy:
+    """Of a dataset that is not loaded yet, this takes the classes to be of equal size."""
+    source, settings = cells[0].source, [cell.settings for cell in cells]
+    if source.loaded or any("client_ids" in own.partition.needs for own in settings):
+        return Occupancy(settings, together, source.dataset, devices)
+    labels = np.arange(source.info.num_train) % source.info.num_classes
+    even = cast(Dataset, SimpleNamespace(y_train=labels, groups=labels, client_ids=None))
+    whole = [own.model_copy(update={"data_attack": None}) if own.withholding else own for own in settings]
+    return Occupancy(whole, together, even, devices)
 
 
 def allocate(execution: Execution, cells: Sequence[Cell], footprint: Footprint | None = None) -> Allocation:
@@ -177,20 +189,24 @@ def allocate(execution: Execution, cells: Sequence[Cell], footprint: Footprint |
     footprint = footprint or Footprint.estimate(cells, local[0].platform)
     available = USABLE * (execution.memory_gb * 1e9 if execution.memory_gb else _memory(local[0], count))
 
-    def lanes_for(together: int) -> int:
-        """On one device."""
-        every = -(-clients * together // count)
-        if isinstance(execution.lanes, int):
-            return min(execution.lanes // count, every)
-        return 1 if on_cpu and execution.lanes is None else every
+    wanted = execution.lanes or (count if on_cpu else "busy")
 
-    while not execution.cells and together > 1 and footprint.bytes(lanes_for(together), together) > available:
-        together -= 1
-    if not execution.cells:  # groups of even size leave no lanes idle in the last one
-        together = math.ceil(len(cells) / math.ceil(len(cells) / together))
-    lanes = lanes_for(together)
-    while execution.lanes is None and lanes > 1 and footprint.bytes(lanes, together) > available:
-        lanes -= 1
+    def lanes_for(together: int, limit: int) -> int:
+        """On one device, and at most `limit`."""
+        most = min(-(-clients * together // count), limit)
+        if wanted == "busy":
+            return occupancy(cells, together, count).most_lanes(most * count) // count
+        return most if wanted == "all" else min(wanted // count, most)
+
+    if not execution.cells:
+        per_cell = lanes_for(together, clients * together) / together
+        while together > 1 and footprint.bytes(math.ceil(per_cell * together), together) > available:
+            together -= 1
+        together = math.ceil(len(cells) / math.ceil(len(cells) / together))  # or the last group would leave lanes idle
+    fitting = clients * together
+    while wanted == "busy" and fitting > 1 and footprint.bytes(fitting, together) > available:
+        fitting -= 1
+    lanes = lanes_for(together, fitting)
     loop = execution.loop or (_loop_on_cpu(cells[0].network) if on_cpu else "device")
     conv = "grouped" if execution.conv == "auto" else execution.conv
     free = on_cpu and not (execution.devices or execution.lanes or execution.cells)

@@ -15,7 +15,7 @@ from fljax.engine.parties import State
 from fljax.engine.planning.population import Population
 from fljax.errors import Damaged, InputError, brief, explain, untraceable
 from fljax.files import PARTIAL, write_atomically
-from fljax.models.tuned.strategies import Strategy
+from fljax.models.tuned.strategies import Choice, from_record
 from fljax.results import history, outcomes, provenance, store
 from fljax.results.checkpoint import by_name, from_arrays, to_arrays
 from fljax.results.columns import DETECTION, METRICS
@@ -217,10 +217,10 @@ def model_arrays(federation: Federation, state: State) -> dict[str, np.ndarray]:
     return by_name(federation.task.net.whole.unflatten_on_host(np.asarray(state.model)))
 
 
-def recorded_conv(folder: CellFolder) -> Strategy | None:
+def recorded_conv(folder: CellFolder) -> Choice | None:
     """The convolution strategy that a cell has trained under, which whatever goes on from its state keeps."""
     resumable = any(folder.path.glob("checkpoint*")) or (folder.path / store.STATE).exists()
     with contextlib.suppress(Damaged):
         if resumable and (record := store.read_record(folder.path / store.PROVENANCE)):
-            return record["attempts"][-1]["execution"].get("conv", "grouped")
+            return from_record(record["attempts"][-1]["execution"].get("conv", "grouped"))
     return None

@@ -1,24 +1,29 @@
 """Choices that only the real device can settle: the way to convolve, and how much fits in its memory."""
 
 import contextlib
-import functools
+import itertools
 import math
 import time
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fljax import aggregators
+from fljax.aggregators.defence import Defence
 from fljax.engine.federation import federate
-from fljax.engine.local.client import Batch, Lane
-from fljax.engine.local.loops import Lanes, host_step
+from fljax.engine.local.client import Starts
+from fljax.engine.local.loops import Lanes
+from fljax.engine.planning.timetable import IDLE, Timetable
+from fljax.engine.settings import Eval, Settings
 from fljax.engine.task import Task
 from fljax.errors import Damaged
 from fljax.files import fingerprint, local_cache_dir
-from fljax.models.tuned.strategies import Strategy
+from fljax.models.tuned.strategies import ByLayer, Choice, Strategy, as_record
+from fljax.registry import Configured
 from fljax.results.store import read_record, write_record
 from fljax.runner.allocation import Allocation, allocate, out_of_memory
 from fljax.runner.lockstep import Lockstep, Trajectory
@@ -26,83 +31,139 @@ from fljax.runner.progress import say
 from fljax.study.cells import Cell
 from fljax.study.execution import Execution
 
-TIMING_SECONDS = 0.5
-"""For each strategy, after it has compiled."""
+STRATEGIES: tuple[Strategy, ...] = typing.get_args(Strategy)
+TIMED_STEPS, TIMING_SECONDS = 4, 0.5
+"""How much of a round is timed, and for how long it is repeated after it has compiled."""
+SEARCH_SHARE = 0.05
+"""Kinds of layer are tried one by one until the trials have cost this share of the cells' projected training."""
 MEASUREMENTS = 3
 """The most training programs that are compiled to learn how many lanes fit."""
 
 
-def step_seconds(task: Task, device: jax.Device, count: int, batch_size: int) -> float:
-    """The best time of one step on so many lanes; infinite if they do not fit."""
-    lanes, net, seconds = Lanes((device,), count), task.net, [math.inf]
-    busy = np.ones(count, bool)
+def for_timing(settings: Settings) -> Settings:
+    """A rule that must be prepared gives way to FedAvg, and evaluation is timed apart."""
+    defence = Defence(Configured(aggregators.fedavg)) if settings.defence.rule.component.prepare else settings.defence
+    attackers = settings.attackers.model_copy(update={"start": 1, "stop": None})
+    evaluation = Eval(every=3, ece_bins=settings.eval.ece_bins)
+    return settings.model_copy(update={"defence": defence, "attackers": attackers, "eval": evaluation})
+
+
+def first_round(allocation: Allocation, cells: Sequence[Cell]) -> tuple[Lanes, Task, Starts, Sequence[Timetable]]:
+    """The first group's local training, so that what compiles for a measurement then serves the run."""
+    task, lanes = allocation.place(cells[0])
+    group = [
+        federate(for_timing(cell.settings), cell.source.dataset, task, lanes) for cell in cells[: allocation.cells]
+    ]
+    return lanes, *Lockstep(lanes, [Trajectory(federation, rounds=1) for federation in group]).next_training()
+
+
+def round_seconds(lanes: Lanes, task: Task, starts: Starts, timetable: Timetable) -> float:
+    """The time that the lanes' own loop needs for a timetable, from its first steps; infinite if it does not fit."""
+    short, seconds = timetable.first_steps(TIMED_STEPS), [math.inf]
     try:
-        with jax.default_device(device):
-            buffers, params = jnp.split(jnp.tile(net.init(0), (count, 1)), [net.buffers.size], axis=1)
-            state = jax.vmap(functools.partial(Lane.begin, net.params))(buffers, params, jnp.zeros((count, 3)))
-            images = jax.random.uniform(jax.random.key(0), (count, batch_size, *task.x_train.shape[1:]))
-            labels, bits = jnp.zeros((count, batch_size), jnp.int32), jnp.zeros((count, 2), jnp.uint32)
-            batches = Batch(images, labels, jnp.full(count, batch_size, jnp.int32), bits)
-            state, batches = jax.device_put((state, batches), device)
-        state = jax.block_until_ready(host_step(lanes, task, state, batches, busy))
+        jax.block_until_ready(lanes.train(task, starts, short))
         while sum(seconds[1:]) < TIMING_SECONDS and len(seconds) <= 10:
             began = time.perf_counter()
-            state = jax.block_until_ready(host_step(lanes, task, state, batches, busy))
+            jax.block_until_ready(lanes.train(task, starts, short))
             seconds.append(time.perf_counter() - began)
     except jax.errors.JaxRuntimeError as error:
         if not out_of_memory(error):
             raise
-    return min(seconds)
+    whole, timed = (int((table.job != IDLE).any(axis=0).sum()) for table in (timetable, short))
+    return min(seconds) * whole / timed
 
 
-def fastest_conv(allocation: Allocation, cell: Cell) -> Strategy:
-    """The strategy that is fastest for the cell's step on the allocation's lanes. It is timed once, and then cached."""
-    device, count, batch_size = allocation.devices[0], allocation.lanes_per_device, cell.settings.clients.batch_size
-    if count == 1 or not cell.network.convolves:
+def _layer_kinds(cell: Cell) -> list[str]:
+    """The kinds of convolution that the cell's model has."""
+    asked: dict[str, Strategy] = {}
+    task = Task.abstract(cell.source.info, cell.network, None)
+    task = replace(task, conv=typing.cast(Choice, lambda kind: asked.setdefault(kind, "grouped")))
+
+    def forward(task: Task, model: jax.Array) -> object:
+        buffers, params = task.split(model)
+        return task.train_logits(params, buffers, task.stored(np.arange(2)), jnp.ones(2, bool), jax.random.key(0))
+
+    jax.eval_shape(forward, task, jax.ShapeDtypeStruct((task.net.whole.size,), np.float32))
+    return list(asked)
+
+
+def _search(trial: Callable[[Choice], tuple[float, float]], kinds: Sequence[str], rounds: float) -> Choice:
+    """The fastest strategy for all layers, then for a kind at a time. `trial` gives a round's time, and its cost."""
+    tried: dict[Choice, tuple[float, float]] = {strategy: trial(strategy) for strategy in STRATEGIES}
+    best = min(tried, key=tried.__getitem__)
+    for kind, strategy in itertools.product(kinds, STRATEGIES):
+        if sum(cost for _, cost in tried.values()) > SEARCH_SHARE * rounds * tried[best][0]:
+            break
+        layers = {own: best if isinstance(best, str) else best(own) for own in kinds} | {kind: strategy}
+        if len(set(layers.values())) > 1 and (choice := ByLayer(**layers)) not in tried:
+            tried[choice] = trial(choice)
+            best = choice if tried[choice][0] < tried[best][0] else best
+    return best
+
+
+def fastest_conv(allocation: Allocation, cells: Sequence[Cell]) -> Choice:
+    """The way to convolve that is fastest in the loop that these cells will run. Each trial is kept in the cache."""
+    cell, count = cells[0], allocation.lanes_per_device
+    if count == 1 or not cell.network.convolves or not (kinds := _layer_kinds(cell)):
         return "grouped"
-    program = cell.identity["model"], cell.settings.precision, cell.source.info.image_shape, batch_size, count
-    path = local_cache_dir() / "convolutions" / f"{fingerprint([program, device.device_kind, jax.__version__])}.json"
-    with contextlib.suppress(Damaged):
-        if record := read_record(path):
-            return record["conv"]
-    say(f"Timing {cell.labels['model']}'s convolutions on {count} lanes. `execution.conv` would choose without timing.")
-    task = allocation.place(cell)[0]
-    seconds = {
-        conv: step_seconds(replace(task, conv=conv), device, count, batch_size) for conv in typing.get_args(Strategy)
-    }
-    fastest = min(seconds, key=seconds.__getitem__)
-    with contextlib.suppress(OSError):  # `start_jax` has said that the cache cannot be written
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_record(path, {"conv": fastest, "seconds": {conv: str(value) for conv, value in seconds.items()}})
-    return fastest
+    lanes, task, starts, (timetable, *_) = first_round(allocation, cells)
+    model = cell.identity["model"], cell.settings.precision, cell.source.info.image_shape
+    loop = cell.settings.clients.batch_size, timetable.job.shape, timetable.sharing, len(lanes.devices), lanes.loop
+
+    def trial(conv: Choice) -> tuple[float, float]:
+        """A kept trial counts at its first cost, so that a second run makes the same choice."""
+        name = fingerprint([model, loop, as_record(conv), lanes.devices[0].device_kind, jax.__version__])
+        path = local_cache_dir() / "convolutions" / f"{name}.json"
+        with contextlib.suppress(Damaged):
+            if record := read_record(path):
+                return float(record["seconds"]), record["cost"]
+        if conv == STRATEGIES[0]:
+            say(
+                f"Timing {cell.labels['model']}'s convolutions on {count} lanes. `execution.conv` would choose at once."
+            )
+        began = time.perf_counter()
+        seconds, cost = round_seconds(lanes, replace(task, conv=conv), starts, timetable), time.perf_counter() - began
+        with contextlib.suppress(OSError):  # `start_jax` has said that the cache cannot be written
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_record(path, {"conv": as_record(conv), "seconds": str(seconds), "cost": cost})
+        return seconds, cost
+
+    return _search(trial, kinds, sum(cell.settings.rounds for cell in cells) / allocation.cells)
 
 
 def _training_bytes(allocation: Allocation, cells: Sequence[Cell]) -> int | None:
-    task, lanes = allocation.place(cells[0])
     try:
-        federations = [federate(cell.settings, cell.source.dataset, task, lanes) for cell in cells[: allocation.cells]]
-        return Lockstep(lanes, [Trajectory(federation, rounds=1) for federation in federations]).training_bytes()
+        lanes, task, starts, timetables = first_round(allocation, cells)
+        return lanes.compiled_bytes(task, starts, timetables)
     except Exception as error:  # from a user's attack or model, whose own cells will report it
         say(f"The compiler cannot tell the memory ({type(error).__name__}), so the estimate stands.")
         return None
 
 
-def calibrated(execution: Execution, cells: Sequence[Cell], conv: Strategy | None = None) -> Allocation:
-    """The allocation for cells of one task, with the compiler's memory wherever that could change it.
-
-    `conv` is a strategy that the cells have already trained under.
-    """
+def _fitted(execution: Execution, cells: Sequence[Cell]) -> Allocation:
+    """The allocation, with the compiler's memory wherever that could change it."""
     allocation = allocate(execution, cells)
-    if conv is None:
-        conv = fastest_conv(allocation, cells[0]) if execution.conv == "auto" else execution.conv
     nothing = replace(allocation.footprint, fixed=0, per_lane=0, per_cell=0)
     most = allocate(execution, cells, nothing)
     least = allocate(execution, cells, replace(nothing, fixed=2**62))
     for _ in range(MEASUREMENTS if (most.lanes, most.cells) != (least.lanes, least.cells) else 0):
-        if (needed := _training_bytes(replace(allocation, conv=conv), cells)) is None:
+        if (needed := _training_bytes(allocation, cells)) is None:
             break
         footprint = replace(allocation.footprint, per_lane=needed // allocation.lanes_per_device)
         before, allocation = allocation, allocate(execution, cells, footprint)
         if (before.lanes, before.cells) == (allocation.lanes, allocation.cells):
             break
-    return replace(allocation, conv=conv)
+    return allocation
+
+
+def calibrated(execution: Execution, cells: Sequence[Cell], conv: Choice | None = None) -> Allocation:
+    """The allocation for cells of one task on this device. `conv` is a choice that they have already trained under."""
+    conv = conv or (None if execution.conv == "auto" else execution.conv)
+    allocation = _fitted(execution.model_copy(update={"conv": conv or "grouped"}), cells)
+    if conv:
+        return allocation
+    try:
+        return replace(allocation, conv=fastest_conv(allocation, cells))
+    except Exception as error:  # from a user's attack or model, whose own cells will report it
+        say(f"The convolutions cannot be timed ({type(error).__name__}), so they are grouped.")
+        return allocation

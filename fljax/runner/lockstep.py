@@ -10,10 +10,13 @@ import numpy as np
 from fljax.engine import round as stages
 from fljax.engine.evaluation import Measured
 from fljax.engine.federation import Federation, stacked, unstacked
+from fljax.engine.local.client import Starts
 from fljax.engine.local.loops import Lanes
 from fljax.engine.parties import Parties, State
 from fljax.engine.planning.plan import Plan, Planner
+from fljax.engine.planning.timetable import Timetable
 from fljax.engine.server import Received
+from fljax.engine.task import Task
 from fljax.tree import PyTree
 
 Record = dict[str, PyTree]
@@ -28,9 +31,15 @@ HEALTH = {
 }
 
 
+def _decimal(array: PyTree) -> np.ndarray:
+    """A float32 becomes the shortest decimal that identifies it: 0.784, not 0.7839999794960022."""
+    array = np.asarray(array)
+    return array.astype(str).astype(float) if array.dtype == np.float32 else array
+
+
 def plain(array: np.ndarray) -> list:
-    """Python values. A float32 becomes the shortest decimal that identifies it: 0.784, not 0.7839999794960022."""
-    return (array.astype(str).astype(float) if array.dtype == np.float32 else array).tolist()
+    """Python values."""
+    return _decimal(array).tolist()
 
 
 @dataclass(eq=False)
@@ -59,7 +68,7 @@ class _Team:
     parties: Parties
     state: State
     round: int
-    unread: deque[tuple[dict[str, PyTree], Measured | None]] = field(default_factory=deque)
+    unread: deque[tuple[stages.Logged, Measured | None]] = field(default_factory=deque)
 
     @property
     def running(self) -> bool:
@@ -68,10 +77,11 @@ class _Team:
     def read(self) -> None:
         """Move the oldest unread round into the histories, waiting for the device if need be."""
         number = self.round - len(self.unread) + 1
-        diagnostics, measured = self.unread[0]
+        logged, measured = self.unread[0]
+        diagnostics = jax.tree.map(_decimal, logged).diagnostics()
         if measured:
-            diagnostics = diagnostics | measured.metrics | {"outputs_finite": measured.outputs_finite}
-        columns = {name: plain(np.asarray(column)) for name, column in diagnostics.items()}
+            diagnostics |= jax.tree.map(_decimal, measured.metrics | {"outputs_finite": measured.outputs_finite})
+        columns = {name: column.tolist() for name, column in diagnostics.items()}
         for index, member in enumerate(self.members):
             if member.ended or len(member.history) >= number:
                 continue
@@ -115,17 +125,16 @@ class Lockstep:
     @property
     def backlog(self) -> int:
         """How many rounds the device has been given and has not finished."""
-        return max(sum(not diagnostics["model_finite"].is_ready() for diagnostics, _ in t.unread) for t in self._teams)
+        return max(sum(not jax.tree.leaves(logged)[0].is_ready() for logged, _ in t.unread) for t in self._teams)
 
     def _arguments(self) -> tuple[list[Parties], list[State], Plan]:
         rounds = [t.round + 1 if t.running and not one.ended else None for t in self._teams for one in t.members]
         return [team.parties for team in self._teams], [team.state for team in self._teams], self._planner.plan(rounds)
 
-    def training_bytes(self) -> int | None:
-        """What local training needs on a device, according to the compiler; None if that does not say."""
+    def next_training(self) -> tuple[Task, Starts, tuple[Timetable, ...]]:
+        """What the lanes would be given in the next round."""
         parties, states, plan = self._arguments()
-        starts = self._lanes.everywhere(stages.starts(self._home, parties, states, plan))
-        return self._lanes.compiled_bytes(self._task, starts, plan.timetables)
+        return self._task, self._lanes.everywhere(stages.starts(self._home, parties, states, plan)), plan.timetables
 
     def advance(self, observe: Callable[[Received], None] | None = None) -> None:
         """Give the device the next round of every running cell. `observe` sees what each team's server receives."""
@@ -137,16 +146,16 @@ class Lockstep:
             state, trained = stages.attack(self._home, team.parties, team.state, trained)
             if observe:
                 observe(trained.received)
-            state, diagnostics = stages.defend(self._home, team.parties, state, trained)
+            state, logged = stages.defend(self._home, team.parties, state, trained)
             number, first = team.round + 1, team.members[0]
             due = number % first.federation.structure.eval.every == 0 or number == first.rounds
-            results = diagnostics, stages.evaluate(self._home, team.parties, state) if due else None
+            results = logged, stages.evaluate(self._home, team.parties, state) if due else None
             team.state, team.round, _ = state, number, team.unread.append(results)  # type: ignore[func-returns-value]
 
     def read(self, spare: int = 0) -> None:
         """Bring the histories up to date, but for `spare` rounds, which keep the device busy while the host waits."""
         for team in self._teams:
-            while len(team.unread) > (spare if team.running else 0):
+            while len(team.unread) > (spare if spare and team.running else 0):
                 team.read()
 
     def rounds(self, observe: Callable[[Received], None] | None = None) -> Iterator[None]:

@@ -7,20 +7,16 @@ from datetime import timedelta
 import jax
 import numpy as np
 
-from fljax import aggregators
-from fljax.aggregators.defence import Defence
 from fljax.backend import describe_devices
 from fljax.engine.evaluation import Splits
 from fljax.engine.federation import federate
 from fljax.engine.parties import Parties, float_options, structure
 from fljax.engine.planning.population import share_of_rounds_over
 from fljax.engine.rehearsal import traceable_options
-from fljax.engine.settings import Eval, Settings
 from fljax.engine.task import flat_network
 from fljax.inputs import SLOW, Input
-from fljax.registry import Configured
-from fljax.runner.allocation import Allocation, allocate, by_task
-from fljax.runner.calibration import calibrated
+from fljax.runner.allocation import Allocation, allocate, by_task, occupancy
+from fljax.runner.calibration import calibrated, for_timing
 from fljax.runner.lockstep import Lockstep, Trajectory
 from fljax.runner.reuse.prefix import prefixes
 from fljax.runner.session import round_cost
@@ -77,7 +73,7 @@ def _exposure(cells: list[Cell]) -> list[str]:
 
 def _state_bytes(cell: Cell) -> int:
     """What `keep` would store of the cell, but for its history."""
-    settings, task = _for_timing(cell.settings), abstract_task(cell)
+    settings, task = for_timing(cell.settings), abstract_task(cell)
     parties = Parties.of(
         settings, traceable_options(task, settings), task, Splits.blank(settings, task.y_train.shape[0])
     )
@@ -106,20 +102,12 @@ def _reuse(study: Study, before: list[Cell]) -> list[str]:
     ]
 
 
-def _for_timing(settings: Settings) -> Settings:
-    """A rule that must be prepared gives way to FedAvg, and evaluation is timed apart."""
-    defence = Defence(Configured(aggregators.fedavg)) if settings.defence.rule.component.prepare else settings.defence
-    attackers = settings.attackers.model_copy(update={"start": 1, "stop": None})
-    evaluation = Eval(every=3, ece_bins=settings.eval.ece_bins)
-    return settings.model_copy(update={"defence": defence, "attackers": attackers, "eval": evaluation})
-
-
 def _seconds(cells: list[Cell], allocation: Allocation) -> float:
     """The time that these cells will take, from two rounds of one group of them."""
     group, locksteps = cells[:: -(-len(cells) // allocation.cells)], []
     for place in range(len(allocation.places)):
         task, lanes = allocation.place(group[0], place)
-        federations = [federate(_for_timing(cell.settings), cell.source.dataset, task, lanes) for cell in group]
+        federations = [federate(for_timing(cell.settings), cell.source.dataset, task, lanes) for cell in group]
         locksteps.append(Lockstep(lanes, [Trajectory(federation, rounds=3) for federation in federations]))
     marks = [time.perf_counter()]
     for _ in range(2):
@@ -148,6 +136,12 @@ def _hours(cells: list[Cell], allocation: Allocation) -> float:
     return sum(_seconds(own, allocation) for own in kinds.values()) / 3600
 
 
+def _busy(cells: list[Cell], allocation: Allocation) -> str:
+    """The share of lane-steps that train a client."""
+    share = occupancy(cells, allocation.cells, len(allocation.devices)).share(allocation.lanes)
+    return f"{'' if cells[0].source.loaded else '~'}{share:.0%}"
+
+
 def _advice(allocation: Allocation) -> str:
     if 2 * allocation.footprint.per_client * allocation.cells > allocation.bytes:
         return (
@@ -172,6 +166,7 @@ def describe_plan(study: Study, timed: bool = False) -> tuple[list[str], list[di
             "cells": f"{len(cells)} (prefix)" if cells[0] in before else str(len(cells)),
             "at once": str(allocation.cells * len(allocation.places)),
             "lanes": str(allocation.lanes * len(allocation.places)),
+            "busy": _busy(cells, allocation),
             "loop": allocation.loop,
             "memory": f"{allocation.peak / 1e9:.2f} GB",
         }

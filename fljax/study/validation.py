@@ -68,7 +68,8 @@ def validate(schema: type[M], values: object, other_keys: tuple[str, ...] = ()) 
         path.pop()
     key, value = ".".join(path), problem["input"]
     if problem["type"] == "value_error":
-        message = problem["msg"].removeprefix("Value error, ") + "."
+        message = problem["msg"].removeprefix("Value error, ")
+        message += "" if message.endswith((".", "?")) else "."
     elif problem["type"] == "model_type":
         message = f"must hold settings as `key: value`, not {value!r}."
     elif isinstance(value, list):

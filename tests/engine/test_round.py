@@ -96,6 +96,20 @@ class Tempered(nnx.Module):
         return self.out(self.norm(x.reshape(len(x), -1))) / self.temperature[...]
 
 
+class Convolving(nnx.Module):
+    """It has statistics and dropout too, which are each client's own."""
+
+    def __init__(self, *, num_classes, rngs):
+        self.conv, self.norm = nnx.Conv(1, 3, (3, 3), 2, rngs=rngs), nnx.BatchNorm(3, rngs=rngs)
+        self.drop, self.out = nnx.Dropout(0.2, rngs=rngs), nnx.Linear(48, num_classes, rngs=rngs)
+
+    def __call__(self, x):
+        return self.out(self.drop(jnp.tanh(self.norm(self.conv(x)))).reshape(len(x), -1))
+
+
+CONVOLVING = as_model(Convolving)
+
+
 @pytest.mark.parametrize(
     ("lanes", "devices", "loop"),
     [(7, 1, "device"), (4, 2, "host"), pytest.param(2, 2, "device", marks=pytest.mark.slow)],
@@ -119,6 +133,29 @@ def test_cells_of_every_kind_share_lanes_and_agree_with_single_ones(lanes, devic
         alone = tiny.simulate(**cell)
         np.testing.assert_allclose(lockstep.state_of(trajectory).model, alone.state.model, atol=1e-5)
         assert [record["clients"] for record in trajectory.history] == [record["clients"] for record in alone.history]
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize(
+    ("lanes", "devices", "loop", "sharing"),
+    [(2, 2, "host", 1), (10, 1, "device", 5), (4, 2, "device", 2), (5, 1, "host", 5)],
+)
+def test_single_steps_on_shared_weights_equal_those_on_a_lane_each(lanes, devices, loop, sharing):
+    cells = [
+        {"clients": {"algorithm": "client_momentum"}, "attack": {"name": "badnets", "then": "pgd"}},
+        {"clients": {"algorithm": "scaffold", "epochs": 0.01}, "attack": "neurotoxin", "seed": 2, "rounds": 2},
+    ]
+    longer = {"clients": {"epochs": 2}}  # beside this cell, the others take the ordinary loop
+
+    def models(cells, sharing, **layout):
+        federations, shared = tiny.federations(*({"model": CONVOLVING, **cell} for cell in cells), **layout)
+        lockstep = Lockstep(shared, trajectories := [Trajectory(own, own.structure.rounds) for own in federations])
+        assert [table.sharing for table in lockstep.next_training()[2]] == [sharing]
+        list(lockstep.rounds())
+        return [lockstep.state_of(trajectory).model for trajectory in trajectories[:2]]
+
+    got = models(cells, sharing, lanes=lanes, devices=devices, loop=loop)
+    np.testing.assert_allclose(got, models([*cells, longer], 0), atol=1e-5)
 
 
 def test_the_root_update_is_trained_like_a_clients():

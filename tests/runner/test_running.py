@@ -125,9 +125,11 @@ def test_an_accelerator_takes_as_many_cells_and_lanes_as_fit(monkeypatch):
     monkeypatch.setattr(jax, "local_devices", lambda: [tiny.Card(80e9)])
     cells = load_study("quickstart", {"model": "cnn2"}).cells
     roomy = allocate(Execution(), cells)
-    assert (roomy.cells, roomy.lanes) == (20, 200)
-    tight = allocate(Execution(memory_gb=roomy.footprint.bytes(4, 1) / 0.8e9 + 1e-6), cells)
-    assert (tight.cells, tight.lanes) == (1, 4)
+    assert (roomy.cells, allocate(Execution(lanes="all"), cells).lanes) == (20, 200)
+    assert 80 < roomy.lanes < 140
+    tight = allocate(Execution(memory_gb=roomy.footprint.bytes(3, 1) / 0.8e9 + 1e-6), cells)
+    assert tight.cells == 1
+    assert tight.lanes <= 3
 
 
 def test_a_gpu_that_jax_does_not_use_is_pointed_out(tmp_path, fljax_cli, monkeypatch):
@@ -217,9 +219,17 @@ def test_every_attack_changes_a_study_at_its_defaults(tmp_path, buffers):
     if buffers == "joint":
         study = tiny.study(model=tiny.Normed, server={"buffers": buffers}, matrix={"attack": attacks})
         study["exclude"] = [{"attack": "dba"}]  # its trigger is wider than these images
-    cells = fljax.run(study, tmp_path).cells.set_index("attack")
+    results = fljax.run(study, tmp_path)
+    cells = results.cells.set_index("attack")
     assert set(cells["status"]) <= {"done", "diverged"}
-    assert (cells["loss"].drop("none") != cells["loss"]["none"]).all()
+    loss = cells.query("status == 'done'")["loss"]
+    assert np.isfinite(loss).all()
+    assert (loss.drop("none") != loss["none"]).all()
+    # A diverged cell has no loss to compare. Its attack must have sent numbers, and longer updates than the clean ones.
+    sent = results.clients.merge(cells["cell"].reset_index()).query("attack not in @loss.index or attack == 'none'")
+    assert np.isfinite(sent.query("round == 1")["update_norm"]).all()
+    longest = sent.groupby("attack")["update_norm"].max()
+    assert (longest.drop("none") > longest["none"]).all()
 
 
 @pytest.mark.slow

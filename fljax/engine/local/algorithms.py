@@ -71,7 +71,7 @@ class ClientMomentum(LocalSgd):
         return np.zeros((num_clients + 1, size), np.float32)
 
     def submit(self, state: jax.Array, updates: jax.Array, work: Work) -> tuple[jax.Array, jax.Array]:
-        momenta = self.beta * state[work.ids] - (1 - self.beta) * updates / work.lr
+        momenta = self.beta * state[work.ids] - (1 - self.beta) / work.lr * updates
         return -work.lr * momenta, momenta
 
     def settle(self, state: jax.Array, kept: jax.Array, submitted: jax.Array, valid: jax.Array, work: Work) -> PyTree:

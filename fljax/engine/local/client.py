@@ -1,6 +1,6 @@
 """Local training on a device's lanes: loading a client, making its batch, one step, and storing its model.
 
-Both loops are made of these functions. Rates, seeds, rounds and attacks' float options are data.
+The loops are made of these functions. Rates, seeds, rounds and attacks' float options are data.
 """
 
 import functools
@@ -24,6 +24,8 @@ T = TypeVar("T")
 AUGMENT, POISON, DROPOUT, ATTACKER = range(4)
 """What is folded into a batch's key for each use."""
 SGD = Configured(sgd)
+Program = dict[str, PyTree]
+"""The fields of a `Lane` that say how its job trains."""
 
 
 class Starts(NamedTuple):
@@ -75,7 +77,11 @@ class Tampering(NamedTuple):
 
 
 class Lane(NamedTuple):
-    """One client in training. What is shaped like the parameters is a vector, or a pytree inside a compiled loop."""
+    """One client in training.
+
+    What is shaped like the parameters is a pytree. Only where Python launches a deep network's steps is it a vector,
+    since hundreds of arrays would slow each launch.
+    """
 
     buffers: jax.Array
     params: Update
@@ -129,31 +135,37 @@ def _cell_and_row(starts: Starts, job: jax.Array) -> tuple[jax.Array, jax.Array]
     return jnp.divmod(jnp.maximum(job, 0), starts.attacker.shape[1])
 
 
+def _program(task: Task, starts: Starts, flat: bool, job: jax.Array) -> Program:
+    (cell, row), view = _cell_and_row(starts, job), task.net.params.view(flat)
+    attacks, terms = _take(starts.attacker, cell, row) >= 0, _take(starts.terms, cell, row)
+    hooked = tuple(
+        (attacks & (_take(starts.attack, cell) == number), _take(poisoner, cell))
+        for number, poisoner in enumerate(starts.attacks)
+        if poisoner.has("loss", "project")
+    )
+    progress = _take(starts.round, cell), jnp.int32(1), _take(starts.steps, cell, row)
+    return {
+        "rates": _take(starts.rates, cell, row),
+        "optimizer": starts.optimizer,
+        "terms": jax.tree.map(lambda leaf: view(leaf) if leaf.ndim else leaf, terms),
+        "mask": None if starts.mask is None else view(jnp.where(attacks, _take(starts.mask, cell), 1)),
+        "tampering": Tampering(hooked, *progress) if hooked else None,
+    }
+
+
+def _begin(task: Task, model: jax.Array, program: Program, flat: bool) -> Lane:
+    layout, (buffers, params) = task.net.params, jnp.split(model, [task.net.buffers.size])
+    params = layout.view(flat)(params)
+    anchored = program["tampering"] or any(isinstance(term, Proximal) for term in program["terms"])
+    return Lane.begin(layout, buffers, params, origin=params if anchored else None, **program)
+
+
 def fresh_lanes(task: Task, starts: Starts, jobs: jax.Array, flat: bool = True) -> Lane:
     """Lanes at the start of these jobs, which keep nothing of the jobs before."""
-    layout, view = task.net.params, task.net.params.view(flat)
 
     def one(job: jax.Array) -> Lane:
-        cell, row = _cell_and_row(starts, job)
-        buffers, params = jnp.split(_take(starts.model, cell), [task.net.buffers.size])
-        attacks, terms = _take(starts.attacker, cell, row) >= 0, _take(starts.terms, cell, row)
-        hooked = tuple(
-            (attacks & (_take(starts.attack, cell) == number), _take(poisoner, cell))
-            for number, poisoner in enumerate(starts.attacks)
-            if poisoner.has("loss", "project")
-        )
-        progress = _take(starts.round, cell), jnp.int32(1), _take(starts.steps, cell, row)
-        return Lane.begin(
-            layout,
-            buffers,
-            view(params),
-            _take(starts.rates, cell, row),
-            optimizer=starts.optimizer,
-            origin=view(params) if hooked or any(isinstance(term, Proximal) for term in terms) else None,
-            terms=jax.tree.map(lambda leaf: view(leaf) if leaf.ndim else leaf, terms),
-            mask=None if starts.mask is None else view(jnp.where(attacks, _take(starts.mask, cell), 1)),
-            tampering=Tampering(hooked, *progress) if hooked else None,
-        )
+        model = _take(starts.model, _cell_and_row(starts, job)[0])
+        return _begin(task, model, _program(task, starts, flat, job), flat)
 
     return over_rows(one, jobs)
 
@@ -173,10 +185,13 @@ def only(stacked: T) -> T:
     return jax.tree.map(lambda leaf: leaf[0], stacked)
 
 
+def _model(task: Task, lane: Lane) -> jax.Array:
+    return task.net.whole.ravel((lane.buffers, lane.params))
+
+
 def store(task: Task, models: jax.Array, lanes: Lane, slots: jax.Array) -> jax.Array:
     """`models`, with each lane's model in its slot. A slot past the end takes nothing."""
-    trained = over_rows(lambda lane: jnp.concatenate([lane.buffers, task.net.params.ravel(lane.params)]), lanes)
-    return models.at[slots].set(trained, mode="drop")
+    return models.at[slots].set(over_rows(functools.partial(_model, task), lanes), mode="drop")
 
 
 @jax.jit
@@ -232,42 +247,75 @@ def _descend(layout: Layout, lane: Lane, gradient: Update, key: jax.Array) -> La
     return lane._replace(params=params, optimizer_state=state, tampering=tampering)
 
 
+def _loss(task: Task, params: Update, lane: Lane, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    """The loss, and the new statistics. A short batch is filled by repeating its real examples, at loss weight 0."""
+    position = jnp.arange(len(batch.labels))
+    real, source = position < batch.size, position % batch.size
+    inputs, labels = _take(batch.inputs, source), batch.labels[source]
+    logits, buffers = task.train_logits(params, lane.buffers, inputs, real, batch.key(DROPOUT))
+    mean = task.batch_loss(logits, labels, real, batch.size)
+    if not lane.tampering:
+        return mean, buffers
+
+    def model(inputs: jax.Array, params: Update = params) -> jax.Array:
+        return task.logits(params, lane.buffers, inputs)
+
+    known = {"params": params, "global_params": _as_tree(task.net.params, lane.origin), "key": batch.key(ATTACKER)}
+    known |= {"images": inputs, "labels": labels, "logits": logits, "model": model, "losses": task.losses}
+    return lane.tampering.applied("loss", mean, lambda now: known | {"loss": now, "count": batch.size}), buffers
+
+
+def _apply(layout: Layout, lane: Lane, gradient: Update, batch: Batch) -> Lane:
+    return _descend(layout, lane, gradient, jax.random.fold_in(batch.key(ATTACKER), 1))
+
+
 @jax.jit
 def step(task: Task, lanes: Lane, batches: Batch, busy: jax.Array) -> Lane:
-    """One step on every busy lane. A short batch is filled by repeating its real examples, at loss weight 0."""
+    """One step on every busy lane."""
     layout = task.net.params
 
-    def loss(params: Update, lane: Lane, batch: Batch) -> tuple[jax.Array, jax.Array]:
-        position = jnp.arange(len(batch.labels))
-        real, source = position < batch.size, position % batch.size
-        inputs, labels = _take(batch.inputs, source), batch.labels[source]
-        logits, buffers = task.train_logits(params, lane.buffers, inputs, real, batch.key(DROPOUT))
-        mean = task.batch_loss(logits, labels, real, batch.size)
-        if not lane.tampering:
-            return mean, buffers
-
-        def model(inputs: jax.Array, params: Update = params) -> jax.Array:
-            return task.logits(params, lane.buffers, inputs)
-
-        known = {"params": params, "global_params": _as_tree(layout, lane.origin), "key": batch.key(ATTACKER)}
-        known |= {"images": inputs, "labels": labels, "logits": logits, "model": model, "losses": task.losses}
-        return lane.tampering.applied("loss", mean, lambda now: known | {"loss": now, "count": batch.size}), buffers
-
     def summed(params: Update) -> tuple[jax.Array, jax.Array]:
-        losses, buffers = over_rows(loss, params, lanes, batches)
+        losses, buffers = over_rows(functools.partial(_loss, task), params, lanes, batches)
         return losses.sum(), buffers
 
-    # Lanes are independent, so this equals `vmap(grad)`, which would hide the kernels' gradients from cuDNN.
+    # Lanes are independent, so this equals `vmap(grad)`, which would hide a stock kernel's gradient from cuDNN.
     gradients, buffers = jax.grad(summed, has_aux=True)(_as_tree(layout, lanes.params))
     if not isinstance(lanes.params, dict):
-        # The barrier keeps the concatenation a plain copy; fused into the optimiser, it branches on every element.
-        gradients = jax.lax.optimization_barrier(over_rows(layout.ravel, gradients))
-
-    def descend(lane: Lane, gradient: Update, batch: Batch) -> Lane:
-        return _descend(layout, lane, gradient, jax.random.fold_in(batch.key(ATTACKER), 1))
-
-    stepped = over_rows(descend, lanes._replace(buffers=buffers), gradients, batches)
+        gradients = over_rows(layout.ravel, gradients)
+    stepped = over_rows(functools.partial(_apply, layout), lanes._replace(buffers=buffers), gradients, batches)
     if len(busy) == 1:  # a device's only lane is stored as soon as it ends
         return stepped
     buffers, params = tree.where(busy, stepped[:2], lanes[:2])
     return stepped._replace(buffers=buffers, params=params)
+
+
+class SingleSteps(NamedTuple):
+    """Jobs of one step, by lane."""
+
+    cell: jax.Array
+    program: Program
+    batch: Batch
+
+
+def single_steps(task: Task, starts: Starts, orders: jax.Array, jobs: jax.Array) -> SingleSteps:
+    programs = over_rows(functools.partial(_program, task, starts, False), jobs)
+    return SingleSteps(_cell_and_row(starts, jobs)[0], programs, batches(task, starts, orders, jobs))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def step_once(sharing: int, task: Task, models: jax.Array, jobs: SingleSteps) -> jax.Array:
+    """Each lane's model after one step from its cell's. Every `sharing` lanes in a row are of one cell.
+
+    They read one copy of its weights, so their forward pass and input gradients are those of one large batch.
+    """
+
+    def one(model: jax.Array, job: SingleSteps) -> jax.Array:
+        lane = _begin(task, model, job.program, flat=False)
+        gradient, buffers = jax.grad(_loss, 1, has_aux=True)(task, lane.params, lane, job.batch)
+        return _model(task, _apply(task.net.params, lane._replace(buffers=buffers), gradient, job.batch))
+
+    def of_one_cell(jobs: SingleSteps) -> jax.Array:
+        return over_rows(functools.partial(one, _take(models, jobs.cell[0])), jobs)
+
+    runs = jax.tree.map(lambda leaf: leaf.reshape(len(leaf) // sharing, sharing, *leaf.shape[1:]), jobs)
+    return over_rows(of_one_cell, runs).reshape(len(jobs.cell), -1)

@@ -1,7 +1,8 @@
 """The two ways through a timetable. Both load, step and store with the functions of `client`.
 
 `device` is one compiled loop, in which the lanes reload themselves. Under `host`, Python launches each step, since
-on a CPU a stock convolution's gradient runs about 30 times slower inside a compiled loop.
+on a CPU a stock convolution's gradient runs about 30 times slower inside a compiled loop. Where every job is one step,
+both skip loading and storing: a step reads the cell's model, and gives the clients'.
 """
 
 import functools
@@ -16,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fljax import tree
 from fljax.engine.local import client
-from fljax.engine.local.client import Batch, Lane, Starts, as_one, only
+from fljax.engine.local.client import Batch, Lane, SingleSteps, Starts, as_one, only
 from fljax.engine.planning.timetable import IDLE, Timetable
 from fljax.engine.task import Task
 
@@ -57,29 +58,38 @@ class Lanes:
 
     def train(self, task: Task, starts: Starts, timetable: Timetable) -> list[jax.Array]:
         """Each device's slots of trained models, brought to the first device. Nothing here waits for a result."""
-        models = (device_loop if self.loop == "device" else _host_loop)(self, task, starts, timetable)
+        if self.loop == "device":
+            parts = [device_loop(self, task, starts, timetable)]
+        else:
+            parts = (_host_single_steps if timetable.sharing else _host_loop)(self, task, starts, timetable)
         if len(self.devices) == 1:
-            return [models]
-        return jax.device_put([shard.data for shard in models.addressable_shards], self.devices[0])
+            return parts
+        shards = [part.addressable_data(device) for device in range(len(self.devices)) for part in parts]
+        return jax.device_put(shards, self.devices[0])
+
+    def lowered(self, task: Task, starts: Starts, timetable: Timetable) -> jax.stages.Lowered:
+        """The program of `train` that holds the step."""
+        if self.loop == "device":
+            return device_loop.lower(self, task, starts, timetable)
+        orders, jobs = timetable.orders[timetable.order[:, 0]], timetable.job[:, 0]
+        if timetable.sharing:
+            steps = _single_steps.eval_shape(self, task, starts, orders, jobs)
+            return _step_once.lower(self, timetable.sharing, task, starts.model, steps)
+        state, _ = _begin.eval_shape(self, timetable.slots, task, starts, jobs)
+        batches = _batches.eval_shape(self, task, starts, orders, jobs)
+        return host_step.lower(self, task, state, batches, timetable.load[:, 0])
 
     def compiled_bytes(self, task: Task, starts: Starts, timetables: Sequence[Timetable]) -> int | None:
         """What the largest training program needs on a device beside its inputs; None if the compiler does not say."""
         needs = []
         for timetable in timetables:
-            if self.loop == "device":
-                lowered = device_loop.lower(self, task, starts, timetable)
-            else:
-                state, _ = _begin.eval_shape(self, timetable.slots, task, starts, timetable.job[:, 0])
-                orders = timetable.orders[timetable.order[:, 0]]
-                batches = _batches.eval_shape(self, task, starts, orders, timetable.job[:, 0])
-                lowered = host_step.lower(self, task, state, batches, timetable.load[:, 0])
-            if (memory := lowered.compile().memory_analysis()) is None:
+            if (memory := self.lowered(task, starts, timetable).compile().memory_analysis()) is None:
                 return None
             needs.append(memory.temp_size_in_bytes + memory.output_size_in_bytes)
         return max(needs)
 
 
-def _empty(task: Task, starts: Starts, jobs: jax.Array, slots: int, flat: bool = True) -> tuple[Lane, jax.Array]:
+def _empty(task: Task, starts: Starts, jobs: jax.Array, slots: int, flat: bool) -> tuple[Lane, jax.Array]:
     return client.fresh_lanes(task, starts, jobs, flat), jnp.zeros((slots, task.net.whole.size), jnp.float32)
 
 
@@ -118,19 +128,27 @@ def device_loop(lanes: Lanes, task: Task, starts: Starts, timetable: Timetable) 
             return jax.lax.fori_loop(0, len(steps), unless_done, first)[2]
         return jax.lax.while_loop(lambda carry: carry[0] < length, stretch, first)[2]
 
+    def run_single_steps(task: Task, starts: Starts, orders: jax.Array, *columns: jax.Array) -> jax.Array:
+        def step(order: jax.Array, jobs: jax.Array) -> jax.Array:
+            steps = client.single_steps(task, starts, orders[order], jobs)
+            return client.step_once(timetable.sharing, task, starts.model, steps)
+
+        return jax.lax.map(lambda now: step(*now), (columns[0].T, columns[1].T)).reshape(timetable.slots, -1)
+
     columns = timetable.order, timetable.job, timetable.load, timetable.store
-    return lanes.on_each_device(run, (task, starts, timetable.orders), *columns)
+    loop = run_single_steps if timetable.sharing else run
+    return lanes.on_each_device(loop, (task, starts, timetable.orders), *columns)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _begin(lanes: Lanes, slots: int, task: Task, starts: Starts, jobs: jax.Array) -> tuple[Lane, jax.Array]:
-    return lanes.on_each_device(functools.partial(_empty, slots=slots), (task, starts), jobs)
+    return lanes.on_each_device(functools.partial(_empty, slots=slots, flat=task.net.deep), (task, starts), jobs)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
 def _load(lanes: Lanes, task: Task, starts: Starts, state: Lane, jobs: jax.Array, load: jax.Array) -> Lane:
     def reload(task: Task, starts: Starts, state: Lane, jobs: jax.Array, load: jax.Array) -> Lane:
-        return tree.where(load, client.fresh_lanes(task, starts, jobs), state)
+        return tree.where(load, client.fresh_lanes(task, starts, jobs, task.net.deep), state)
 
     return lanes.on_each_device(reload, (task, starts), state, jobs, load)
 
@@ -150,7 +168,7 @@ def _store(lanes: Lanes, task: Task, models: jax.Array, state: Lane, slots: jax.
     return lanes.on_each_device(client.store, (task,), models, state, slots)
 
 
-def _host_loop(lanes: Lanes, task: Task, starts: Starts, timetable: Timetable) -> jax.Array:
+def _host_loop(lanes: Lanes, task: Task, starts: Starts, timetable: Timetable) -> list[jax.Array]:
     """Poisoning is a program of its own here, so the step compiles once for a task, whatever the attacks."""
     state, models = _begin(lanes, timetable.slots, task, starts, timetable.job[:, 0])
     columns = timetable.order.T, timetable.job.T, timetable.load.T, timetable.store.T
@@ -163,4 +181,20 @@ def _host_loop(lanes: Lanes, task: Task, starts: Starts, timetable: Timetable) -
         state = host_step(lanes, task, state, batches, jobs != IDLE)
         if np.any(store < timetable.slots):
             models = _store(lanes, task, models, state, store)
-    return models
+    return [models]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _single_steps(lanes: Lanes, task: Task, starts: Starts, orders: jax.Array, jobs: jax.Array) -> SingleSteps:
+    return lanes.on_each_device(client.single_steps, (task, starts), orders, jobs)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _step_once(lanes: Lanes, sharing: int, task: Task, models: jax.Array, steps: SingleSteps) -> jax.Array:
+    return lanes.on_each_device(functools.partial(client.step_once, sharing), (task, models), steps)
+
+
+def _host_single_steps(lanes: Lanes, task: Task, starts: Starts, timetable: Timetable) -> list[jax.Array]:
+    columns = zip(timetable.orders[timetable.order.T], timetable.job.T, strict=True)
+    waves = (_single_steps(lanes, task, starts, orders, jobs) for orders, jobs in columns)
+    return [_step_once(lanes, timetable.sharing, task, starts.model, steps) for steps in waves]

@@ -1,10 +1,13 @@
 """A round's plan: who takes part, their batches, the random keys and the lanes, as arrays of fixed shape."""
 
 import functools
+import sys
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fljax.data import Dataset
 from fljax.engine.planning.population import Population
@@ -66,6 +69,7 @@ class _Draws:
         self.sizes = np.array([len(own) for own in self.population.train])
         self.attacker = np.full(settings.clients.total, -1, np.int32)
         self.attacker[self.population.malicious] = np.arange(len(self.population.malicious))
+        self.one_batch = settings.clients.algorithm().one_batch
         self.cohort = functools.lru_cache(maxsize=1)(self._cohort)
 
     @staticmethod
@@ -74,7 +78,8 @@ class _Draws:
         sizes = clients.total, clients.per_round, clients.batch_size, clients.epochs, server.anchor_size
         attackers = settings.num_malicious, settings.malicious_per_round, settings.attackers.sampling
         own = settings.attackers.epochs and not settings.clean and settings.attackers, settings.withholding
-        return settings.seed, settings.partition, sizes, attackers, own, server.root_size, settings.root_training
+        root = server.root_size, settings.root_training
+        return settings.seed, settings.partition, sizes, attackers, own, root, clients.algorithm().one_batch
 
     def epochs(self, attacked: bool) -> np.ndarray:
         """Each client's, in a round with or without an attack."""
@@ -82,10 +87,15 @@ class _Draws:
         own = settings.attackers.epochs if attacked and not settings.clean else None
         return np.where(self.attacker >= 0, own or settings.clients.epochs, settings.clients.epochs)
 
-    def steps(self, round: int) -> np.ndarray:
-        """Each of the round's clients'."""
+    def _lengths(self, sizes: ArrayLike, batch_size: int, epochs: ArrayLike) -> np.ndarray:
+        return np.minimum(step_counts(sizes, batch_size, epochs), 1 if self.one_batch else sys.maxsize)
+
+    def steps(self, round: int, root: bool) -> np.ndarray:
+        """Each of the round's clients', or the root run's."""
+        if root:
+            return self._lengths([len(self.population.root)], *self.settings.root_training)
         epochs = self.epochs(self.settings.attackers.active(round))
-        return step_counts(self.sizes, self.settings.clients.batch_size, epochs)[self.cohort(round)[0]]
+        return self._lengths(self.sizes, self.settings.clients.batch_size, epochs)[self.cohort(round)[0]]
 
     def _cohort(self, round: int) -> tuple[np.ndarray, np.ndarray]:
         keys = np.stack([key_bits(self.settings.seed, stream, round) for stream in KEYED])
@@ -95,18 +105,19 @@ class _Draws:
         """The batches of the round's clients, one after another, or those of the root run."""
         settings, clients = self.settings, self.settings.clients
         stream = functools.partial(generator, settings.seed, Stream.BATCHES, round)
+        most = 1 if self.one_batch else None
         if root:
-            return batch_orders(self.population.root, *settings.root_training, stream(clients.total))
+            return batch_orders(self.population.root, *settings.root_training, stream(clients.total))[:most]
         size, epochs, train = clients.batch_size, self.epochs(settings.attackers.active(round)), self.population.train
         cohort = self.cohort(round)[0].tolist()
-        return np.concatenate([batch_orders(train[c], size, epochs[c], stream(c)) for c in cohort])
+        return np.concatenate([batch_orders(train[c], size, epochs[c], stream(c))[:most] for c in cohort])
 
     def most_steps(self, root: bool) -> list[int]:
         """The lengths of the longest jobs that a round can have."""
         if root:
-            return step_counts([len(self.population.root)], *self.settings.root_training).tolist()
+            return self.steps(1, root).tolist()
         epochs = np.maximum(self.epochs(False), self.epochs(True))
-        most = step_counts(self.sizes, self.settings.clients.batch_size, epochs)
+        most = self._lengths(self.sizes, self.settings.clients.batch_size, epochs)
         return np.sort(most)[-self.settings.clients.per_round :].tolist()
 
     def attacker_examples(self, round: int) -> np.ndarray:
@@ -114,31 +125,54 @@ class _Draws:
         return np.resize(generator(self.settings.seed, Stream.ATTACKER_DATA, round).permutation(own), LOSS_EXAMPLES)
 
 
-class Planner:
-    """Plans the rounds of cells with one dataset and one `clients.per_round`. It keeps no state between rounds."""
+class Workload:
+    """The jobs of cells with one dataset and one `clients.per_round`, on whatever lanes."""
 
-    def __init__(self, cells: Sequence[Settings], dataset: Dataset, devices: int, lanes: int) -> None:
+    def __init__(self, cells: Sequence[Settings], dataset: Dataset) -> None:
         distinct = {_Draws.key(settings): settings for settings in cells}
         shared = {key: _Draws(settings, dataset) for key, settings in distinct.items()}
-        self._cells, self._draws = cells, [shared[_Draws.key(settings)] for settings in cells]
-        self.populations = [draws.population for draws in self._draws]
-        self._one_batch = [settings.clients.algorithm().one_batch for settings in cells]
-        self._sampled = [settings.samples_attackers for settings in cells]
-        self._work: dict[int, list[tuple[int, bool]]] = {}
+        self.draws = [shared[_Draws.key(settings)] for settings in cells]
+        self.work: dict[int, list[tuple[int, bool]]] = {}
         """By batch size: a cell, and whether its root run or its clients are meant."""
         for cell, settings in enumerate(cells):
-            self._work.setdefault(settings.clients.batch_size, []).append((cell, False))
+            self.work.setdefault(settings.clients.batch_size, []).append((cell, False))
             if Input.ROOT_UPDATE in settings.defence.needs:
-                self._work.setdefault(settings.root_training[0], []).append((cell, True))
-        self._capacities = [
-            Capacity.of(
-                [steps for cell, root in work for steps in self._draws[cell].most_steps(root)],
-                sum(sum(draws.most_steps(root)) for draws, root in {(self._draws[c], root) for c, root in work}),
-                devices,
-                min(lanes, len(work) + -len(work) % devices) if all(root for _, root in work) else lanes,
-            )
-            for work in self._work.values()
+                self.work.setdefault(settings.root_training[0], []).append((cell, True))
+
+    def capacity(self, work: list[tuple[int, bool]], devices: int, lanes: int) -> Capacity:
+        distinct = {(self.draws[cell], root) for cell, root in work}
+        most = {(draws, root): draws.most_steps(root) for draws, root in distinct}
+        longest = [(cell, steps) for cell, root in work for steps in most[self.draws[cell], root]]
+        (cells, lengths), orders = zip(*longest, strict=True), sum(map(sum, most.values()))
+        if max(lengths) == 1:
+            return Capacity.of_single_steps(list(Counter(cells).values()), orders, devices, lanes)
+        only_roots = all(root for _, root in work)
+        return Capacity.of(
+            lengths, orders, devices, min(lanes, len(work) + -len(work) % devices) if only_roots else lanes
+        )
+
+    def jobs(self, work: list[tuple[int, bool]], round: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each job's length and cell."""
+        steps = functools.cache(lambda draws, root: draws.steps(round, root))
+        lengths = [steps(self.draws[cell], root) for cell, root in work]
+        return np.concatenate(lengths), np.repeat([cell for cell, _ in work], list(map(len, lengths)))
+
+
+class Planner:
+    """Plans the rounds of a workload on some lanes. It keeps no state between rounds."""
+
+    def __init__(self, cells: Sequence[Settings], dataset: Dataset, devices: int, lanes: int) -> None:
+        workload = Workload(cells, dataset)
+        self._cells, self._draws, self._work = cells, workload.draws, workload.work
+        self.populations = [draws.population for draws in self._draws]
+        self._sampled = [settings.samples_attackers for settings in cells]
+        kinds = [
+            (draws, own.clients.schedule, own.rounds, own.clean or own.attackers, sampled)
+            for own, draws, sampled in zip(cells, self._draws, self._sampled, strict=True)
         ]
+        self._kinds = list(map(kinds.index, kinds))
+        """For each cell, the first that has the same casts."""
+        self._capacities = [workload.capacity(work, devices, lanes) for work in self._work.values()]
 
     def plan(self, rounds: Sequence[int | None]) -> Plan:
         """The plan for each cell's given round. A cell with None has ended, and gets no lane."""
@@ -146,39 +180,40 @@ class Planner:
         n, timetables, before = cast.clients.shape[1], [], 0
         places = np.zeros(cast.steps.shape, np.int32)
         for (batch_size, work), capacity in zip(self._work.items(), self._capacities, strict=True):
-            orders, jobs = [np.ones((0, batch_size + 3), np.uint32)], [np.empty((3, 0), int)]
-            firsts: dict[Hashable, int] = {}
+            orders, firsts, given = [np.ones((0, batch_size + 3), np.uint32)], np.zeros_like(places), places < 0
+            drawn: dict[Hashable, tuple[np.ndarray, np.ndarray]] = {}
             for cell, root in work:
                 if (round := rounds[cell]) is None:
                     continue
-                draws = self._draws[cell]
-                if (draws, round, root) not in firsts:
-                    firsts[draws, round, root] = sum(map(len, orders))
+                draws, rows = self._draws[cell], slice(n, None) if root else slice(n)
+                if (draws, round, root) not in drawn:
+                    steps = draws.steps(round, root)
+                    drawn[draws, round, root] = steps, sum(map(len, orders)) + np.cumsum(steps) - steps
                     orders.append(draws.orders(round, root))
-                rows = np.arange(n, n + 1) if root else np.arange(n)
-                drawn = np.array(draws.most_steps(root)) if root else draws.steps(round)
-                cast.steps[cell, rows] = 1 if self._one_batch[cell] else drawn
-                first = firsts[draws, round, root] + np.cumsum(drawn) - drawn
-                jobs.append(np.array([cell * (n + 1) + rows, first, cast.steps[cell, rows]]))
-            listed = np.concatenate(jobs, axis=1).T
-            timetable, slots = capacity.timetable(np.concatenate(orders), listed)
-            places.flat[listed[:, 0]] = before + slots
+                (cast.steps[cell, rows], firsts[cell, rows]), given[cell, rows] = drawn[draws, round, root], True
+            numbers = np.flatnonzero(given)
+            jobs = np.column_stack([numbers, firsts[given], cast.steps[given], numbers // (n + 1)])
+            timetable, slots = capacity.timetable(np.concatenate(orders), jobs)
+            places[given] = before + slots
             before += capacity.devices * capacity.slots
             timetables.append(timetable)
         return Plan(cast, tuple(timetables), places)
 
     def _cast(self, rounds: Sequence[int | None]) -> Cast:
         cast = blank_cast(self._cells[0].clients.per_round, any(self._sampled), len(rounds))
-        for cell, (settings, draws, round) in enumerate(zip(self._cells, self._draws, rounds, strict=True)):
-            if round is None:
-                continue
-            clients, cast.keys[cell] = draws.cohort(round)
-            cast.round[cell], cast.clients[cell], cast.num_samples[cell] = round, clients, draws.sizes[clients]
-            cast.lr_factor[cell] = settings.clients.schedule(round=round, rounds=settings.rounds)
+        alike = defaultdict(list)
+        for cell, (kind, round) in enumerate(zip(self._kinds, rounds, strict=True)):
+            if round is not None:
+                alike[kind, round].append(cell)
+        for (first, round), cells in alike.items():
+            settings, draws = self._cells[first], self._draws[first]
+            clients, cast.keys[cells] = draws.cohort(round)
+            cast.round[cells], cast.clients[cells], cast.num_samples[cells] = round, clients, draws.sizes[clients]
+            cast.lr_factor[cells] = settings.clients.schedule(round=round, rounds=settings.rounds)
             if not settings.clean and settings.attackers.active(round):
-                cast.attacker[cell] = draws.attacker[clients]
-            if self._sampled[cell]:
-                cast.attacker_examples[cell] = draws.attacker_examples(round)
+                cast.attacker[cells] = draws.attacker[clients]
+            if self._sampled[first]:
+                cast.attacker_examples[cells] = draws.attacker_examples(round)
         return cast
 
 

@@ -3,13 +3,15 @@
 import heapq
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 IDLE = -1
+BUSY = 0.92
+"""The share of lane-steps that should work. Rounds differ, so this leaves room above nine in ten."""
 
 
 @jax.tree_util.register_dataclass
@@ -32,6 +34,15 @@ class Timetable:
     """
     slots: int = field(metadata={"static": True})
     """How many finished models a device can hold."""
+    sharing: int = field(default=0, metadata={"static": True})
+    """If every job is one step, so many lanes in a row take jobs of one cell and share its weights. Otherwise 0."""
+
+    def first_steps(self, count: int) -> "Timetable":
+        """A timetable of the same shape that stops early, for timing. Its models mean nothing."""
+        job, store = self.job.copy(), self.store.copy()
+        if not self.sharing and (job[:, count:] != IDLE).any():
+            job[:, count:], store[:, count:], store[:, count - 1] = IDLE, self.slots, 0
+        return replace(self, job=job, store=store)
 
 
 def step_counts(sizes: ArrayLike, batch_size: int, epochs: ArrayLike) -> np.ndarray:
@@ -67,6 +78,7 @@ class Capacity:
     slots: int
     steps: int
     orders: int
+    sharing: int = 0
 
     @classmethod
     def of(cls, longest: Sequence[int], orders: int, devices: int, lanes: int) -> "Capacity":
@@ -76,6 +88,27 @@ class Capacity:
         slots = share if per_device >= share else min(share + share // 3, len(longest))
         steps = sum(sorted(longest)[-slots:]) // per_device + max(longest)
         return cls(devices, lanes, slots, _roomy(steps), _roomy(orders))
+
+    @classmethod
+    def of_single_steps(cls, jobs: Sequence[int], orders: int, devices: int, lanes: int) -> "Capacity":
+        """For cells with so many jobs of one step. As many lanes share weights as leaves few of them idle."""
+
+        def shared_by(sharing: int) -> Capacity:
+            runs = sum(-(-count // sharing) for count in jobs)
+            steps = -(-runs // (lanes // devices // sharing * devices))
+            per_device = -(-runs // (steps * devices)) * sharing
+            return cls(devices, per_device * devices, per_device * steps, steps, _roomy(orders), sharing)
+
+        candidates = [shared_by(sharing) for sharing in range(min(lanes // devices, max(jobs)), 0, -1)]
+        return next(own for own in candidates if BUSY * own.slots <= candidates[-1].slots)
+
+    def _pack_single_steps(self, cells: np.ndarray) -> np.ndarray:
+        """As `pack`, for jobs in the order of their cells."""
+        _, firsts, which, counts = np.unique(cells, return_index=True, return_inverse=True, return_counts=True)
+        taken = -(-counts // self.sharing) * self.sharing
+        step, lane = np.divmod((np.cumsum(taken) - taken - firsts)[which] + np.arange(len(cells)), self.lanes)
+        per_device = self.lanes // self.devices
+        return np.array([lane, step, step * per_device + lane % per_device])
 
     def pack(self, lengths: Sequence[int]) -> np.ndarray:
         """Each job's lane, first step and slot: longest first, onto the lane that is free soonest."""
@@ -91,10 +124,14 @@ class Capacity:
             taken[device] += 1
         return np.array(places, int).reshape(-1, 3).T
 
+    def place(self, lengths: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        """Each job's lane, first step and slot."""
+        return self._pack_single_steps(cells) if self.sharing else self.pack(lengths.tolist())
+
     def timetable(self, orders: np.ndarray, jobs: np.ndarray) -> tuple[Timetable, np.ndarray]:
-        """The timetable of `jobs` (rows of number, first order and length), and each one's place among all slots."""
-        number, first, length = jobs.T
-        lane, start, slot = self.pack(length.tolist())
+        """The timetable of `jobs` (rows of number, first order, length, cell), and each one's place among the slots."""
+        number, first, length, cell = jobs.T
+        lane, start, slot = self.place(length, cell)
         order, job, store = (np.full((self.lanes, self.steps), fill, np.int32) for fill in (0, IDLE, self.slots))
         load = np.zeros(job.shape, bool)
         own = np.repeat(np.arange(len(jobs)), length)
@@ -108,4 +145,4 @@ class Capacity:
             store[lane[own], pauses[np.searchsorted(pauses, end[own])] - 1] = slot[own]
         padded = np.zeros((self.orders, orders.shape[1]), np.uint32)
         padded[: len(orders)] = orders
-        return Timetable(padded, order, job, load, store, self.slots), device * self.slots + slot
+        return Timetable(padded, order, job, load, store, self.slots, self.sharing), device * self.slots + slot
