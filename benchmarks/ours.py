@@ -11,35 +11,19 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
-from flax import nnx
 
 import fljax
-from benchmarks import work
+from benchmarks import stock_models, work
 from fljax.backend import describe_devices, start_jax
 from fljax.data import load_dataset
 from fljax.data.text.tokens import Tokens
 from fljax.data.text.vocabulary import Vocabulary
 from fljax.engine.federation import federate
-from fljax.models.layers import adaptive_average
 from fljax.runner.allocation import Allocation, allocate
 from fljax.runner.calibration import calibrated
 from fljax.runner.lockstep import Lockstep, Trajectory
 from fljax.study.cells import Cell
 from fljax.study.study import load_study
-
-
-@fljax.model(name="stock_cnn2", version=1)
-class StockCnn(nnx.Module):
-    """cnn2 as a user would write it, from Flax's own layers."""
-
-    def __init__(self, *, rngs: nnx.Rngs) -> None:
-        self.first, self.second = nnx.Conv(1, 32, (3, 3), rngs=rngs), nnx.Conv(32, 64, (3, 3), rngs=rngs)
-        self.hidden, self.out = nnx.Linear(1024, 128, rngs=rngs), nnx.Linear(128, work.CLASSES, rngs=rngs)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        for layer in (self.first, self.second):
-            x = nnx.max_pool(nnx.relu(layer(x)), (2, 2), (2, 2))
-        return self.out(nnx.relu(self.hidden(adaptive_average(x, 4))))
 
 
 def _peak() -> int | None:
@@ -75,17 +59,36 @@ def _dataset(model: str, count: int) -> fljax.Dataset:
 
 
 def training(
-    model: str, clients: int, steps: int, repeats: int, cells: int = 1, precision: str = "float32"
+    model: str,
+    clients: int,
+    steps: int,
+    repeats: int,
+    cells: int = 1,
+    precision: str = "float32",
+    batch: int = work.BATCH,
+    conv: str = "auto",
+    momenta: bool = False,
 ) -> dict[str, Any]:
-    """Rounds of FedAvg in which every client of every cell takes `steps` full batches."""
+    """Rounds of FedAvg in which every client of every cell takes `steps` full batches.
+
+    With `momenta`, each client keeps a momentum from round to round, and takes one step.
+    """
+    algorithm = {"name": "client_momentum", "beta": work.BETA} if momenta else "sgd"
     study = load_study(
         {
-            "dataset": _dataset(model, clients * steps * work.BATCH * 5 // 4),
-            "model": model.removeprefix("table_"),
+            "dataset": _dataset(model, clients * steps * batch * 5 // 4),
+            "model": stock_models.MODELS.get(model, model.removeprefix("table_")),
+            "execution": {"conv": conv},
             "precision": precision,
             "rounds": repeats + 2,
             "partition": "iid",
-            "clients": {"total": clients, "per_round": clients, "batch_size": work.BATCH, **work.SGD},
+            "clients": {
+                "total": clients,
+                "per_round": clients,
+                "batch_size": batch,
+                "algorithm": algorithm,
+                **work.SGD,
+            },
             "server": {"root_size": 0, "anchor_size": 0},
             "eval": {"every": repeats + 2},
             "matrix": {"seed": list(range(cells))},
@@ -99,7 +102,7 @@ def training(
             for lockstep in locksteps:
                 action(lockstep)
 
-    examples = len(locksteps) * allocation.cells * clients * steps * work.BATCH
+    examples = len(locksteps) * allocation.cells * clients * steps * batch
     return {**work.timed(round, repeats), "examples": examples, "peak": _peak()}
 
 

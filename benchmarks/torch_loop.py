@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -61,8 +63,11 @@ def network(name: str) -> nn.Module:
         layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU(True))]
         return [nn.Flatten(), *layers[:-1]]
 
-    def stage(inputs: int, outputs: int) -> list[nn.Module]:
-        return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.MaxPool2d(2), nn.ReLU(True)]
+    def conv(*sizes: int, **settings: Any) -> list[nn.Module]:
+        return [nn.Conv2d(*sizes, **settings), nn.ReLU(True)]
+
+    def stage(inputs: int, outputs: int, padding: int = 1) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, outputs, 3, padding=padding), nn.MaxPool2d(2), nn.ReLU(True)]
 
     if name == "mlp":
         return nn.Sequential(*dense(784, 256, 128, work.CLASSES))
@@ -72,6 +77,18 @@ def network(name: str) -> nn.Module:
         return Transformer()
     if name == "cnn2":
         return nn.Sequential(*stage(1, 32), *stage(32, 64), nn.AdaptiveAvgPool2d(4), *dense(1024, 128, work.CLASSES))
+    if name == "cnn4":
+        first, second = ([*conv(a, b, 3, padding=1), *stage(b, b)] for a, b in ((1, 32), (32, 64)))
+        return nn.Sequential(*first, *second, nn.AdaptiveAvgPool2d(4), *dense(1024, 128, work.CLASSES))
+    if name == "bucketing_cnn":
+        features = *conv(1, 32, 3), *stage(32, 64, padding=0), nn.Dropout(0.25)
+        return nn.Sequential(*features, *dense(9216, 128), nn.ReLU(True), nn.Dropout(0.5), nn.Linear(128, work.CLASSES))
+    if name == "stock_lenet":
+        features = *conv(1, 20, 5), nn.AvgPool2d(2), *conv(20, 50, 5), nn.AvgPool2d(2)
+        return nn.Sequential(*features, *dense(800, 500, work.CLASSES))
+    if name == "stock_strided":
+        features = *conv(1, 32, 4, stride=2, padding=1), *conv(32, 64, 4, stride=2, padding=1), *conv(64, 64, 1)
+        return nn.Sequential(*features, nn.MaxPool2d(3, 2), *dense(576, work.CLASSES))
     import torchvision
 
     module = torchvision.models.get_model(
@@ -93,9 +110,41 @@ def wait() -> None:
         torch.cuda.synchronize()
 
 
-def training(model: str, clients: int, steps: int, repeats: int, precision: str = "float32") -> dict[str, Any]:
-    """Rounds of FedAvg in which every client takes `steps` full batches."""
-    x, y = examples(model, clients * steps * work.BATCH)
+def graphed(step: Callable[[torch.Tensor], None], batch: int) -> Callable[[torch.Tensor], None]:
+    """The step as one CUDA graph, which a single launch replays."""
+    if DEVICE != "cuda":
+        sys.exit("a CUDA graph needs a GPU")
+    positions, graph, side = torch.arange(batch, device=DEVICE), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):  # cuDNN chooses its kernels, and the optimiser makes its state
+        for _ in range(3):
+            step(positions)
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        step(positions)
+
+    def replay(chosen: torch.Tensor) -> None:
+        positions.copy_(chosen)
+        graph.replay()
+
+    return replay
+
+
+def training(
+    model: str,
+    clients: int,
+    steps: int,
+    repeats: int,
+    precision: str = "float32",
+    batch: int = work.BATCH,
+    momenta: bool = False,
+    graph: bool = False,
+) -> dict[str, Any]:
+    """Rounds of FedAvg in which every client takes `steps` full batches.
+
+    With `momenta`, each client keeps a momentum from round to round, and takes one gradient of the shared model.
+    """
+    x, y = examples(model, clients * steps * batch)
     layout = torch.channels_last if x.ndim == 4 else torch.contiguous_format
     module = network(model).to(DEVICE, memory_format=torch.channels_last)
     with FlopCounterMode(display=False) as counter:
@@ -107,24 +156,48 @@ def training(model: str, clients: int, steps: int, repeats: int, precision: str 
     shared = [tensor.clone() for tensor in live]
     optimiser = torch.optim.SGD(module.parameters(), **work.SGD, fused=True)
 
+    weights = list(module.parameters())
+    kept = [[torch.zeros_like(weight) for weight in weights] for _ in range(clients * momenta)]
+
+    def loss(positions: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=precision == "bfloat16", cache_enabled=not graph):
+            logits = module(x.index_select(0, positions).contiguous(memory_format=layout))
+            return nn.functional.cross_entropy(logits, y[positions].flatten())
+
+    def eager(positions: torch.Tensor) -> None:
+        optimiser.zero_grad()
+        loss(positions).backward()
+        optimiser.step()
+
+    def batches(client: int) -> tuple[torch.Tensor, ...]:
+        return (torch.randperm(steps * batch, device=DEVICE) + client * steps * batch).split(batch)
+
+    step = graphed(eager, batch) if graph else eager
+
     def round() -> None:
         total = [torch.zeros_like(tensor) for tensor in shared]
         for client in range(clients):
             torch._foreach_copy_(live, shared)
-            optimiser.state.clear()
-            order = torch.randperm(steps * work.BATCH, device=DEVICE) + client * steps * work.BATCH
-            for batch in order.split(work.BATCH):
-                optimiser.zero_grad()
-                with torch.autocast(DEVICE, torch.bfloat16, enabled=precision == "bfloat16"):
-                    logits = module(x.index_select(0, batch).contiguous(memory_format=layout))
-                    loss = nn.functional.cross_entropy(logits, y[batch].flatten())
-                loss.backward()
-                optimiser.step()
+            if graph:  # it holds the addresses of the optimiser's state
+                torch._foreach_zero_([state["momentum_buffer"] for state in optimiser.state.values()])
+            else:
+                optimiser.state.clear()
+            for positions in batches(client):
+                step(positions)
             torch._foreach_add_(total, live, alpha=1 / clients)
         torch._foreach_copy_(shared, total)
         wait()
 
-    timing = work.timed(round, repeats)
+    def round_of_momenta() -> None:
+        for client, momentum in enumerate(kept):
+            gradients = torch.autograd.grad(loss(batches(client)[0]), weights)
+            torch._foreach_add_(gradients, live, alpha=work.SGD["weight_decay"])
+            torch._foreach_lerp_(momentum, gradients, 1 - work.BETA)
+        for momentum in kept:
+            torch._foreach_add_(live, momentum, alpha=-work.SGD["lr"] / clients)
+        wait()
+
+    timing = work.timed(round_of_momenta if momenta else round, repeats)
     peak = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else None
     flops = (3 * counter.get_total_flops() - first.get_total_flops()) / 2  # the inputs themselves get no gradient
     return {**timing, "examples": len(x), "peak": peak, "flops": flops, "torch": torch.__version__, "device": DEVICE}

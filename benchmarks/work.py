@@ -16,7 +16,20 @@ TAKING_TURNS = "BENCHMARK_TURN"
 """The variable that makes a contender wait before each timed piece, and the line by which it says that it does."""
 BATCH, CLIENTS, CLASSES = 64, 10, 10
 SGD = {"lr": 0.003, "momentum": 0.9, "weight_decay": 5e-4}
-SMALL = ("mlp", "lenet", "cnn2", "cnn4", "stock_cnn2", "table_mlp", "transformer")
+BETA = 0.9
+"""The clients' momentum in one-step rounds."""
+SMALL = (
+    "mlp",
+    "lenet",
+    "cnn2",
+    "cnn4",
+    "stock_cnn2",
+    "bucketing_cnn",
+    "stock_lenet",
+    "stock_strided",
+    "table_mlp",
+    "transformer",
+)
 DEEP = ("resnet18", "mobilenet_v2", "mobilenet_v3_small", "efficientnet_b0", "shufflenet_v2", "densenet121")
 FEATURES, LENGTH, VOCABULARY = 108, 64, 65
 """`table_mlp` reads rows as wide as Adult's, and `transformer` predicts characters, as many as tiny Shakespeare has."""

@@ -20,6 +20,13 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_num_cpu_devices", 2)
 os.environ["FLJAX_OFFLINE"] = "1"
 
+# Unoptimised, XLA compiles in less than half the time. `make test-optimised` runs the tests that depend on its work.
+if not os.environ.get("TEST_OPTIMISED"):
+    jax.config.update("jax_disable_most_optimizations", True)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # for the commands that tests start
+    older = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))  # an unknown flag aborts
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1{older}"
+
 settings.register_profile("quick", max_examples=15, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
