@@ -3,17 +3,23 @@ PYTHON ?= python3
 VENV ?= .venv
 CARDS ?= .venv-cards
 BIN = $(VENV)/bin
+# Compiling bytecode is most of an installation's time, and Python does it for what is really imported.
+INSTALL = $(BIN)/python -m pip install --quiet --no-compile --editable
 
-.PHONY: demo test test-slow lint docs bench compile-check clean
+.PHONY: demo test test-slow test-optimised lint docs bench compile-check clean
 
 demo: $(VENV)/.base
 	$(BIN)/fljax run runs/quickstart.yaml
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 $(ARGS)
 
 test-slow: $(VENV)/.extras
 	$(BIN)/pytest -n 2 --dist loadgroup -m "slow and not torch"
+
+# The other targets turn XLA's optimiser off, to compile sooner.
+test-optimised: $(VENV)/.dev
+	TEST_OPTIMISED=1 $(BIN)/pytest -n 2 -m optimised
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -43,21 +49,21 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); exit 1; }
 
 $(VENV)/.base: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+	$(INSTALL) .
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(INSTALL) ".[dev]"
 	@touch $@ $(VENV)/.base
 
 $(VENV)/.cards: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[cards]"
+	$(INSTALL) ".[cards]"
 	@touch $@
 
 $(VENV)/.docs: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[docs]"
+	$(INSTALL) ".[docs]"
 	@touch $@ $(VENV)/.base
 
 $(VENV)/.extras: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dev,tfds,ray,tensorboard]" nbclient
+	$(INSTALL) ".[dev,tfds,ray,tensorboard]" nbclient
 	@touch $@ $(VENV)/.dev $(VENV)/.base

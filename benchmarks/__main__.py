@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from benchmarks import work
+from benchmarks import card, work
 from benchmarks.contenders import ALLOCATOR, Contender, Result, alternate, speed_ratio
 from benchmarks.records import KEEP_HELP, keep, markdown_row
 
@@ -37,7 +37,7 @@ def _memory(result: Result) -> str:
 
 class Bench:
     def __init__(self, arguments: argparse.Namespace, cache: str) -> None:
-        self.quick, self.models = arguments.quick, arguments.models
+        self.models = arguments.models
         self.ours = Contender(sys.executable, "ours", {"FLJAX_CACHE_DIR": cache})
         self.torch = Contender(arguments.torch, "torch_loop", ALLOCATOR)
         self.others = Contender(arguments.peers, "peers", ALLOCATOR)
@@ -52,10 +52,9 @@ class Bench:
             return {"model": model, "clients": work.CLIENTS, "steps": 32 if model in work.SMALL else 8, "repeats": 3}
         if model in work.DEEP:
             return {"model": model, "clients": 2, "steps": 1 if model == "resnet18" else 3, "repeats": 5}
-        steps, repeats = {"mlp": (32, 31), "table_mlp": (32, 31), "cnn2": (4, 15), "transformer": (4, 15)}.get(
-            model, (4, 5)
-        )
-        return {"model": model, "clients": work.CLIENTS, "steps": steps, "repeats": 3 if self.quick else repeats}
+        sizes = {"mlp": (32, 31), "table_mlp": (32, 31), "cnn2": (4, 15), "transformer": (4, 15)}
+        steps, repeats = sizes.get(model, (4, 9))
+        return {"model": model, "clients": work.CLIENTS, "steps": steps, "repeats": repeats}
 
     def _training(self, size: dict[str, Any]) -> Iterator[Result | None]:
         cells = 1 if self.on_cpu else 20 if size["model"] in work.SMALL else 4
@@ -71,7 +70,9 @@ class Bench:
         ours, theirs = alternate([self._training(size), rivals[name]])
         ratio = "" if "missing" in theirs else speed_ratio(ours, theirs)
         rate = ours["examples"] / ours["seconds"] * theirs.get("flops", 0) / self.machine["rate"]
-        title = ", ".join([f"training {model}", *(f"{key} {value}" for key, value in settings.items())])
+        title = ", ".join(
+            [f"training {model}", *(key if value is True else f"{key} {value}" for key, value in settings.items())]
+        )
         costs = f"{ours['first']:.0f} s", _memory(ours), f"{rate:.0%}" if rate else ""
         return Row(title, _pace(ours), name, _pace(theirs), ratio, *costs)
 
@@ -80,11 +81,18 @@ class Bench:
         yield self._speeds("mlp", steps=4)
         yield self._speeds("stock_cnn2", "cnn2")
 
+    def stock(self) -> Iterator[Row]:
+        for batch in (16, 32, 64, 128):
+            yield self._speeds("bucketing_cnn", batch=batch, clients=25, steps=1, momenta=True)
+            yield self._speeds("bucketing_cnn", batch=batch, clients=4, steps=256 // batch)
+        yield from (self._speeds(model, batch=32) for model in ("stock_lenet", "stock_strided"))
+        yield self._speeds("mlp", batch=32, clients=25, steps=1, momenta=True)
+
     def kinds(self) -> Iterator[Row]:
         yield from map(self._speeds, ("table_mlp", "transformer"))
 
     def deep(self) -> Iterator[Row]:
-        models = self.models or (("resnet18",) if self.quick else work.DEEP)
+        models = self.models or work.DEEP
         yield from map(self._speeds, models)
         if not self.on_cpu:
             yield self._speeds("resnet18", precision="bfloat16")
@@ -99,7 +107,7 @@ class Bench:
 
     def aggregation(self) -> Iterator[Row]:
         ours = self.ours("aggregation", repeats=15)
-        [byzfl] = alternate([self.others.turns("byzfl_aggregation", repeats=1 if self.quick else 3)])
+        [byzfl] = alternate([self.others.turns("byzfl_aggregation", repeats=3)])
         mean = min(ours["mean"], ours["mean of rows"])
         yield Row("a plain mean, 10 × 4M", f"{mean * 1e3:.1f} ms", "x.mean(axis=0)", f"{ours['mean'] * 1e3:.1f} ms")
         for rule in ("trimmed_mean", "median", "krum"):
@@ -154,25 +162,41 @@ class Bench:
                 yield Row(f"`fljax {words}`, with an empty cache", f"{time.perf_counter() - start:.0f} s")
 
 
+def check_card(arguments: argparse.Namespace) -> None:
+    """Without a card, this rehearses on the CPU with one model and less data."""
+    machine = Contender(sys.executable, "ours")("machine")
+    on_cpu = "cpu" in machine["device"]
+    print(f"{machine['device']}, JAX {machine['jax']}{': a rehearsal, since there is no card' * on_cpu}\n", flush=True)
+    models = arguments.models or (work.PAPER[:1] if on_cpu else work.PAPER)
+    rows, good = card.run(list(models), 12_000 if on_cpu else 50_000, arguments.torch, arguments.minutes)
+    if arguments.keep and not on_cpu:
+        keep("speed_card", rows, "python -m benchmarks --quick", machine["device"])
+    if not good:
+        sys.exit(1)
+
+
 def main() -> None:
-    parts = ("small", "deep", "aggregation", "kinds", "host", "peers", "scaling", "commands")
+    parts = ("small", "deep", "stock", "aggregation", "kinds", "host", "peers", "scaling", "commands")
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, help="run these parts only")
-    parser.add_argument("--models", nargs="+", choices=work.DEEP, help="time these deep networks only")
-    parser.add_argument("--quick", action="store_true", help="mlp, cnn2, resnet18 and the aggregators, in few turns")
+    parser.add_argument("--models", nargs="+", choices=(*work.PAPER[:2], *work.DEEP), help="for --quick, or `deep`")
+    parser.add_argument("--quick", action="store_true", help="check this card, and project the paper's matrix on it")
+    parser.add_argument("--minutes", type=float, default=5, help="the time that --quick aims to stay within")
     parser.add_argument("--torch", default=sys.executable, help="a Python that has torch and torchvision")
     parser.add_argument("--peers", default=sys.executable, help="a Python that has byzfl and pfl")
     parser.add_argument("--keep", action="store_true", help=KEEP_HELP)
     arguments = parser.parse_args()
-    if arguments.keep and (arguments.quick or arguments.models):
-        parser.error("--keep takes whole parts, so it goes with neither --quick nor --models")
+    if arguments.keep and arguments.models:
+        parser.error("--keep takes whole parts, so it does not go with --models")
+    if arguments.quick:
+        return check_card(arguments)
     with tempfile.TemporaryDirectory() as cache:
         bench = Bench(arguments, cache)
         machine = bench.machine
         rate = f"{machine['rate'] / 1e9:,.0f} GFLOP/s"
         print(f"{machine['device']}, JAX {machine['jax']}, {rate} in matrix products\n")
         print(f"| {HEADER} |\n{'|---' * len(Row._fields)}|", flush=True)
-        for part in arguments.only or (parts[:3] if arguments.quick else parts):
+        for part in arguments.only or parts:
             rows = []
             for row in getattr(bench, part)():
                 print(markdown_row(row), flush=True)

@@ -51,7 +51,7 @@ class Contender:
                         yield None
                         process.stdin.write("\n")
             errors.seek(0)
-            if process.returncode and self.module == "ours":
+            if process.returncode and self.module in ("ours", "paper"):
                 raise RuntimeError(errors.read())
             if process.returncode:
                 raise Unavailable((errors.read().strip() or "it was killed").splitlines()[-1])

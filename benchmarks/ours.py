@@ -66,7 +66,6 @@ def training(
     cells: int = 1,
     precision: str = "float32",
     batch: int = work.BATCH,
-    conv: str = "auto",
     momenta: bool = False,
 ) -> dict[str, Any]:
     """Rounds of FedAvg in which every client of every cell takes `steps` full batches.
@@ -78,7 +77,6 @@ def training(
         {
             "dataset": _dataset(model, clients * steps * batch * 5 // 4),
             "model": stock_models.MODELS.get(model, model.removeprefix("table_")),
-            "execution": {"conv": conv},
             "precision": precision,
             "rounds": repeats + 2,
             "partition": "iid",
@@ -137,16 +135,16 @@ def launches(seeds: int, clients: int, lanes: int) -> dict[str, Any]:
     return {"launches": count / rounds, "seconds": statistics.median(cycle() for _ in range(3))}
 
 
+def machine() -> dict[str, Any]:
+    return {"device": describe_devices(), "jax": jax.__version__}
+
+
 def matrix_product(side: int) -> dict[str, Any]:
     """Every device multiplies matrices at once, at JAX's default precision. The best turn is the rate."""
     matrices = [jax.device_put(np.ones((side, side), np.float32), device) for device in jax.local_devices()]
     product = jax.jit(lambda a: a @ a)
     timing = work.timed(lambda: jax.block_until_ready([product(a) for a in matrices]), 50)
-    return {
-        "rate": 2 * side**3 * len(matrices) / min(timing["turns"]),
-        "device": describe_devices(),
-        "jax": jax.__version__,
-    }
+    return {"rate": 2 * side**3 * len(matrices) / min(timing["turns"]), **machine()}
 
 
 def aggregation(repeats: int) -> dict[str, Any]:
@@ -179,4 +177,4 @@ def study(settings: dict[str, Any], examples: int | None = None) -> dict[str, An
 
 if __name__ == "__main__":
     start_jax()
-    work.serve(training, launches, matrix_product, aggregation, study)
+    work.serve(training, launches, machine, matrix_product, aggregation, study)

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 FOLDER = Path(__file__).parents[1] / "runs" / "shipped" / "measured"
 KEEP_HELP = "also write the rows to runs/shipped/measured, from which `make docs` makes the manual's tables"
@@ -25,9 +26,13 @@ def keep(name: str, rows: Iterable[Row], command: str, device: str | None = None
     (FOLDER / f"{name}.json").write_text(json.dumps(record, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
+def record(name: str) -> dict[str, Any]:
+    return json.loads((FOLDER / f"{name}.json").read_text(encoding="utf-8"))
+
+
 def kept() -> dict[str, tuple[list[Row], str]]:
     """By name, the rows, and a line that says how they were made."""
-    records = {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in sorted(FOLDER.glob("*.json"))}
+    records = {path.stem: record(path.stem) for path in sorted(FOLDER.glob("*.json"))}
     return {
         name: (own["rows"], f"From `{own['command']}`, on {own['device']}, JAX {own['software']['libraries']['jax']}.")
         for name, own in records.items()

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -113,7 +113,7 @@ def wait() -> None:
 def graphed(step: Callable[[torch.Tensor], None], batch: int) -> Callable[[torch.Tensor], None]:
     """The step as one CUDA graph, which a single launch replays."""
     if DEVICE != "cuda":
-        sys.exit("a CUDA graph needs a GPU")
+        raise RuntimeError("no GPU")
     positions, graph, side = torch.arange(batch, device=DEVICE), torch.cuda.CUDAGraph(), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):  # cuDNN chooses its kernels, and the optimiser makes its state
@@ -203,5 +203,23 @@ def training(
     return {**timing, "examples": len(x), "peak": peak, "flops": flops, "torch": torch.__version__, "device": DEVICE}
 
 
+def rates(names: list[str], graph: bool, seconds: float) -> dict[str, float | str]:
+    """The examples a second of each "model precision" that there is time for, or why it did not run."""
+    deadline, found = time.monotonic() + seconds, {}
+    size = {
+        "clients": 2,
+        "steps": 29 if DEVICE == "cuda" else 2,
+        "repeats": 2,
+    }  # the paper's clients take about 29 steps
+    for name in itertools.takewhile(lambda _: time.monotonic() < deadline, names):
+        model, precision = name.split()
+        try:
+            result = training(model, **size, precision=precision, graph=graph)
+            found[name] = result["examples"] / result["seconds"]
+        except (ImportError, RuntimeError) as error:
+            found[name] = f"not run: {str(error).splitlines()[0]}"
+    return found
+
+
 if __name__ == "__main__":
-    work.serve(training)
+    work.serve(training, rates)

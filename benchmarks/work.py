@@ -31,6 +31,8 @@ SMALL = (
     "transformer",
 )
 DEEP = ("resnet18", "mobilenet_v2", "mobilenet_v3_small", "efficientnet_b0", "shufflenet_v2", "densenet121")
+PAPER = ("cnn2", "cnn4", "resnet18", "mobilenet_v2", "densenet121")
+"""The models of runs/paper.yaml, those that compile soonest first."""
 FEATURES, LENGTH, VOCABULARY = 108, 64, 65
 """`table_mlp` reads rows as wide as Adult's, and `transformer` predicts characters, as many as tiny Shakespeare has."""
 ROWS = (10, 4_000_000)

@@ -292,11 +292,8 @@ def published_checks() -> pd.DataFrame:
 
 @table
 def compiled_models() -> pd.DataFrame:
-    return (
-        measured("compiled")
-        .query("card == 'h100'")
-        .set_index("model")[["data", "rule", "attack", "memory", "cuDNN calls"]]
-    )
+    columns = ["precision", "lanes", "algorithm", "MB per example", "with shared weights", "memory", "cuDNN calls"]
+    return measured("compiled").query("card == 'h100' and rule == 'fedavg'").set_index("model")[columns]
 
 
 def markdown(name: str) -> str:

@@ -4,6 +4,7 @@ import sys
 import tempfile
 import time
 import warnings
+import zlib
 from pathlib import Path
 
 import jax
@@ -29,6 +30,29 @@ if not os.environ.get("TEST_OPTIMISED"):
 
 settings.register_profile("quick", max_examples=15, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", type=int, default=1, metavar="N", help="run one test in N, and those marked optimised")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A call form is plumbing that all of a method's cases share, so the further forms take one case of each method."""
+    seen = set()
+
+    def repeats(item):
+        params = getattr(getattr(item, "callspec", None), "params", {})
+        if not item.get_closest_marker("further_form") or "case" not in params:
+            return False
+        key = item.nodeid.partition("[")[0], *(str(value) for name, value in params.items() if name != "case")
+        return key in seen or seen.add(key)
+
+    def sampled(item):
+        return (
+            item.get_closest_marker("optimised") or zlib.crc32(item.nodeid.encode()) % config.getoption("sample") == 0
+        )
+
+    items[:] = [item for item in items if not repeats(item) and sampled(item)]
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -53,7 +54,7 @@ def colab(tmp_path_factory):
     subprocess.run([os.environ.get("COLAB_PYTHON", sys.executable), "-m", "venv", folder / "venv"], check=True)
     pip = [folder / "venv/bin/python", "-m", "pip"]
     subprocess.run([*pip, "install", "--quiet", "--no-compile", "-r", PINS, "ipykernel"], check=True)
-    for name in ("fljax", "runs"):
+    for name in ("fljax", "runs", "benchmarks"):
         shutil.copytree(ROOT / name, folder / "clone" / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder / "clone")
@@ -109,11 +110,18 @@ def test_a_notebook_runs_and_shows_its_table(path, colab, monkeypatch):
 
     notebook, folder = nbformat.read(path, as_version=4), colab / "clone/notebooks"
     notebook.cells.insert(0, nbformat.v4.new_code_cell("import matplotlib.pyplot, numpy, pandas  # as Colab does"))
-    notebook.cells.append(nbformat.v4.new_code_cell("print(importlib.metadata.version('numpy'), fljax.__file__)"))
+    notebook.cells.append(
+        nbformat.v4.new_code_cell("import fljax; print(importlib.metadata.version('numpy'), fljax.__file__)")
+    )
     nbclient.NotebookClient(notebook, kernel_name="colab", timeout=600).execute(cwd=folder)
     nbformat.write(notebook, folder / path.name)
 
     assert notebook.cells[-1].outputs[0].text.startswith(f"{STARTS_WITH['numpy']} {colab / 'venv'}")
+    if path.stem == "check_your_card":
+        printed = "".join(output.text for output in notebook.cells[-2].outputs)
+        assert printed.count(": yes\n") == 4
+        assert re.search(r"\| cnn2 \| bfloat16 \| 1 \| \d \| [\d,]+ /s", printed)
+        return
     pages = [
         output.get("data", {}).get("text/html", "") for cell in notebook.cells for output in cell.get("outputs", [])
     ]

@@ -22,6 +22,7 @@ from tests import reference
 from tests.aggregators.support import nest, recorded, unnest
 
 LIKE_AN_UPDATE = ("updates", "root_update", "global_params")
+FURTHER = [pytest.mark.slow, pytest.mark.further_form]
 
 
 class Form:
@@ -46,9 +47,9 @@ class Form:
 @pytest.fixture(
     params=[
         pytest.param((True, True), id="jit-pytree"),
-        pytest.param((True, False), id="jit-array", marks=pytest.mark.slow),
-        pytest.param((False, True), id="plain-pytree", marks=pytest.mark.slow),
-        pytest.param((False, False), id="plain-array", marks=pytest.mark.slow),
+        pytest.param((True, False), id="jit-array", marks=FURTHER),
+        pytest.param((False, True), id="plain-pytree", marks=FURTHER),
+        pytest.param((False, False), id="plain-array", marks=FURTHER),
     ]
 )
 def form(request):

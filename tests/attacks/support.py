@@ -8,6 +8,8 @@ from fljax import aggregators, tree
 from fljax.aggregators.defence import Defence
 from fljax.registry import Configured
 
+FURTHER = [pytest.mark.slow, pytest.mark.further_form]
+
 
 def nested(x):
     """The last axis split over a nested pytree, one leaf of which is a matrix."""
@@ -34,9 +36,9 @@ every_form = pytest.mark.parametrize(
     "form",
     [
         pytest.param(JIT, id="jit-array"),
-        pytest.param(Form(jit=True, pytree=True), id="jit-pytree", marks=pytest.mark.slow),
-        pytest.param(Form(jit=False, pytree=False), id="plain-array", marks=pytest.mark.slow),
-        pytest.param(Form(jit=False, pytree=True), id="plain-pytree", marks=pytest.mark.slow),
+        pytest.param(Form(jit=True, pytree=True), id="jit-pytree", marks=FURTHER),
+        pytest.param(Form(jit=False, pytree=False), id="plain-array", marks=FURTHER),
+        pytest.param(Form(jit=False, pytree=True), id="plain-pytree", marks=FURTHER),
     ],
 )
 

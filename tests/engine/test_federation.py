@@ -25,6 +25,7 @@ def loss_after(federation, plans):
     return federation.evaluate(state)["loss"]
 
 
+@pytest.mark.optimised
 def test_a_scan_gives_the_numbers_of_a_study(tmp_path):
     study = tiny.study(aggregator="fedpareto", attack={"name": "badnets", "then": "sign_flip"}, rounds=10)
     results, federation = fljax.run(study, tmp_path, seed=2), fljax.federation(study, seed=2)
@@ -148,19 +149,41 @@ def test_misuse_is_named():
 QUICK_FIT = {"fit": {"rounds": 2, "steps": 2, "attacks": ["ipm"]}}
 RULES = [{"name": rule.name, **QUICK_FIT} if rule.prepare else rule.name for rule in KINDS["aggregator"][0]]
 RULES += [{"name": "trimmed_mean", "pre": [step.name]} for step in KINDS["pre"][0]]
-# Rules meet attacks by position, and a pair that diverges has no loss to compare. In the registry's order,
-# `adaptive` would meet `fedpareto_verified`, which it breaks.
-RULES.sort(key=lambda rule: isinstance(rule, dict) and rule["name"].startswith("attention_"))
 SMALL = {"dba": {"bar_length": 2}, "a3fl": {"passes": 1, "step_size": 1e-4}, "iba": {"passes": 1}}
 FOR_IMAGES = [attack.name for attack in KINDS["attack"][0] if isinstance(attack, Attack) or attack.fits("images")]
 ATTACKS = [{"name": name, **SMALL.get(name, {})} for name in FOR_IMAGES]
 
 
+EVERYONE = {"rounds": 10, "clients": {"per_round": 8}, "attackers": {"count": 1}}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("rule", "attack"), list(zip(RULES, ATTACKS * 2, strict=False)), ids=str)
-def test_every_rule_and_attack_scans_to_the_loss_of_a_study(rule, attack, tmp_path):
+def test_every_rule_and_attack_scans(rule, attack):
+    """`scan` refuses a state whose shapes or types change from round to round."""
     assert len(ATTACKS) <= len(RULES) <= 2 * len(ATTACKS)
-    study = tiny.study(aggregator=rule, attack=attack, rounds=10, clients={"per_round": 8}, attackers={"count": 1})
+    federation = fljax.federation(tiny.study(aggregator=rule, attack=attack, **EVERYONE))
+    chex.assert_shape(jax.eval_shape(loss_after, federation, federation.plans(1, 10)), ())
+
+
+CARRIED = [
+    ("centered_clipping", "mimic"),
+    ("clipped_clustering", "mpaf"),
+    ("foolsgold", "neurotoxin"),
+    ("fedpareto_verified", "iba"),
+    ("sparsefed", "poisonedfl"),
+    ("fldetector", "a3fl"),
+    ("fltrust", "adaptive"),
+    ({"name": "attention_general", **QUICK_FIT}, "gaussian"),
+    ({"name": "zeno", "pre": ["bucketing"]}, "edge_case"),
+]
+"""Every kind of state and of input. The two drivers call the same stages, and differ only in how they carry these."""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rule", "attack"), CARRIED, ids=str)
+def test_a_scan_carries_its_state_to_the_loss_of_a_study(rule, attack, tmp_path):
+    study = tiny.study(aggregator=rule, attack={"name": attack, **SMALL.get(attack, {})}, **EVERYONE)
     federation = fljax.federation(study)
     [loss] = fljax.run(study, tmp_path).cells["loss"]
     assert loss_after(federation, federation.plans(1, 10)) == pytest.approx(loss, abs=1e-4, rel=1e-4)

@@ -61,6 +61,7 @@ def sizes(simulation, record):
     return [len(simulation.population.train[client]) for client in record["clients"]]
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("loop", ["device", "host"])
 @pytest.mark.parametrize(("lanes", "devices"), [(1, 1), (2, 2), (3, 1), (5, 1), (4, 2)])
 def test_a_round_equals_a_plain_loop(lanes, devices, loop):

@@ -49,6 +49,7 @@ def interrupt_in_round(monkeypatch, round):
     monkeypatch.setattr(stages, "defend", interrupted)
 
 
+@pytest.mark.optimised
 def test_a_death_before_any_write_changes_no_bit(unbroken, tmp_path, monkeypatch):
     path, reference = unbroken
     replace, left = Path.replace, 0
