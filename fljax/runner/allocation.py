@@ -4,11 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
-from typing import cast
 
 import jax
-import numpy as np
 import psutil
 
 from fljax.data import Dataset
@@ -20,6 +17,7 @@ from fljax.inputs import Input
 from fljax.models import Network
 from fljax.models.tuned.strategies import Choice, as_record
 from fljax.study.cells import Cell
+from fljax.study.data_checks import labelled
 from fljax.study.execution import MAX_SHARED_CELLS, Execution
 
 USABLE = 0.8
@@ -164,14 +162,8 @@ def _repays_a_core_each(cells: Sequence[Cell], cores: int) -> bool:
 
 
 def occupancy(cells: Sequence[Cell], together: int, devices: int) -> Occupancy:
-    """Of a dataset that is not loaded yet, this takes the classes to be of equal size."""
-    source, settings = cells[0].source, [cell.settings for cell in cells]
-    if source.loaded or any("client_ids" in own.partition.needs for own in settings):
-        return Occupancy(settings, together, source.dataset, devices)
-    labels = np.arange(source.info.num_train) % source.info.num_classes
-    even = cast(Dataset, SimpleNamespace(y_train=labels, groups=labels, client_ids=None))
-    whole = [own.model_copy(update={"data_attack": None}) if own.withholding else own for own in settings]
-    return Occupancy(whole, together, even, devices)
+    settings, dataset = labelled(cells[0].source, [cell.settings for cell in cells])
+    return Occupancy(settings, together, dataset, devices)
 
 
 def allocate(execution: Execution, cells: Sequence[Cell], footprint: Footprint | None = None) -> Allocation:

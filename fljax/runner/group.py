@@ -39,7 +39,8 @@ class Group:
     Attributes:
         federate: Makes a cell's federation, and raises if the cell's own functions do.
         can_shrink: Whether running out of memory is worth another try, and so is no cell's failure.
-        on_round: Told of each cell's rounds done; it may raise `KeyboardInterrupt`.
+        on_resume: Told of the rounds that a cell has when it joins.
+        on_round: Told of the rounds that all cells have done; it may raise `KeyboardInterrupt`.
         on_end: Told of each cell's summary, or None if another run took the cell.
     """
 
@@ -47,7 +48,8 @@ class Group:
     federate: Callable[[Cell], Federation]
     checkpoint_seconds: float
     can_shrink: bool
-    on_round: Callable[[Cell, int], None]
+    on_resume: Callable[[Cell, int], None]
+    on_round: Callable[[dict[Cell, int]], None]
     on_end: Callable[[Cell, Summary | None], None]
 
     def rounds(self, attempts: Sequence[Attempt]) -> Iterator[Lockstep]:
@@ -70,6 +72,7 @@ class Group:
         for member in list(self._members):
             with self._isolated(member):
                 member.trajectory = trajectory = member.attempt.resume(self.federate(member.attempt.cell))
+                self.on_resume(member.attempt.cell, len(trajectory.history))
                 if trajectory.ended:  # its predecessor had all of its rounds
                     alone = Lockstep(self.lanes, [trajectory])
                     trajectory.final = unstacked(alone.evaluate()[0], 0)
@@ -88,8 +91,8 @@ class Group:
             if self._members:
                 with self._shared():
                     lockstep.read(spare=0 if due else 1)
+            self.on_round({member.attempt.cell: len(trajectory.history) for member, trajectory in self._running()})
             for member, trajectory in self._running():
-                self.on_round(member.attempt.cell, len(trajectory.history))
                 if trajectory.ended or due:
                     with self._isolated(member):
                         self._finish(member, trajectory, lockstep) if trajectory.ended else self._checkpoint(member)

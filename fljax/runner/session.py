@@ -170,7 +170,8 @@ class _Session:
             try:
                 with contextlib.ExitStack() as claims:
                     attempts = self._claim(queue, allocation.cells, environment, claims)
-                    yield from Group(lanes, make, seconds, can_shrink, self._advanced, self._ended).rounds(attempts)
+                    told = self._resumed, self._advanced, self._ended
+                    yield from Group(lanes, make, seconds, can_shrink, *told).rounds(attempts)
             except SharedFailure as failure:
                 suspects = [attempt.cell for attempt in attempts if attempt.cell in self.open]
                 self.alone.update(suspects)
@@ -202,14 +203,23 @@ class _Session:
         rehearse(task, federation.structure, federation.options)
         return started(federation, cell, self.store, self.execution, self.progress)
 
-    def _advanced(self, cell: Cell, round: int) -> None:
+    def _counted(self, cell: Cell, round: int) -> float:
+        """The work of the cell's rounds up to this one that the progress bar has not counted yet."""
+        before, self.open[cell] = self.open[cell], max(round, self.open[cell])
+        return self.costs[cell] * (self.open[cell] - before)
+
+    def _resumed(self, cell: Cell, round: int) -> None:
+        self.progress.skip(self._counted(cell, round))
+
+    def _advanced(self, rounds: Mapping[Cell, int]) -> None:
+        """A group's cells count at once, or the first would seem to have taken the time of all."""
         if self.stopped.is_set():
             raise KeyboardInterrupt
-        if cell in self.open and round > self.open[cell]:
-            self.progress.skip(self.costs[cell] * (round - self.open[cell] - 1))
-            self.open[cell], total = round, len(self.configs)
-            doing = f"cell {total - len(self.open) + 1}/{total}, round {round}/{cell.settings.rounds}"
-            self.progress.advance(self.costs[cell], doing)
+        if work := sum(self._counted(cell, round) for cell, round in rounds.items()):
+            (cell, round), total = next(iter(rounds.items())), len(self.configs)
+            self.progress.advance(
+                work, f"cell {total - len(self.open) + 1}/{total}, round {round}/{cell.settings.rounds}"
+            )
 
     def _ended(self, cell: Cell, summary: Summary | None) -> None:
         if summary is None:

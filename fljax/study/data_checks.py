@@ -3,21 +3,26 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import cast
 
 import numpy as np
 
 from fljax.attacks.base import ATTACKS, DataAttack
+from fljax.data import Dataset
 from fljax.data.base import require_images
 from fljax.data.partitions import natural
 from fljax.engine.evaluation import Splits
 from fljax.engine.parties import Parties
-from fljax.engine.planning.population import EVALUATION_SHARE, Population
+from fljax.engine.planning.population import Population
 from fljax.engine.poisoning import Backdoor, Poisoner, triggered
 from fljax.engine.rehearsal import rehearse_poisoning, traceable_options
+from fljax.engine.settings import Settings
 from fljax.engine.task import Task, flat_network
 from fljax.errors import InputError
 from fljax.inputs import Input
 from fljax.study.cells import Cell
+from fljax.study.datasets import LazyDataset
 from fljax.tree import PyTree
 
 FEW_EXAMPLES = 2
@@ -61,15 +66,18 @@ def check_sizes(cell: Cell) -> None:
         )
 
 
+def labelled(source: LazyDataset, cells: list[Settings]) -> tuple[list[Settings], Dataset]:
+    """What draws these cells' clients. For a dataset that is not loaded, labels in classes of equal size stand in."""
+    if source.loaded:
+        return cells, source.dataset
+    labels = np.arange(source.info.num_train) % source.info.num_classes
+    whole = [own.model_copy(update={"data_attack": None}) if own.withholding else own for own in cells]
+    return whole, cast(Dataset, SimpleNamespace(y_train=labels, groups=labels, client_ids=None))
+
+
 def check_partition(cell: Cell) -> None:
-    settings, info = cell.settings, cell.source.info
-    if cell.source.loaded:
-        sizes = np.array([len(own) for own in Population.draw(settings, cell.source.dataset).train])
-    else:
-        labels = np.arange(info.num_train - settings.server.root_size - settings.server.anchor_size) % info.num_classes
-        rng = np.random.default_rng(0)
-        shares = settings.partition(labels, num_clients=settings.clients.total, rng=rng, client_ids=None)
-        sizes = np.array([len(share) - max(1, round(EVALUATION_SHARE * len(share))) for share in shares])
+    [settings], dataset = labelled(cell.source, [cell.settings])
+    sizes = np.array([len(own) for own in Population.draw(settings, dataset).train])
     if (starved := np.sum(sizes <= FEW_EXAMPLES)) > len(sizes) / 10:
         advice = "Make the partition more even (a higher alpha), or lower clients.total."
         if settings.partition.component is natural:

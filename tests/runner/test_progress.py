@@ -7,7 +7,11 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
+import fljax
 from fljax.runner import progress
+from fljax.runner.session import round_cost
+from fljax.study.study import load_study
+from tests import tiny
 
 
 @pytest.fixture
@@ -54,3 +58,15 @@ def test_a_notebook_gets_one_output_that_is_updated(monkeypatch, clock):
     a_run(monkeypatch, clock, force_jupyter=True)
     assert ["0:03:30 left" in shown[0]["text/html"], "0:05:00 left" in shown[1]["text/html"]] == [True, True]
     assert shown[2:] == [{"text/plain": ""}]
+
+
+def test_cells_that_train_together_count_together_and_inherited_rounds_are_skipped(monkeypatch, tmp_path):
+    study = tiny.study(matrix={"seed": [1, 2, 3]}, execution={"cells": 3, "checkpoint_seconds": 0})
+    fljax.run(study, tmp_path, rounds=2)
+    advanced, skipped = [], []
+    monkeypatch.setattr(progress.Progress, "advance", lambda self, work, doing: advanced.append(work))
+    monkeypatch.setattr(progress.Progress, "skip", lambda self, work: skipped.append(work))
+    fljax.run(study, tmp_path, rounds=5)
+    a_round = 3 * round_cost(load_study(study).cells[0])
+    assert advanced == pytest.approx([a_round] * 3)
+    assert sum(skipped) == pytest.approx(2 * a_round)
