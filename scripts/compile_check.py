@@ -33,6 +33,7 @@ from fljax.attacks import ATTACKS
 from fljax.engine.local.client import only
 from fljax.engine.task import chunk_size
 from fljax.models import MODELS, default_model
+from fljax.registry import Component
 from fljax.tree import PyTree
 from tests.models import folders
 
@@ -103,6 +104,7 @@ def federation(case: Case, folder: Path, published: bool, shared: bool) -> fljax
             "per_round": clients,
             "batch_size": BATCH * case.lanes // lanes,
             "algorithm": case.algorithm,
+            "epochs": 2,  # or a large batch would be a client's only step
         },
         attackers={"count": 1},
         execution={"lanes": lanes, "conv": case.conv},
@@ -191,12 +193,16 @@ def models() -> list[tuple[str, str]]:
 
 
 def sample_cases() -> list[Case]:
+    def slowest_first(model: Component) -> bool:
+        return model.name != "densenet121"  # or one compiler would end long after the others
+
     return [
-        *(Case("h100", model.name, model.kinds[0]) for model in MODELS if not model.files),
+        *(Case("h100", model.name, model.kinds[0]) for model in sorted(MODELS, key=slowest_first) if not model.files),
         Case("h100", "cnn2", lanes=40),
         Case("h100", "cnn2", precision="bfloat16", lanes=40),
         Case("h100", "bucketing_cnn"),
         Case("h100", "bucketing_cnn", algorithm="client_momentum"),
+        Case("h100", "transformer", "text", algorithm="client_momentum"),
         Case("h100", "pretrained:lora", "next_token"),
         Case("a100", "cnn4", "images", "bfloat16", 40, "patches", "nnm+krum", "neurotoxin"),
         Case("t4", "lenet", "images", "bfloat16", 10, "per_lane", "fedpareto", "gaussian"),
@@ -214,6 +220,7 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--lanes", nargs="+", type=int, default=[10, 40])
     parser.add_argument("--conv", nargs="+", default=["grouped"], help="strategies of execution.conv")
+    parser.add_argument("--algorithms", nargs="+", default=["sgd"], help="client_momentum has one-step rounds")
     parser.add_argument("--no-components", action="store_true", help="leave out the rounds of every rule and attack")
     parser.add_argument("--sample", action="store_true", help="every model for an H100, and a few other cases")
     parser.add_argument("--no-shared", action="store_true", help="do not compile the twins with shared weights")
@@ -224,8 +231,8 @@ def main() -> None:
     if asked.case:
         return print(json.dumps(compile_case(Case(*asked.case[0]), *asked.case[1:])))
     chosen = [(model, data) for model, data in models() if model in asked.models and data in asked.data]
-    axes = asked.cards, chosen, asked.precisions, asked.lanes, asked.conv
-    cases = [Case(card, *pair, *others) for card, pair, *others in itertools.product(*axes)]
+    axes = asked.cards, chosen, asked.precisions, asked.lanes, asked.conv, asked.algorithms
+    cases = [Case(card, *pair, *others, algorithm=last) for card, pair, *others, last in itertools.product(*axes)]
     twinned = (
         [] if asked.no_shared else [case for case in (sample_cases() if asked.sample else cases) if not case.attack]
     )

@@ -71,16 +71,18 @@ def _attention_forward(query: Array, key: Array, value: Array, bias: Array) -> t
     return mixed, (query, key, value, shares, mixed)
 
 
-def _attention_backward(saved: tuple[Array, ...], g: Array) -> tuple[Array, Array, Array, None]:
-    """The softmax's sum is taken over the width and not the length (Dao et al., 2022).
+def _back_on_cpu(weights: Array, x: Array) -> Array:
+    """weightsᵀx. A CPU is slow at a product whose left side is transposed, so the small operand is copied instead."""
+    return lax.optimization_barrier(lax.optimization_barrier(x.mT) @ weights).mT
 
-    A CPU is slow at a product whose left side is transposed, so the small operands are copied in that order.
-    """
+
+def _attention_backward(saved: tuple[Array, ...], g: Array) -> tuple[Array, Array, Array, None]:
+    """The softmax's sum is taken over the width and not the length (Dao et al., 2022)."""
     query, key, value, shares, mixed = saved
     dscores = shares * (g @ value.mT - (g * mixed).sum(-1, keepdims=True))
-    across = lax.optimization_barrier((query.mT, g.mT))
-    dkey, dvalue = lax.optimization_barrier((across[0] @ dscores, across[1] @ shares))
-    return dscores @ key, dkey.mT, dvalue.mT, None
+    # With the CPU's form and shared weights, XLA's GPU compiler fails to tile the next product.
+    back = functools.partial(lax.platform_dependent, cpu=_back_on_cpu, default=lambda weights, x: weights.mT @ x)
+    return dscores @ key, back(dscores, query), back(shares, g), None
 
 
 _attention.defvjp(_attention_forward, _attention_backward)

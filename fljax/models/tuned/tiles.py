@@ -60,7 +60,7 @@ class _Tiling(NamedTuple):
         )
         x = padded(x, rows, columns)
         for count, room, rest in zip(self.counts, rooms, (rooms[1] * channels, channels), strict=True):
-            # Here and below, barriers keep XLA from fusing the copies into loops that it cannot vectorise.
+            # Here and below, barriers keep XLA from rewriting the copies, as in `strips`.
             split = lax.optimization_barrier(x).reshape(-1, room // TILE, TILE, rest)
             lines = [split[:, line // TILE : line // TILE + count, line % TILE] for line in range(span)]
             x = _mix(matrix, jnp.stack(lax.optimization_barrier(lines)))
