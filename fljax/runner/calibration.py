@@ -140,8 +140,9 @@ def _training_bytes(allocation: Allocation, cells: Sequence[Cell]) -> int | None
         return None
 
 
-def _fitted(execution: Execution, cells: Sequence[Cell]) -> Allocation:
-    """The allocation, with the compiler's memory wherever that could change it."""
+def _fitted(execution: Execution, cells: Sequence[Cell], conv: Choice) -> Allocation:
+    """The allocation under a way to convolve, with the compiler's memory wherever that could change it."""
+    execution = execution.model_copy(update={"conv": conv})
     allocation = allocate(execution, cells)
     nothing = replace(allocation.footprint, fixed=0, per_lane=0, per_cell=0)
     most = allocate(execution, cells, nothing)
@@ -159,11 +160,10 @@ def _fitted(execution: Execution, cells: Sequence[Cell]) -> Allocation:
 def calibrated(execution: Execution, cells: Sequence[Cell], conv: Choice | None = None) -> Allocation:
     """The allocation for cells of one task on this device. `conv` is a choice that they have already trained under."""
     conv = conv or (None if execution.conv == "auto" else execution.conv)
-    allocation = _fitted(execution.model_copy(update={"conv": conv or "grouped"}), cells)
-    if conv:
-        return allocation
+    allocation = _fitted(execution, cells, conv or "grouped")
     try:
-        return replace(allocation, conv=fastest_conv(allocation, cells))
+        conv = conv or fastest_conv(allocation, cells)
     except Exception as error:  # from a user's attack or model, whose own cells will report it
         say(f"The convolutions cannot be timed ({type(error).__name__}), so they are grouped.")
         return allocation
+    return allocation if conv == allocation.conv else _fitted(execution, cells, conv)

@@ -64,7 +64,8 @@ def recorded(folder):
 def test_what_is_timed_is_the_program_that_then_runs(loop, program, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("FLJAX_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(calibration, "TIMING_SECONDS", 1e-9)
-    study = tiny.study(model=Small, execution={"lanes": 2, "devices": 1, "loop": loop}, clients={"batch_size": 4})
+    execution = {"lanes": 2, "devices": 1, "loop": loop}
+    study = tiny.study(model=Small, version=1, execution=execution, clients={"batch_size": 4})
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         fljax.run(study, tmp_path / "out")
     compiled = [record.message.split()[1] for record in caplog.records if record.message.startswith("Compiling")]
@@ -131,6 +132,24 @@ def test_the_compilers_memory_takes_the_estimates_place(monkeypatch):
         told = lambda own, _, k=factor: k and k * estimate.per_lane * own.lanes  # noqa: E731
         monkeypatch.setattr(calibration, "_training_bytes", told)
         assert calibration.calibrated(execution, cells).lanes == lanes
+
+
+def test_the_lanes_fit_the_memory_of_the_way_that_is_chosen(monkeypatch):
+    cells = load_study(tiny.study(partition="iid", matrix={"seed": [1, 2, 3, 4]})).cells
+    execution = Execution(cells=4, devices=1)
+    estimate = allocate(execution, cells).footprint
+    monkeypatch.setattr("jax.local_devices", lambda: [tiny.Card(estimate.bytes(20, 4) / 0.8 + 1)])
+    monkeypatch.setattr(calibration, "fastest_conv", lambda *_: "patches")
+    factors = {"grouped": 1, "patches": 4}
+    monkeypatch.setattr(
+        calibration, "_training_bytes", lambda own, _: factors[own.conv] * estimate.per_lane * own.lanes
+    )
+    timed, resumed = (calibration.calibrated(execution, cells, conv) for conv in (None, "patches"))
+    assert (
+        timed.record()
+        == resumed.record()
+        == {"devices": 1, "lanes": 5, "cells": 4, "loop": "device", "conv": "patches"}
+    )
 
 
 def test_the_hours_follow_from_the_rounds_that_are_timed(tmp_path, monkeypatch, fljax_cli):

@@ -41,7 +41,8 @@ class Timetable:
         """A timetable of the same shape that stops early, for timing. Its models mean nothing."""
         job, store = self.job.copy(), self.store.copy()
         if not self.sharing and (job[:, count:] != IDLE).any():
-            job[:, count:], store[:, count:], store[:, count - 1] = IDLE, self.slots, 0
+            job[:, count:], store[:, count:] = IDLE, self.slots
+            store[:, count - 1] = np.arange(len(store)) % self.slots  # a loop ends with its last store
         return replace(self, job=job, store=store)
 
 

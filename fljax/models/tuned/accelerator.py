@@ -25,8 +25,8 @@ def _backward(window: Window, saved: tuple[Array, Array], g: Array) -> tuple[Arr
 conv.defvjp(lambda x, kernel, window: (stock_conv(x, kernel, window), (x, kernel)), _backward)
 
 
-def _phase(slide: Slide, phase: int, side: int) -> tuple[slice, Slide, tuple[int, int]]:
-    """The taps that meet one phase of the input, their slide over the output's gradient, and what to cut off then.
+def _phase(slide: Slide, phase: int, side: int) -> tuple[int, Slide, tuple[int, int]]:
+    """For one phase of the input: its first tap, its taps' slide over the gradient, and what to cut off then.
 
     The slide is padded equally at both ends, since for cuDNN XLA would otherwise make a padded copy.
     """
@@ -34,7 +34,7 @@ def _phase(slide: Slide, phase: int, side: int) -> tuple[slice, Slide, tuple[int
     size = len(range(first, slide.size, slide.stride))
     before, after = size - 1 - shift, -(-side // slide.stride) - slide.outputs(side) + shift
     pad = max(before, after, 0)
-    return slice(first, None, slide.stride), Slide(size, 1, (pad, pad)), (before - pad, after - pad)
+    return first, Slide(size, 1, (pad, pad)), (before - pad, after - pad)
 
 
 def input_gradient(g: Array, kernel: Array, window: Window, shape: tuple[int, ...]) -> Array:
@@ -47,12 +47,10 @@ def input_gradient(g: Array, kernel: Array, window: Window, shape: tuple[int, ..
     turned = kernel.reshape(*size, inputs, groups, -1).swapaxes(2, 4).reshape(*size, outputs // groups, -1)
     phases: dict[Tap, Array] = {}
     for i, j in itertools.product(*map(range, window.strides)):
-        (rows, down, tall), (columns, across, wide) = (
-            _phase(window.rows, i, shape[1]),
-            _phase(window.columns, j, shape[2]),
-        )
+        top, down, tall = _phase(window.rows, i, shape[1])
+        left, across, wide = _phase(window.columns, j, shape[2])
         if down.size and across.size:
-            taps = jax.lax.slice(turned, (rows.start, columns.start, 0, 0), turned.shape, (*window.strides, 1, 1))
+            taps = jax.lax.slice(turned, (top, left, 0, 0), turned.shape, (*window.strides, 1, 1))
             phases[i, j] = padded(stock_conv(g, jnp.flip(taps, (0, 1)), Window(down, across)), tall, wide)
     return window.interleave(phases, shape)
 
