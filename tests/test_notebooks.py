@@ -107,6 +107,7 @@ def test_a_notebook_runs_and_shows_its_table(path, colab, monkeypatch):
     (colab / "kernels/colab/kernel.json").write_text(json.dumps(kernel))
     monkeypatch.setenv("JUPYTER_PATH", str(colab))
     monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")  # the others are unknown to a newer JAX
 
     notebook, folder = nbformat.read(path, as_version=4), colab / "clone/notebooks"
     notebook.cells.insert(0, nbformat.v4.new_code_cell("import matplotlib.pyplot, numpy, pandas  # as Colab does"))
