@@ -53,7 +53,7 @@ class Bench:
         if model in work.DEEP:
             return {"model": model, "clients": 2, "steps": 1 if model == "resnet18" else 3, "repeats": 5}
         sizes = {"mlp": (32, 31), "table_mlp": (32, 31), "cnn2": (4, 15), "transformer": (4, 15)}
-        steps, repeats = sizes.get(model, (4, 9))
+        steps, repeats = sizes.get(model, (4, 7))
         return {"model": model, "clients": work.CLIENTS, "steps": steps, "repeats": repeats}
 
     def _training(self, size: dict[str, Any]) -> Iterator[Result | None]:
@@ -62,6 +62,8 @@ class Bench:
 
     def _speeds(self, model: str, name: str = "PyTorch", **settings: Any) -> Row:
         size = self._size(model) | settings
+        if size.get("momenta"):  # these rounds are short, and in the first few the heap still grows
+            size["repeats"] = max(size["repeats"], 512 // size["batch"])
         rivals = {
             "PyTorch": self.torch.turns("training", **size),
             "pfl": self.others.turns("pfl_training", **size),
