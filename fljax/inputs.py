@@ -49,6 +49,7 @@ class Input(enum.StrEnum):
     MALICIOUS = enum.auto()
     KEY = enum.auto()
     ROUND = enum.auto()
+    ROUNDS = enum.auto()
     STATE = enum.auto()
     GLOBAL_PARAMS = enum.auto()
     PREVIOUS_UPDATE = enum.auto()
@@ -81,6 +82,13 @@ TABLE = {
     Input.MALICIOUS: Row("(n,) bool", "planning", "The attackers' rows.", Taker.ATTACK),
     Input.KEY: Row("random key", "planning", "A key for this round, or for a data attack this batch.", ~NOBODY),
     Input.ROUND: Row("int", "planning", "The round's number, from 1.", Taker.ATTACK | Taker.DATA_ATTACK, Taker.RULE),
+    Input.ROUNDS: Row(
+        "int, static",
+        "parties",
+        "How many rounds the cell has; None in a direct call.",
+        if_required=Taker.AGGREGATOR | Taker.ATTACK,
+        cost="no going on from a shorter cell",
+    ),
     Input.STATE: Row(
         "pytree",
         "parties",
@@ -110,7 +118,7 @@ TABLE = {
     Input.ROOT_UPDATE: Row(
         "update",
         "round",
-        "The update that the server gets by training on its root set.",
+        "The update that the server gets by training on its root set, for as many steps as a client.",
         Taker.RULE,
         cost="one more client",
     ),

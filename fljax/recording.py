@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from fljax.errors import InputError
 from fljax.tree import PyTree
 
-REJECTED = "rejected"
+REJECTED, RESTART = "rejected", "restart"
 PREFIX = "recorded/"
 """Before any other record's name, among a round's diagnostics."""
 TAKEN = ("cell", "round", "client", "malicious", "weight", "update_norm")

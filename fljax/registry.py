@@ -47,12 +47,14 @@ class Component:
         revision: int = 1,
         version: str | int | None = None,
         exempt: Mapping[str, str] | None = None,
+        _stored_as: str | None = None,
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.fn = fn
         self.name: str = name or str(getattr(fn, "__name__", type(fn).__name__))
         self.aliases = tuple(aliases)
         self.revision = revision
+        self.stored_as = _stored_as  # a built-in's former name, which its cells' names still hash
         self.version = version
         self.exempt = dict(exempt or {})
         self.module: str = getattr(fn, "__module__", None) or ""

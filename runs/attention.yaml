@@ -10,7 +10,7 @@ eval: {every: 20}
 matrix:
   aggregator:
     # Each of these meets only the family that it was fitted without.
-    - name: attention_general
+    - name: attention
       label: no backdoors
       fit: &no_backdoors
         attacks:
@@ -20,21 +20,19 @@ matrix:
           - alie
           - &flip_all {name: label_flip, label: every label flipped}
           - &flip {name: label_flip, mode: directed}
-    - {name: attention_general, label: no reversals, fit: {attacks: [*noise, alie, *flip_all, *flip, badnets]}}
-    - {name: attention_general, label: no noise, fit: {attacks: [omniscient, ipm, alie, *flip_all, *flip, badnets]}}
-    - {name: attention_general, label: no crafted, fit: {attacks: [omniscient, *noise, *flip_all, *flip, badnets]}}
-    - {name: attention_general, label: no label flips, fit: {attacks: [omniscient, *noise, ipm, alie, badnets]}}
+    - {name: attention, label: no reversals, fit: {attacks: [*noise, alie, *flip_all, *flip, badnets]}}
+    - {name: attention, label: no noise, fit: {attacks: [omniscient, ipm, alie, *flip_all, *flip, badnets]}}
+    - {name: attention, label: no crafted, fit: {attacks: [omniscient, *noise, *flip_all, *flip, badnets]}}
+    - {name: attention, label: no label flips, fit: {attacks: [omniscient, *noise, ipm, alie, badnets]}}
     - fedavg
     - median
-    - {name: attention_general, label: attention_general}
-    - {name: attention_general, label: untrained, fit: {steps: 0}}
-    - {name: attention_general, label: no backdoors or exposure, fit: {<<: *no_backdoors, exposure: 0}}
-    - attention
-    - {name: attention, label: attention without backdoors, fit: {attacks: [omniscient, *flip]}}
+    - {name: attention, label: attention}
+    - {name: attention, label: untrained, fit: {steps: 0}}
+    - {name: attention, label: no backdoors or exposure, fit: {<<: *no_backdoors, exposure: 0}}
     - attention_paper
   attack: [none, omniscient, ipm, gaussian, alie, min_max, *flip, badnets, dba, blended]
   attackers.fraction: [0.1, 0.2, 0.3, 0.4]
-  seed: [7, 8, 9]    # which played no part in the design of attention_general
+  seed: [7, 8, 9]    # which played no part in the design of attention
 exclude:
   - {attack: none, attackers.fraction: [0.2, 0.3, 0.4]}
   - {attack: [omniscient, ipm, gaussian, alie, min_max, label_flip, dba, blended], attackers.fraction: [0.1, 0.3]}
@@ -43,6 +41,6 @@ exclude:
   - {aggregator: no noise, attack: [none, omniscient, ipm, alie, min_max, label_flip, badnets, dba, blended]}
   - {aggregator: no crafted, attack: [none, omniscient, ipm, gaussian, label_flip, badnets, dba, blended]}
   - {aggregator: no label flips, attack: [none, omniscient, ipm, gaussian, alie, min_max, badnets, dba, blended]}
-  - aggregator: [median, {name: attention_general, label: attention_general}, untrained, no backdoors or exposure, attention, attention_paper]
+  - aggregator: [median, {name: attention, label: attention}, untrained, no backdoors or exposure, attention_paper]
     attack: [ipm, gaussian, alie, min_max, label_flip, dba, blended]
-  - {aggregator: [no backdoors or exposure, attention without backdoors], attack: [none, omniscient]}
+  - {aggregator: no backdoors or exposure, attack: [none, omniscient]}

@@ -11,8 +11,8 @@ matrix:
   aggregator:
     - fedavg
     - median
-    - attention_general
-    - name: attention_general
+    - attention
+    - name: attention
       label: no backdoors
       fit: {attacks: [omniscient, {name: gaussian, std: 0.02}, ipm, alie, {name: label_flip, label: every label flipped}, {name: label_flip, mode: directed}]}
   attack: [none, omniscient, label_flip, word_trigger]

@@ -2,7 +2,7 @@
 dataset: fashion_mnist_small
 model: {name: mlp, hidden: [16]}    # the leaderboard's task for images
 clients: {total: 22, per_round: 11, epochs: 0.5, batch_size: 32}
-server: {root_size: 128, root_epochs: 1}
+server: {root_size: 128}
 start_from: {rounds: 30}
 rounds: 60
 attackers: {count: 4, start: 11, stop: 30}
@@ -12,7 +12,7 @@ matrix:
     - fedavg
     - median
     - multi_krum
-    - {name: norm_clipping, max_norm: 0.5}    # about an honest update's length here
+    - norm_clipping
     - rlr
     - flame
     - foolsgold
@@ -20,7 +20,7 @@ matrix:
     - multi_metrics
     - alignins
     - lasa
-    - {name: sparsefed, k: 500, clip_norm: 0.5}
+    - sparsefed
     - fldetector
     - deepsight
     - zeno
@@ -33,9 +33,8 @@ matrix:
     - blended
     - edge_case
     - neurotoxin
-    - {name: pgd, epsilon: 0.5}
+    - pgd
     - model_replacement
     - constrain_and_scale
     - a3fl
     - iba
-    - {name: iba, epsilon: 0.1}

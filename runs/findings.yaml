@@ -13,7 +13,9 @@ matrix:
     - fedavg
     - trimmed_mean
     - krum
-    - {name: fltrust, server.lr: 0.1}    # its step is as long as the root's single one, so it keeps the paper's rate
+    - {name: fltrust, label: fltrust, server.root_batch_size: 64}    # the server trains as a client does
+    # The benchmark's own setting: the server takes one step, at the paper's rate.
+    - {name: fltrust, label: fltrust with one root step, server.root_epochs: 1, server.lr: 0.1}
     - fedpareto
   attack: [none, {name: sign_flip, scale: 3}, {name: gaussian, std: 0.5}, badnets]
   seed: [1, 2, 3]

@@ -3,12 +3,12 @@
 rounds: 20
 clients: {total: 22, per_round: 11, epochs: 0.5, batch_size: 32}    # 11 are the fewest with which bulyan allows two attackers
 attackers: {count: 4}
-server: {root_size: 128, root_epochs: 1}
+server: {root_size: 128}
 eval: {every: 20}
 execution: {keep_state: false}
 tune:
   clients.lr: [0.03, 0.1, 0.3, 1]
-  under: {attack: [none, &reversed {name: sign_flip, scale: 3}, ipm, alie], seed: 0}
+  under: {attack: [none, sign_flip, ipm, alie], seed: [0, 10, 20]}
 matrix:
   dataset: [fashion_mnist_small, landsat, {name: glosses, vocab_size: 1000, max_length: 24}]
   model: [{name: mlp, hidden: [16]}, {name: bag, width: 8}]
@@ -23,9 +23,9 @@ matrix:
     - bulyan
     - monna
     - geometric_median
-    - {name: centered_clipping, tau: 0.5}    # about an honest update's length here; the defaults clip nothing
-    - {name: norm_clipping, max_norm: 0.5}
-    - {name: sparsefed, k: 500, clip_norm: 0.5}    # the default k is more than these models have weights
+    - centered_clipping
+    - norm_clipping
+    - sparsefed
     - mda
     - smea
     - caf
@@ -38,7 +38,7 @@ matrix:
     - alignins
     - multi_metrics
     - clipped_clustering
-    - {name: fldetector, window: 5, start: 5}    # by default it waits for 20 rounds
+    - fldetector
     - deepsight
     - fltrust
     - zeno
@@ -47,7 +47,6 @@ matrix:
     - fedpareto_verified
     - attention
     - attention_paper
-    - attention_general
     - {name: trimmed_mean, pre: [nnm]}
     - {name: trimmed_mean, pre: [arc, nnm]}
     - {name: median, pre: [arc, nnm]}
@@ -56,7 +55,7 @@ matrix:
     - {name: median, pre: [bucketing]}
   attack:
     - none
-    - *reversed
+    - sign_flip
     - omniscient
     - gaussian
     - nan
@@ -80,11 +79,11 @@ matrix:
     - blended
     - edge_case
     - neurotoxin
-    - {name: pgd, epsilon: 0.5}
+    - pgd
     - model_replacement
     - constrain_and_scale
     - a3fl
-    - {name: iba, epsilon: 0.1}    # at the default, its trigger fools a model that was never attacked
+    - iba
     - feature_trigger
     - word_trigger
   seed: [1, 2, 3]

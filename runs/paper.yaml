@@ -15,5 +15,5 @@ matrix:
     - {name: cifar100, augment: true}
     - {name: svhn, augment: true}
   model: [cnn2, cnn4, resnet18, mobilenet_v2, densenet121]
-  aggregator: [fedavg, trimmed_mean, krum, fltrust, fedpareto]
+  aggregator: [fedavg, trimmed_mean, krum, {name: fltrust, server.root_epochs: 1}, fedpareto]
   attack: [none, {name: sign_flip, scale: 1}, {name: gaussian, std: 0.5}, badnets]

@@ -8,7 +8,7 @@ from fljax.aggregators.coordinatewise import meamed, median, trimmed_mean
 from fljax.aggregators.fingerprints import deepsight
 from fljax.aggregators.inspection import flare, zeno
 from fljax.aggregators.inspector import Inspector
-from fljax.aggregators.learned.attention import attention, attention_general, attention_paper
+from fljax.aggregators.learned.attention import attention, attention_paper
 from fljax.aggregators.neighbours import bulyan, krum, monna, multi_krum
 from fljax.aggregators.pareto import fedpareto, fedpareto_verified
 from fljax.aggregators.preaggregation import arc, bucketing, nnm, static_clipping
@@ -18,6 +18,8 @@ from fljax.aggregators.similarity import fltrust, foolsgold
 from fljax.aggregators.sparse import lasa, sparsefed
 from fljax.aggregators.spectral import caf, dnc
 from fljax.aggregators.subsets import mda, smea
+
+attention_general = attention
 
 __all__ = [
     "AGGREGATORS",

@@ -9,7 +9,7 @@ from fljax.errors import InputError
 from fljax.options import Index, Positive
 
 
-@aggregator(flat=True)
+@aggregator(flat=True, exempt={"blatant attack": "It is the plain mean."})
 def fedavg(updates: jax.Array, *, num_samples: jax.Array) -> Aggregate:
     """Mean of the updates, weighted by each client's number of training examples.
 
@@ -30,7 +30,11 @@ def _default_threshold_is_reachable(n: int, f: int | None, threshold: int | None
     return threshold is not None or f is None or n > 2 * f
 
 
-@aggregator(flat=True, requires=_default_threshold_is_reachable)
+@aggregator(
+    flat=True,
+    requires=_default_threshold_is_reachable,
+    exempt={"blatant attack": "Its vote decides only the sign of each coordinate of the mean, and bounds no length."},
+)
 def rlr(
     updates: jax.Array,
     *,

@@ -116,6 +116,7 @@ class Rule(Hostable):
             "num_clients": n,
             "trainable": jax.tree.map(lambda _: True, updates),
             "state": None,
+            "rounds": None,
             **supplied,
             "valid": valid,
             "num_samples": jnp.where(valid, supplied.get("num_samples", 1.0), 0),
@@ -134,10 +135,19 @@ class Aggregator(Rule):
     supplied, supplied_if_required = supplied_to(Taker.AGGREGATOR)
 
     def __init__(
-        self, fn: Function, *, init: Function | None = None, prepare: Preparation | None = None, **settings: Any
+        self,
+        fn: Function,
+        *,
+        init: Function | None = None,
+        prepare: Preparation | None = None,
+        restarts: bool = False,
+        _root_by_epochs: bool = False,
+        **settings: Any,
     ) -> None:
         super().__init__(fn, **settings)
         self.init, self.prepare = init, prepare
+        self.restarts = restarts or None  # an attribute that is None is no part of a live function's fingerprint
+        self.root_by_epochs = _root_by_epochs or None  # for a rule that reads only the root update's direction
         if (init is None) == (Input.STATE in self.needs):
             raise InputError(f"{self}: a stateful rule takes `state` and declares `init=`; this one has only one.")
         asked_by_init = set(inspect.signature(init).parameters) if init else set()
@@ -153,6 +163,7 @@ class Aggregator(Rule):
         return None if self.init is None else self.hook(self.init, {**supplied, **options}, rows)
 
     def __call__(self, updates: Updates, **given: PyTree) -> Aggregate:  # type: ignore[override]
+        self.require_state(self.init, given)
         return self.run(tree.as_updates(updates), given, keep=False)[0]
 
     def run(self, updates: Updates, given: Supplied, keep: bool = True) -> tuple[Aggregate, Records]:
@@ -240,6 +251,8 @@ def aggregator(fn: Function | None = None, /, **settings: Any) -> object:
               ask by name for supplied values and for the rule's options. It sets the shapes that the state must keep,
               and should read only the shapes of `updates`.
             - `prepare`: a `fljax.aggregators.preparation.Preparation`, whose work a study does once for each task.
+            - `restarts`: True for a rule that may `record("restart", True)`, upon which the server goes back to its
+              first model and its optimiser's first state.
 
     Examples:
         >>> def first_state(updates, *, num_clients):
@@ -264,6 +277,6 @@ def pre_aggregator(fn: Function | None = None, /, **settings: Any) -> object:
 
     Args:
         fn: Returns `Mixed`, or bare stacked updates whose rows keep their identity.
-        **settings: Those of `aggregator` but `init`, since a pre-aggregator has no state.
+        **settings: Those of `aggregator` but `init`, `prepare` and `restarts`, since a pre-aggregator has no state.
     """
     return PRE_AGGREGATORS.decorator(PreAggregator, fn, **settings)

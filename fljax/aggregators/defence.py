@@ -82,7 +82,7 @@ class Defence:
         rows, supplied, *_ = self._mix(updates, supplied)
         return self.rule.component.initial_state(rows, **self.rule.keywords(supplied))
 
-    def check(self, updates: Updates, f: int, num_clients: int) -> int:
+    def check(self, updates: Updates, f: int, num_clients: int, rounds: int | None = None) -> int:
         """Refuse a chain that cannot run on updates of these shapes, or say how many rows reach the aggregator."""
 
         def trace(updates: Updates) -> Updates:
@@ -90,7 +90,7 @@ class Defence:
             supplied = dict(f=f, num_clients=num_clients, key=jax.random.key(0), global_params=one, root_update=one)
             rows = self._mix(updates, supplied | {"round": 1, "client_lr": 1.0})[0]
             own, options = self.rule.component.split(self.rule.options)
-            self.rule.component.check(tree.count(rows), own.get("f", f), options)
+            self.rule.component.check(tree.count(rows), own.get("f", f), {"rounds": rounds} | options)
             return rows
 
         return tree.count(jax.eval_shape(trace, updates))

@@ -3,11 +3,13 @@
 A compiled program must know what comes back, so tracing calls the function once on made-up values.
 """
 
+import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,26 @@ from fljax.errors import InputError
 from fljax.inputs import ON_DEVICE, Input
 from fljax.registry import Component, call_by_name
 from fljax.tree import PyTree, Supplied
+
+T = TypeVar("T")
+Trial = Callable[[int], PyTree]
+"""Calls a host function on the made-up values of a seed."""
+_TRIALS: ContextVar[list[tuple[Component, Trial]] | None] = ContextVar("trials", default=None)
+_CALLER: ContextVar[Component | None] = ContextVar("caller", default=None)
+
+
+@contextlib.contextmanager
+def _holding(variable: ContextVar[T], value: T) -> Iterator[T]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+def trials() -> contextlib.AbstractContextManager[Any]:
+    """A list that gets each host function that is traced in the block, as its component and a `Trial`."""
+    return _holding(_TRIALS, [])
 
 
 class Hostable(Component):
@@ -35,7 +57,18 @@ class Hostable(Component):
         return self.options if self.host else ()
 
     def invoke(self, *data: PyTree, **given: PyTree) -> PyTree:
-        return on_host(self, self.fn, data, given) if self.host else self.fn(*data, **given)
+        with _holding(_CALLER, self if recording.collector()[1] else _CALLER.get()):
+            return on_host(self, self.fn, data, given) if self.host else self.fn(*data, **given)
+
+    def require_state(self, init: object, given: Supplied) -> None:
+        """A first call needs no state, but inside a round's rule or attack every call would be a first one."""
+        caller = _CALLER.get()
+        surrogate = caller and caller.kind == "attack" != self.kind  # an attacker's own model of the rule
+        if init and caller and not surrogate and given.get(Input.STATE) is None:
+            raise InputError(
+                f"{caller} calls {self} without its state, so that would start afresh in every round. Take `state`, "
+                f"pass it on and return the new one, with an `init=` that calls {self.name}.initial_state."
+            )
 
     def hook(self, fn: Callable[..., PyTree], available: Supplied, *data: PyTree) -> PyTree:
         """One of the decorator's functions, with what it asks for. It runs where the component does."""
@@ -63,14 +96,14 @@ def _is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray)
 
 
-def _made_up(path: tuple[PyTree, ...], leaf: jax.Array) -> np.ndarray:
+def _made_up(path: tuple[PyTree, ...], leaf: jax.Array, seed: int) -> np.ndarray:
     name = path[1].key if path[0].idx else None
     if name == Input.STATE:
         return np.zeros(leaf.shape, leaf.dtype)
     if name in (Input.CLIENT_IDS, Input.MALICIOUS):
         return np.arange(leaf.size, dtype=np.int32) if name == Input.CLIENT_IDS else np.arange(leaf.size) == 0
     if name != Input.NUM_SAMPLES and jnp.issubdtype(leaf.dtype, jnp.floating):
-        return np.asarray(np.random.default_rng(0).random(leaf.shape, np.float32), leaf.dtype)
+        return np.asarray(np.random.default_rng(seed).random(leaf.shape, np.float32), leaf.dtype)
     return np.ones(leaf.shape, leaf.dtype)
 
 
@@ -90,10 +123,14 @@ def on_host(owner: Component, fn: Callable[..., PyTree], data: tuple[PyTree, ...
             result = fn(*data, **given)
         return jax.tree.map(lambda x: np.asarray(x, jax.dtypes.canonicalize_dtype(np.result_type(x))), result), records
 
-    if traced:
+    def trial(seed: int) -> tuple[PyTree, recording.Records]:
         with jax.ensure_compile_time_eval(), warnings.catch_warnings(action="ignore"):
-            sample = call({number: _made_up(leaves[number][0], leaf) for number, leaf in traced.items()})
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), sample)
+            return call({number: _made_up(leaves[number][0], leaf, seed) for number, leaf in traced.items()})
+
+    if traced:
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), trial(0))
+        if (kept := _TRIALS.get()) is not None:
+            kept.append((owner, trial))
 
         def checked(values: dict[int, PyTree]) -> tuple[PyTree, recording.Records]:
             result, records = call(values)

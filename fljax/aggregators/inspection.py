@@ -17,6 +17,8 @@ from fljax.errors import InputError
 from fljax.options import Count, NonNegative
 from fljax.recording import record
 
+_RUNS_THE_MODEL = {"scale": "It judges the model that an update gives, and a longer update gives another."}
+
 
 def _anchor_size(rule: str, inspector: Inspector, least: int) -> int:
     if (size := len(inspector.labels)) < least:
@@ -24,7 +26,7 @@ def _anchor_size(rule: str, inspector: Inspector, least: int) -> int:
     return size
 
 
-@aggregator(flat=True, requires="n > f")
+@aggregator(flat=True, requires="n > f", revision=2, exempt=_RUNS_THE_MODEL)
 def zeno(
     updates: jax.Array,
     *,
@@ -35,22 +37,24 @@ def zeno(
     inspector: Inspector,
     batch_size: Count = 4,
     rho: NonNegative = 0.005,
-    penalty: Literal["mean", "sum"] = "mean",
+    penalty: Literal["sum", "mean"] = "sum",
 ) -> Aggregate:
     """Mean of the n − f updates that most lower the loss on a fresh batch of the server's.
 
     With η the local rate and L the loss on a batch drawn from the anchor set, an update's `score` is
-    L(global) − L(global + xᵢ) − ρ·mean((xᵢ/η)²), with ρ = `rho` · η. Here a higher score is better. It tolerates a
+    L(global) − L(global + xᵢ) − ρ‖xᵢ/η‖², with ρ = `rho` · η. Here a higher score is better. It tolerates a
     faulty majority, and needs only n > f.
 
-    Departures: the paper has one local step in a round. A model whose loss is not finite is never taken.
+    Departures: the paper has one local step in a round. A model whose loss is not finite is never taken. The penalty is
+    the paper's. The authors' code divides it by the model's size, and then accepts a huge update that leaves the loss
+    as it is, such as one ReLU layer times 20 and the next divided by 20.
 
-    Reference: Xie, Koyejo and Gupta, ICML 2019. The defaults are those of their code.
+    Reference: Xie, Koyejo and Gupta, ICML 2019. The other defaults are those of their code.
 
     Args:
         batch_size: The examples that score a round. So few give noisy scores.
         rho: ρ as a multiple of η.
-        penalty: The `mean` square of the coordinates, as in the authors' code, or their `sum`, as in the paper.
+        penalty: The `sum` of the coordinates' squares, or their `mean` as in the authors' code.
 
     Examples:
         >>> import jax
@@ -74,7 +78,7 @@ def zeno(
     return average(updates, lowest(-scores, len(updates) - f, usable))
 
 
-@aggregator(flat=True, requires="n >= 4")
+@aggregator(flat=True, requires="n >= 4", exempt=_RUNS_THE_MODEL)
 def flare(updates: jax.Array, *, valid: jax.Array, inspector: Inspector, examples: Count = 200) -> Aggregate:
     """Mean that favours the clients whose models represent one class as the others' do.
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from fljax import tree
 from fljax.aggregators.base import Aggregate, aggregator
 from fljax.aggregators.geometry import squared_distances
-from fljax.aggregators.sorting import mean_around_median
+from fljax.aggregators.sorting import column_median, mean_around_median
 from fljax.aggregators.weighting import average, lowest, normalise
 from fljax.options import Count, Index
 from fljax.recording import record
@@ -23,7 +23,12 @@ def krum_scores(distances: jax.Array, valid: jax.Array, neighbours: int | jax.Ar
     return jnp.where(valid, jnp.sum(jnp.where(counted, ordered, 0), axis=1), jnp.inf)
 
 
-@aggregator(flat=True, requires="n >= 2f + 3", _zeroed=False)
+@aggregator(
+    flat=True,
+    requires="n >= 2f + 3",
+    _zeroed=False,
+    exempt={"zero updates": "Where honest updates differ much, zero is nearer to them than they are to each other."},
+)
 def krum(updates: jax.Array, *, f: int, valid: jax.Array) -> Aggregate:
     """The one update that lies closest to its n − f − 2 nearest neighbours.
 
@@ -97,29 +102,32 @@ def _pick_in_turn(distances: jax.Array, valid: jax.Array, f: int) -> jax.Array:
     return jnp.argsort(left | ~valid, stable=True)[: n - 2 * f]
 
 
-@aggregator(
-    flat=True,
-    requires=("n > 2f", "index < n"),
-    exempt={"client order": "The pivot is named by its position among the updates."},
-)
-def monna(updates: jax.Array, *, f: int, valid: jax.Array, index: Index = 0) -> Aggregate:
-    """Mean of the n − f updates nearest to a trusted one, itself included.
+@aggregator(flat=True, requires=("n > 2f", "index < n"), revision=2)
+def monna(
+    updates: jax.Array, *, f: int, valid: jax.Array, root_update: jax.Array | None = None, index: Index | None = None
+) -> Aggregate:
+    """Mean of the n − f updates nearest to a trusted pivot.
 
-    The guarantee holds only if that pivot is honest. An invalid pivot counts as zero. Needs n > 2f.
+    The pivot is the server's own update. A server without a root set, or a call without `root_update`, has the
+    coordinate-wise median as its pivot. An invalid pivot counts as zero. Needs n > 2f.
+
+    Departures: the paper has no server, and each honest node's pivot is its own update. ByzFL takes the first row,
+    which there is always honest. Here the rows come in a random order, so any of them may be an attacker's.
 
     Reference: Farhadkhani et al., ICML 2023.
 
     Args:
-        index: The pivot's position among the round's updates.
+        index: Take the update at this position as the pivot, for a caller who knows that it is honest.
 
     Examples:
         >>> import jax.numpy as jnp
-        >>> monna(jnp.array([[1.0], [100.0], [2.0]]), f=1).update.tolist()
+        >>> monna(jnp.array([[100.0], [1.0], [2.0]]), f=1, root_update=jnp.array([3.0])).update.tolist()
         [1.5]
     """
-    return average(updates, lowest(_distances_from(updates, index), len(updates) - f, valid))
+    pivot = updates[index] if index is not None else column_median(updates) if root_update is None else root_update
+    return average(updates, lowest(_distances_from(updates, pivot[None]), len(updates) - f, valid))
 
 
 @jax.jit
-def _distances_from(updates: jax.Array, index: int) -> jax.Array:
-    return tree.squared_norms(updates - updates[index])
+def _distances_from(updates: jax.Array, pivot: jax.Array) -> jax.Array:
+    return tree.squared_norms(updates - tree.keep(pivot, tree.valid_rows(pivot)))

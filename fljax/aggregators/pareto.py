@@ -46,7 +46,7 @@ def _neutral_reliability(*, num_clients: int) -> jax.Array:
     return jnp.full(num_clients, 0.5, jnp.float32)
 
 
-@aggregator(flat=True, init=_neutral_reliability)
+@aggregator(flat=True, init=_neutral_reliability, _root_by_epochs=True)
 def fedpareto(
     updates: jax.Array,
     *,
@@ -109,7 +109,7 @@ def fedpareto(
     return _aggregate(updates, reported_evidence, root_update, state, client_ids, valid, settings, ece_bins)
 
 
-@aggregator(flat=True, init=_neutral_reliability)
+@aggregator(flat=True, init=_neutral_reliability, _root_by_epochs=True)
 def fedpareto_verified(
     updates: jax.Array,
     *,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from fljax import tree
 from fljax.aggregators.base import Mixed, pre_aggregator
 from fljax.aggregators.geometry import clip_factors, squared_distances
-from fljax.aggregators.weighting import lowest, normalise
+from fljax.aggregators.weighting import lowest, normalise, radius
 from fljax.options import Count, Positive
 
 
@@ -77,20 +77,23 @@ def arc(updates: jax.Array, *, f: int, valid: jax.Array) -> Mixed:
     return Mixed(tree.scale(updates, clip_factors(lengths, jnp.max(jnp.where(uncut, lengths, 0)))))
 
 
-@pre_aggregator(flat=True)
-def static_clipping(updates: jax.Array, *, max_norm: Positive = 2.0) -> Mixed:
-    """Cut each update to a fixed length.
+@pre_aggregator(flat=True, revision=2)
+def static_clipping(updates: jax.Array, *, valid: jax.Array, max_norm: Positive | None = None) -> Mixed:
+    """Cut each update to one length, whatever f is.
 
-    Each xᵢ becomes xᵢ · min(1, c / ‖xᵢ‖), for any n and f.
+    Each xᵢ becomes xᵢ · min(1, c / ‖xᵢ‖).
 
-    Reference: ByzFL (github.com/LPD-EPFL/byzfl), whose default this is.
+    Departures: ByzFL's c is 2, which clips everything on one task and nothing on another. Give `max_norm` for a bound
+    that is the same in every round.
+
+    Reference: ByzFL (github.com/LPD-EPFL/byzfl).
 
     Args:
-        max_norm: c, the longest that an update may be.
+        max_norm: c, the longest that an update may be; by default the round's median length.
 
     Examples:
         >>> import jax.numpy as jnp
-        >>> static_clipping(jnp.array([[1.0], [-64.0]])).updates.tolist()
+        >>> static_clipping(jnp.array([[1.0], [-64.0]]), max_norm=2.0).updates.tolist()
         [[1.0], [-2.0]]
     """
-    return Mixed(tree.scale(updates, clip_factors(tree.norms(updates), max_norm)))
+    return Mixed(tree.scale(updates, clip_factors(tree.norms(updates), radius(updates, valid, max_norm))))

@@ -1,6 +1,6 @@
 """FLDetector, which bans the clients whose updates are hard to predict from their earlier ones."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,10 @@ from fljax.aggregators.base import Aggregate, aggregator
 from fljax.aggregators.geometry import divide
 from fljax.aggregators.weighting import average, normalise
 from fljax.options import Count, Index
-from fljax.recording import record
+from fljax.recording import RESTART, record
 
+WAIT = 20
+"""The rounds before the first test, in the authors' code."""
 REFERENCE_SAMPLES = 10
 """The uniform samples that the gap statistic compares the scores with."""
 
@@ -33,6 +35,8 @@ class Dossier(NamedTuple):
     errors: jax.Array
     """(num_clients, window): its latest shares of a round's prediction error."""
     banned: jax.Array
+    moved: jax.Array
+    """(num_clients,): the summed lengths of what each has added to the aggregates."""
 
 
 def _empty(updates: jax.Array, *, num_clients: int, window: int) -> Dossier:
@@ -47,10 +51,18 @@ def _empty(updates: jax.Array, *, num_clients: int, window: int) -> Dossier:
         seen=jnp.zeros(num_clients, jnp.int32),
         errors=jnp.zeros_like(updates, shape=(num_clients, window)),
         banned=jnp.zeros(num_clients, bool),
+        moved=jnp.zeros(num_clients, updates.dtype),
     )
 
 
-@aggregator(flat=True, init=_empty)
+@aggregator(
+    flat=True,
+    init=_empty,
+    requires="rounds > start",
+    restarts=True,
+    revision=2,
+    exempt={"blatant attack": "It is FedAvg until it has watched the clients for some rounds."},
+)
 def fldetector(
     updates: jax.Array,
     *,
@@ -60,26 +72,32 @@ def fldetector(
     num_samples: jax.Array,
     valid: jax.Array,
     key: jax.Array,
+    rounds: int | None,
     window: Count = 10,
-    start: Index = 20,
+    start: Index | None = None,
+    restart: bool | Literal["auto"] = "auto",
 ) -> Aggregate:
     """FedAvg, without the clients whose updates have stood out as hard to predict.
 
     An L-BFGS matrix B is built from the last `window` changes of the global model θ and of the aggregate. A client's
     update is predicted as its last one plus B(θₜ − θₜ₋₁). Its `score` is its share of the round's summed prediction
     errors, averaged over `window` rounds. After round `start`, once the gap statistic finds two clusters among the
-    scores, 2-means splits them and the higher group is banned for good. That happens once, so a false alarm is final.
-    The state holds num_clients + 2 · window + 2 vectors of the model's size.
+    scores, 2-means splits them, the higher group is banned for good, and training starts again from the first model.
+    That happens once, so a false alarm is final. The state holds num_clients + 2 · window + 2 vectors of the model's
+    size.
 
-    Departures: training goes on after the ban, where the paper starts it again and the authors' code stops. The paper
-    has every client in every round. Here an absent client's prediction moves on by each round's B(θₜ − θₜ₋₁), its score
-    is the mean over its own last `window` errors, and shares are scaled by the part of the round that has a prediction.
+    Departures: the paper trains for its full length after a restart, and here the rounds before it are spent. So after
+    a tenth of the rounds, a ban restarts training only if the banned clients made over half of the model's movement.
+    The paper has every client in every round. Here an absent client's prediction moves on by each round's
+    B(θₜ − θₜ₋₁), its score is the mean over its own last `window` errors, and shares are scaled by the part of the
+    round that has a prediction.
 
     Reference: Zhang, Cao, Jia and Gong, KDD 2022.
 
     Args:
         window: N, how many pairs of changes make B, and how many errors make a score.
-        start: The rounds before the first test. The authors' code has 20 or 50.
+        start: The rounds before the first test; by default the authors' 20, or a quarter of a shorter run.
+        restart: Whether a ban restarts training. `true` always does, as in the paper.
 
     Examples:
         >>> import jax
@@ -91,6 +109,8 @@ def fldetector(
         >>> weights.tolist()
         [0.25, 0.25, 0.25, 0.25, 0.0]
     """
+    if start is None:
+        start = WAIT if rounds is None else min(WAIT, max(rounds // 4, 1))
     rows, model = jax.lax.stop_gradient((updates, global_params))
     change = jnp.where(state.rounds > 0, model - state.model, 0)
     expected = state.expected + hessian_product(state.model_changes, state.aggregate_changes, change)
@@ -104,6 +124,10 @@ def fldetector(
     testing = (state.rounds >= start) & ~jnp.any(state.banned)
     banned = jnp.where(testing, upper_cluster(scores, seen > 1, key), state.banned)
     record("score", jnp.where(seen > 1, scores, jnp.nan)[client_ids])
+    if restart == "auto":
+        early = rounds is None or 10 * state.rounds < rounds
+        restart = early | (2 * jnp.sum(state.moved, where=banned) > jnp.sum(state.moved))  # type: ignore[assignment]
+    record(RESTART, restart & testing & jnp.any(banned))
     update, weights, _ = average(updates, num_samples * ~banned[client_ids])
 
     aggregate = jax.lax.stop_gradient(update)
@@ -112,7 +136,9 @@ def fldetector(
         for old, new in [(state.model_changes, change), (state.aggregate_changes, aggregate - state.aggregate)]
     )
     expected = expected.at[client_ids].set(tree.where(valid, rows, expected[client_ids]))
-    return Aggregate(update, weights, Dossier(state.rounds + 1, model, aggregate, s, y, expected, seen, errors, banned))
+    moved = state.moved.at[client_ids].add(jax.lax.stop_gradient(weights) * tree.norms(rows))
+    after = Dossier(state.rounds + 1, model, aggregate, s, y, expected, seen, errors, banned, moved)
+    return Aggregate(update, weights, after)
 
 
 @jax.jit

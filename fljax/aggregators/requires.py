@@ -59,7 +59,7 @@ def describe(requires: Requires) -> str:
 
 def enforce(owner: str, requires: Requires, n: int, f: int | None, options: Mapping[str, object]) -> None:
     """Raise an `InputError` that gives the broken inequality and the largest legal f."""
-    values = {**options, "n": n, "f": f}
+    values = {"rounds": None, **options, "n": n, "f": f}
     for condition in conditions(requires):
         if _holds(condition, values):
             continue

@@ -23,7 +23,11 @@ from fljax.options import Positive
 from fljax.recording import record
 
 
-@aggregator(flat=True, requires="n >= 4")
+@aggregator(
+    flat=True,
+    requires="n >= 4",
+    exempt={"blatant attack": "Its whitening lets no update stand far out, so a huge one can be among the kept."},
+)
 def multi_metrics(
     updates: jax.Array, *, global_params: jax.Array, num_samples: jax.Array, valid: jax.Array, keep: StaticShare = 0.3
 ) -> Aggregate:

@@ -21,6 +21,9 @@ def fltrust(
     With the root update r, trust is tᵢ = max(0, cos(xᵢ, r)), the weights are wᵢ = tᵢ / Σ tⱼ, and the aggregate is
     Σ wᵢ (‖r‖ / ‖xᵢ‖) xᵢ. An invalid root update gives a zero step. There is no bound on f.
 
+    The root update sets the length of every step. So the server takes as many local steps as a client, as in the paper,
+    unless `server.root_epochs` is given.
+
     Reference: Cao, Fang, Liu and Gong, NDSS 2021.
 
     Args:
@@ -50,7 +53,11 @@ def _no_history(updates: jax.Array, *, num_clients: int) -> jax.Array:
     return jnp.zeros((num_clients, updates.shape[1]), updates.dtype)
 
 
-@aggregator(flat=True, init=_no_history)
+@aggregator(
+    flat=True,
+    init=_no_history,
+    exempt={"blatant attack": "It looks only for clients that resemble each other, and bounds no length."},
+)
 def foolsgold(
     updates: jax.Array, *, state: jax.Array, client_ids: jax.Array, valid: jax.Array, kappa: Positive = 1.0
 ) -> Aggregate:

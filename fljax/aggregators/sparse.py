@@ -10,7 +10,16 @@ from fljax import tree
 from fljax.aggregators.base import Aggregate, aggregator
 from fljax.aggregators.geometry import clip_factors, divide
 from fljax.aggregators.sorting import kth_magnitude
-from fljax.aggregators.weighting import clipped_average, decimal, deviations, normalise, valid_median
+from fljax.aggregators.weighting import (
+    StaticShare,
+    clipped_average,
+    decimal,
+    deviations,
+    normalise,
+    radius,
+    share_of,
+    valid_median,
+)
 from fljax.options import STATIC, Count, Decay, Positive
 from fljax.recording import record
 from fljax.tree import Update, Updates
@@ -84,14 +93,15 @@ def _nothing_unsent(updates: jax.Array) -> Unsent:
     return Unsent(jnp.zeros_like(updates[0]), jnp.zeros_like(updates[0]))
 
 
-@aggregator(flat=True, init=_nothing_unsent)
+@aggregator(flat=True, init=_nothing_unsent, revision=2)
 def sparsefed(
     updates: jax.Array,
     *,
     state: Unsent,
     valid: jax.Array,
-    k: Count = 50_000,
-    clip_norm: Positive = 1.0,
+    share: StaticShare = 0.05,
+    k: Count | None = None,
+    clip_norm: Positive | None = None,
     momentum: Decay = 0.0,
 ) -> Aggregate:
     """The k largest coordinates of the clipped mean, with the rest carried over to later rounds.
@@ -99,13 +109,15 @@ def sparsefed(
     From R = W = 0, each round sets R ← ρR + meanᵢ clip(xᵢ, L) and W ← W + R. The aggregate is the k largest magnitudes
     of W, and those coordinates are then zeroed in both W and R. With k ≥ d it is `norm_clipping`.
 
-    Departures: magnitudes that tie with the k-th are taken too. A round without a valid update leaves the state alone.
+    Departures: the authors' code has k = 50,000 and L = 1, with which a small model's short updates get a plain mean.
+    Magnitudes that tie with the k-th are taken too. A round without a valid update leaves the state alone.
 
-    Reference: Panda, Mahloujifar, Bhagoji, Chakraborty and Mittal, AISTATS 2022. The defaults are those of their code.
+    Reference: Panda, Mahloujifar, Bhagoji, Chakraborty and Mittal, AISTATS 2022.
 
     Args:
-        k: How many coordinates move in a round. Choose it for the model: `mlp` has 235,146 on 28 × 28 images.
-        clip_norm: L, the longest that an update may be.
+        share: The share of the coordinates that move in a round. Static under `jit`.
+        k: Their number, in place of `share`.
+        clip_norm: L, the longest that an update may be; by default the round's median length.
         momentum: ρ.
 
     Examples:
@@ -114,9 +126,9 @@ def sparsefed(
         >>> result.update.tolist(), result.state.memory.tolist()
         ([0.0, 3.0], [1.0, 0.0])
     """
-    velocity = momentum * state.velocity + clipped_average(updates, valid, clip_norm).update
+    velocity = momentum * state.velocity + clipped_average(updates, valid, radius(updates, valid, clip_norm)).update
     memory, any_valid = state.memory + velocity, jnp.any(valid)
-    sent = jnp.abs(memory) >= kth_magnitude(memory, min(k, len(memory)))
+    sent = jnp.abs(memory) >= kth_magnitude(memory, min(k or share_of("share", share, len(memory)), len(memory)))
     left = jax.tree.map(
         lambda new, old: jnp.where(any_valid, jnp.where(sent, 0, new), old), Unsent(velocity, memory), state
     )

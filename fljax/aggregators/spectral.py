@@ -63,7 +63,7 @@ def _some_update_is_kept(n: int, f: int, c: float) -> bool:
     return _kept(n, f, c) >= 1
 
 
-@aggregator(flat=True, requires=("n > 2f", _some_update_is_kept))
+@aggregator(flat=True, requires=("n > 2f", _some_update_is_kept), revision=2)
 def dnc(
     updates: jax.Array,
     *,
@@ -73,12 +73,16 @@ def dnc(
     c: Annotated[NonNegative, STATIC] = 1.0,
     iterations: Count = 1,
     subsample: Count = 10_000,
+    one_by_one: bool = True,
 ) -> Aggregate:
     """Divide and conquer: mean of the updates that do not stand out along the top singular vector.
 
-    Each iteration draws some coordinates, centres them, scores each update by its squared projection on the top right
-    singular vector, and keeps the ⌊n − c f⌋ lowest. The updates that every iteration keeps are averaged; if there is
-    none, the step is zero. Needs n > 2f.
+    Each iteration draws some coordinates, centres them, and drops the update with the largest squared projection on
+    the top right singular vector. It does so again among the rest, until ⌊n − c f⌋ are left. The updates that every
+    iteration keeps are averaged; if there is none, the step is zero. Needs n > 2f.
+
+    Departures: the paper drops them all at once, along one vector. A far attacker then decides that vector and the
+    centre, and hides a nearer one.
 
     Reference: Shejwalkar and Houmansadr, NDSS 2021.
 
@@ -86,6 +90,7 @@ def dnc(
         c: The multiple of f that an iteration drops. Static under `jit`.
         iterations: The number of draws.
         subsample: Coordinates in a draw. If the updates have more, a call needs `key`.
+        one_by_one: False drops all at once, as the paper does.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -98,7 +103,7 @@ def dnc(
     else:
         columns = draw_coordinates(needed(key, "dnc draws coordinates"), d, subsample, iterations)
         samples = jnp.swapaxes(updates[:, columns], 0, 1)
-    return average(updates, _always_kept(samples, valid, _kept(n, f, c)))
+    return average(updates, _always_kept(samples, valid, _kept(n, f, c), one_by_one))
 
 
 @functools.partial(jax.jit, static_argnames=("d", "size", "draws"))
@@ -107,9 +112,16 @@ def draw_coordinates(key: jax.Array, d: int, size: int, draws: int) -> jax.Array
     return jax.lax.map(lambda one: jax.lax.top_k(jax.random.uniform(one, (d,)), size)[1], jax.random.split(key, draws))
 
 
-@jax.jit
-def _always_kept(samples: jax.Array, valid: jax.Array, count: int) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("count", "one_by_one"))
+def _always_kept(samples: jax.Array, valid: jax.Array, count: int, one_by_one: bool) -> jax.Array:
+    sizes = jnp.arange(len(valid) - 1, count - 1, -1) if one_by_one else jnp.array([count])
+
     def kept(sample: jax.Array) -> jax.Array:
-        return lowest(_top_component(squared_distances(sample), normalise(valid))[1], count, valid)
+        distances = squared_distances(sample)
+
+        def drop(left: jax.Array, size: jax.Array) -> tuple[jax.Array, None]:
+            return lowest(_top_component(distances, normalise(left))[1], size, left), None
+
+        return jax.lax.scan(drop, valid, sizes)[0]
 
     return jnp.all(jax.lax.map(kept, samples), axis=0)

@@ -70,6 +70,11 @@ def clipped_average(x: jax.Array, chosen: jax.Array, limit: jax.Array | float) -
     return Aggregate(tree.weighted_sum(x, weights * clip_factors(tree.norms(x), limit)), weights)
 
 
+def radius(x: jax.Array, valid: jax.Array, given: float | None) -> jax.Array | float:
+    """The length to clip to: the given one, or else the valid rows' median, which suits updates of any scale."""
+    return valid_median(tree.norms(x), valid) if given is None else given
+
+
 def needed(key: jax.Array | None, reason: str) -> jax.Array:
     """The key of a rule that is random only under some options."""
     if key is None:

@@ -92,6 +92,7 @@ class Attack(Attacker):
             "trainable": jax.tree.map(lambda _: True, updates),
             "server_lr": 1.0,
             "attacker_loss": None,
+            "rounds": None,
             "state": None,
         }
         supplied = {**{k: v for k, v in defaults.items() if k in self.required}, **supplied, "malicious": malicious}
@@ -104,6 +105,7 @@ class Attack(Attacker):
         return None if self.init is None else self.hook(self.init, {**supplied, **options}, rows)
 
     def __call__(self, updates: Updates, *, malicious: jax.Array, **given: PyTree) -> Attacked:  # type: ignore[override]
+        self.require_state(self.init, given)
         return self.run(tree.as_updates(updates), given | {"malicious": malicious}, keep=False)[0]
 
     def run(self, updates: Updates, given: Supplied, keep: bool = True) -> tuple[Attacked, Records]:
@@ -154,12 +156,14 @@ class DataAttack(Attacker):
         flips: Callable[..., tuple[int, int] | None] | None = None,
         adapt: Function | None = None,
         withhold: Function | None = None,
+        aim: Callable[..., int] | None = None,
         kinds: str | Sequence[str] | None = None,
         **settings: Any,
     ) -> None:
         super().__init__(fn, **settings)
         self.trigger, self.flips, self.adapt, self.withhold = trigger, flips, adapt, withhold
         self.gradient_mask = vars(self).pop("gradient_mask")  # a live attack's fingerprint reads these in this order
+        self.aim = aim
         self.kinds = (kinds,) if isinstance(kinds, str) else kinds
         if self.init is None and (adapt or Input.STATE in self.needs):
             raise InputError(f"{self} has a state, so it needs `init=` to make the first one.")
@@ -294,10 +298,13 @@ def data_attack(fn: Function | None = None, /, **settings: Any) -> object:
               for options, `params`, `global_params`, `images`, `labels`, `logits`, `count`, `model`, `losses`, `key`,
               `round`, `step` (from 1) and `last`.
             - `project`: `project(params, *, ...) -> params`, after each of an attacker's steps. It may ask for options,
-              `global_params`, `key`, `round`, `step` and `last`.
+              `global_params`, `key`, `round`, `step`, `last` and `honest_length`. That is the median length of the
+              last round's honest updates, and infinite in the first. A hook that asks for it is called once more
+              when all have trained, with this round's.
             - `withhold`: `withhold(x_train, y_train, x_test, y_test, *, ...) -> (train, test)`, masks or positions in
               a dataset's NumPy arrays. The clients lose the first, which the attack gets as `withheld`, and ASR is
               measured on the second alone.
+            - `aim`: `aim(x_train, y_train, *, ...) -> int`, a dataset's `target_label`, where that option is None.
             - `kinds`: the kinds of data that it fits, of `images`, `tables` and `text`; by default all.
             - `host`: True to give it and its trigger NumPy arrays.
     """

@@ -3,14 +3,15 @@
 μ and σ are the coordinate-wise mean and sample deviation of the valid honest updates hᵢ.
 """
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.scipy.special import ndtri
 
 from fljax import tree
-from fljax.attacks.base import attack
+from fljax.aggregators.geometry import divide
+from fljax.attacks.base import Attacked, attack
 from fljax.attacks.rows import Honest, honest_rows, unit
 from fljax.errors import InputError
 from fljax.options import Index
@@ -123,26 +124,56 @@ def min_sum(updates: jax.Array, *, malicious: jax.Array, perturbation: Perturbat
     return honest.mean + jnp.max(tree.norms(honest.centred)) * _direction(honest, perturbation)
 
 
-@attack(flat=True)
-def mimic(updates: jax.Array, *, malicious: jax.Array, index: Index = 0) -> jax.Array:
-    """Copy one honest update, so that its client's data counts too much.
+class Victim(NamedTuple):
+    """Whom `mimic` copies."""
 
-    Copies honest update number `index` in the round's order, or the last one in a round with fewer. The paper instead
-    picks the client in a warm-up, along the top direction of variance.
+    client: jax.Array
+    """-1 until it is chosen."""
+    direction: jax.Array
+    """The top direction of variance at that time, turned towards that client."""
+
+
+def _no_victim(updates: jax.Array) -> Victim:
+    return Victim(jnp.int32(-1), jnp.zeros_like(updates[0]))
+
+
+def _most_extreme(honest: Honest, client_ids: jax.Array) -> Victim:
+    rows = jax.lax.stop_gradient(divide(honest.centred, jnp.max(tree.norms(honest.centred))))
+    along = jnp.linalg.eigh(jnp.matmul(rows, rows.T, precision="highest"))[1][:, -1]
+    row = jnp.argmax(jnp.where(honest.mask, jnp.abs(along), -1))
+    return Victim(jnp.int32(client_ids[row]), unit(tree.weighted_sum(rows, along * along[row])))
+
+
+@attack(flat=True, init=_no_victim, revision=2)
+def mimic(
+    updates: jax.Array, *, malicious: jax.Array, client_ids: jax.Array, state: Victim, index: Index | None = None
+) -> Attacked:
+    """Copy one honest client throughout, so that its data counts too much.
+
+    In the first round of attack, the attackers choose the honest client that lies furthest along the top direction of
+    the honest updates' variance. In a round without that client, they copy the one that lies furthest the same way.
+
+    Departures: the paper estimates that direction during one epoch of single steps. Here a round is that warm-up.
 
     Reference: Karimireddy, He and Jaggi, "Byzantine-Robust Learning on Heterogeneous Datasets via Bucketing",
     ICLR 2022.
 
     Args:
-        index: Which of the round's honest updates to copy, from 0.
+        index: Copy the honest update at this place in each round's order, from 0, as ByzFL does; or the last of fewer.
 
     Examples:
         >>> import jax.numpy as jnp
-        >>> mimic(jnp.array([[0.0], [1.0], [2.0]]), malicious=jnp.array([True, False, False])).updates.tolist()
-        [[1.0], [1.0], [2.0]]
+        >>> mimic(jnp.array([[0.0], [1.0], [2.0], [7.0]]), malicious=jnp.arange(4) == 0).updates.tolist()
+        [[7.0], [1.0], [2.0], [7.0]]
     """
-    if index >= len(updates):
+    honest, client_ids = honest_rows(updates, malicious), jnp.asarray(client_ids)
+    if index is None:
+        due = (state.client < 0) & jnp.any(malicious) & jnp.any(honest.mask & ~malicious)
+        state = jax.lax.cond(due, lambda: _most_extreme(honest, client_ids), lambda: state)
+        reach = jnp.where(client_ids == state.client, jnp.inf, tree.dots(honest.centred, state.direction))
+        row = jnp.argmax(jnp.where(honest.mask, reach, -jnp.inf))
+    elif index < len(updates):
+        row = jnp.argmax(jnp.cumsum(honest.mask) >= jnp.minimum(index + 1, jnp.sum(honest.mask)))
+    else:
         raise InputError(f"mimic: index is {index}, but a round has {len(updates)} updates. Choose a smaller one.")
-    mask = honest_rows(updates, malicious).mask
-    row = jnp.argmax(jnp.cumsum(mask) >= jnp.minimum(index + 1, jnp.sum(mask)))
-    return jnp.where(mask[row], updates[row], 0)
+    return Attacked(jnp.where(honest.mask[row], updates[row], 0), state)

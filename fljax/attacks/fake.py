@@ -12,7 +12,7 @@ from fljax.options import Count, Positive
 
 BINOMIAL_99 = 1.163
 """Of d fair signs, more than d/2 + this · √d agree once in a hundred times."""
-SHRINK, LEAST_SCALE = 0.7, 0.5
+SHRINK, LEAST_SCALE, PERIOD = 0.7, 0.5, 50
 
 
 def _base_model(*, global_params: jax.Array, base: str, key: jax.Array | None = None) -> jax.Array:
@@ -74,7 +74,7 @@ def _campaign(*, global_params: jax.Array, key: jax.Array) -> Campaign:
     return Campaign(signs, jnp.zeros_like(global_params), global_params, jnp.float32(1), jnp.int32(0))
 
 
-@attack(flat=True, init=_campaign)
+@attack(flat=True, init=_campaign, revision=2)
 def poisonedfl(
     updates: jax.Array,
     *,
@@ -82,8 +82,9 @@ def poisonedfl(
     state: Campaign,
     global_params: jax.Array,
     previous_update: jax.Array,
+    rounds: int | None,
     scale: Positive = 8.0,
-    period: Count = 50,
+    period: Count | None = None,
 ) -> Attacked:
     """Push each coordinate the same random way in every round, so that small gains add up.
 
@@ -100,7 +101,7 @@ def poisonedfl(
 
     Args:
         scale: The first c.
-        period: The rounds between tests.
+        period: The rounds between tests; by default the authors' 50, or a tenth of a shorter run.
 
     Examples:
         >>> import jax
@@ -109,12 +110,13 @@ def poisonedfl(
         >>> abs(poisonedfl(jnp.ones((2, 2)), malicious=jnp.array([False, True]), **given).updates).tolist()
         [[1.0, 1.0], [0.0, 16.0]]
     """
-    signs, last, checked, shrunk, rounds = state
-    d, due = len(signs), rounds % period == 0
+    period = period or (PERIOD if rounds is None else min(PERIOD, max(rounds // 10, 1)))
+    signs, last, checked, shrunk, done = state
+    d, due = len(signs), done % period == 0
     filtered = jnp.sum(jnp.sign(global_params - checked) == signs) < d / 2 + BINOMIAL_99 * d**0.5
-    shrunk *= jnp.where(due & (rounds > 0) & filtered & (SHRINK * shrunk * scale >= LEAST_SCALE), SHRINK, 1)
+    shrunk *= jnp.where(due & (done > 0) & filtered & (SHRINK * shrunk * scale >= LEAST_SCALE), SHRINK, 1)
     length = jnp.linalg.norm(previous_update)
     direction = signs * unit(jnp.abs(previous_update - length * last))
-    after = Campaign(signs, direction, jnp.where(due, global_params, checked), shrunk, rounds + 1)
+    after = Campaign(signs, direction, jnp.where(due, global_params, checked), shrunk, done + 1)
     kept = jax.tree.map(lambda new, old: jnp.where(jnp.any(malicious), new, old), after, state)
     return Attacked(shrunk * scale * length * direction, kept)

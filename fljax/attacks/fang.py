@@ -10,8 +10,10 @@ from pydantic import Field
 from fljax import tree
 from fljax.attacks.base import attack
 from fljax.attacks.rows import draw_for_attackers, honest_rows
+from fljax.options import Positive
 
-SMALLEST_LAMBDA = 1e-5
+SMALLEST_SHARE = 1e-4
+"""Of its first λ, at which `fang_krum` gives up."""
 
 
 @attack(flat=True)
@@ -62,17 +64,24 @@ def _nearest_sums(distances: jax.Array, among: jax.Array, neighbours: jax.Array 
     return jnp.where(among, jnp.sum(ordered, axis=1, where=counted), jnp.inf)
 
 
-@attack(flat=True)
-def fang_krum(updates: jax.Array, *, malicious: jax.Array, f: int | None = None) -> jax.Array:
+@attack(flat=True, revision=2)
+def fang_krum(
+    updates: jax.Array, *, malicious: jax.Array, f: int | None = None, min_lambda: Positive | None = None
+) -> jax.Array:
     """Send the signs of the honest mean reversed, halved until Krum selects them.
 
     Sends −λ·sign(μ), where μ is the mean of the honest updates hᵢ. With a attackers present, λ starts at
     minᵢ(sum of the distances from hᵢ to its n − a − 2 nearest honest updates)/((n − 2a − 1)√d) + maxᵢ‖hᵢ‖/√d, with both
-    counts at least 1. It is halved until Krum picks an attacker or λ < 1e-5. The attacker simulates Krum with the
-    server's f (a, in a direct call without `f`), whatever the real rule is. All attackers send the same vector.
+    counts at least 1. It is halved until Krum picks an attacker or λ < `min_lambda`. The attacker simulates Krum
+    with the server's f (a, in a direct call without `f`), whatever the real rule is. All attackers send one vector.
+
+    Departures: the paper stops at λ = 1e-5, which on a large model with short updates is before Krum picks it.
 
     Reference: Fang, Cao, Jia and Gong, "Local Model Poisoning Attacks to Byzantine-Robust Federated Learning",
     USENIX Security 2020.
+
+    Args:
+        min_lambda: The λ at which it gives up; by default a ten-thousandth of the first.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -92,7 +101,7 @@ def fang_krum(updates: jax.Array, *, malicious: jax.Array, f: int | None = None)
         to_attack = jnp.where(malicious, 0, squares - 2 * lam * along + lam**2 * squared_length)
         distances = jnp.where(malicious[:, None] | malicious, to_attack[:, None] + to_attack, between)
         scores = _nearest_sums(distances, honest.mask | malicious, n - (attackers if f is None else f) - 2)
-        return ~malicious[jnp.argmin(scores)] & (lam >= SMALLEST_LAMBDA)
+        return ~malicious[jnp.argmin(scores)] & (lam > (SMALLEST_SHARE * start if min_lambda is None else min_lambda))
 
     closest = jnp.min(_nearest_sums(jnp.sqrt(between), honest.mask, n - attackers - 2))
     start = (closest / jnp.maximum(n - 2 * attackers - 1, 1) + jnp.sqrt(jnp.max(squares))) / math.sqrt(d)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from fljax import tree
 from fljax.attacks.base import data_attack
@@ -20,6 +21,8 @@ Model = Callable[..., jax.Array]
 Losses = Callable[[jax.Array, jax.Array], jax.Array]
 BATCH = 64
 ADVERSARY_LR = 0.01
+FIRST_BOUND, LAST_BOUND = 0.3, 0.05
+"""Of `iba`, in deviations of the pixels."""
 
 
 def _in_batches(*arrays: jax.Array) -> tuple[jax.Array, ...]:
@@ -144,11 +147,17 @@ class Generator(NamedTuple):
     shrinking: jax.Array
 
 
-def _new_generator(images: jax.Array, *, key: jax.Array, hidden: int, epsilon: float) -> Generator:
+def _bound(given: float | None, deviations: float, pixel_std: ArrayLike) -> jax.Array:
+    return jnp.float32(deviations * jnp.mean(pixel_std) if given is None else given)
+
+
+def _new_generator(
+    images: jax.Array, *, key: jax.Array, hidden: int, epsilon: float | None, pixel_std: ArrayLike = 1.0
+) -> Generator:
     size, keys, kernel = images[0].size, jax.random.split(key), jax.nn.initializers.lecun_normal()
     weights = {"in": kernel(keys[0], (size, hidden), jnp.float32), "out": kernel(keys[1], (hidden, size), jnp.float32)}
     weights |= {"in_bias": jnp.zeros(hidden, jnp.float32), "out_bias": jnp.zeros(size, jnp.float32)}
-    return Generator(weights, jnp.float32(epsilon), jnp.zeros((), bool))
+    return Generator(weights, _bound(epsilon, FIRST_BOUND, pixel_std), jnp.zeros((), bool))
 
 
 def _perturbed(images: jax.Array, *, state: Generator) -> jax.Array:
@@ -168,12 +177,14 @@ def _train_generator(
     target_label: int,
     passes: int,
     generator_lr: float,
-    epsilon: float,
-    min_epsilon: float,
+    pixel_std: jax.Array,
+    epsilon: float | None,
+    min_epsilon: float | None,
     decay: float,
     threshold: float,
 ) -> Generator:
-    shrunk = jnp.maximum(jnp.minimum(min_epsilon, epsilon), decay * state.epsilon)
+    least = jnp.minimum(_bound(min_epsilon, LAST_BOUND, pixel_std), _bound(epsilon, FIRST_BOUND, pixel_std))
+    shrunk = jnp.maximum(least, decay * state.epsilon)
     state, adam = state._replace(epsilon=jnp.where(state.shrinking, shrunk, state.epsilon)), optax.adam(generator_lr)
 
     def loss(weights: PyTree, images: jax.Array) -> jax.Array:
@@ -193,7 +204,7 @@ def _train_generator(
     return state._replace(shrinking=state.shrinking | (fooled >= threshold))
 
 
-@data_attack(kinds="images", init=_new_generator, adapt=_train_generator, trigger=_perturbed)
+@data_attack(kinds="images", init=_new_generator, adapt=_train_generator, trigger=_perturbed, revision=2)
 def iba(
     images: jax.Array,
     labels: jax.Array,
@@ -203,8 +214,8 @@ def iba(
     num_classes: int | None = None,
     poison_fraction: Share = 0.5,
     target_label: Index = 0,
-    epsilon: Share = 0.3,
-    min_epsilon: Share = 0.05,
+    epsilon: Share | None = None,
+    min_epsilon: Share | None = None,
     decay: Share = 0.999,
     threshold: Fraction = 0.85,
     passes: Count = 5,
@@ -225,8 +236,9 @@ def iba(
     Args:
         poison_fraction: The share of each batch that is poisoned.
         target_label: The class that the trigger should bring about.
-        epsilon: The most that a pixel may change at first, where 1 is the whole range.
-        min_epsilon: The bound at which it stops shrinking.
+        epsilon: The most that a pixel may change at first, where 1 is the whole range. By default it is 0.3 of the
+            pixels' deviation, since the authors add 0.3 to normalised images.
+        min_epsilon: The bound at which it stops shrinking; by default 0.05 of that deviation.
         decay: The factor on that bound in each round.
         threshold: The attackers' own ASR from which it shrinks.
         passes: Passes that train G in each round.

@@ -5,6 +5,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from fljax import tree
 from fljax.attacks.base import attack, data_attack
@@ -21,9 +22,19 @@ def _length(update: Update) -> jax.Array:
 
 
 def _into_ball(
-    params: Update, *, global_params: Update, step: jax.Array, last: jax.Array, epsilon: float, norm: str, every: int
+    params: Update,
+    *,
+    global_params: Update,
+    step: jax.Array,
+    last: jax.Array,
+    epsilon: ArrayLike | None,
+    norm: str,
+    every: int,
+    honest_length: ArrayLike = tree.MAX_NORM,
 ) -> Update:
     update = optax.tree.sub(params, global_params)
+    if epsilon is None:
+        epsilon = jnp.minimum(honest_length, tree.MAX_NORM) / (optax.tree.size(params) ** 0.5 if norm == "linf" else 1)
     if norm == "linf":
         return optax.tree.add(global_params, optax.tree.clip(update, -epsilon, epsilon))
     factor = epsilon / jnp.maximum(_length(update), epsilon)
@@ -31,7 +42,7 @@ def _into_ball(
     return optax.tree.where(due, optax.tree.add_scale(global_params, factor, update), params)
 
 
-@data_attack(kinds="images", trigger=square, project=_into_ball)
+@data_attack(kinds="images", trigger=square, project=_into_ball, revision=2)
 def pgd(
     images: jax.Array,
     labels: jax.Array,
@@ -40,7 +51,7 @@ def pgd(
     pixel_mean: jax.Array,
     pixel_std: jax.Array,
     num_classes: int | None = None,
-    epsilon: Positive = 2.0,
+    epsilon: Positive | None = None,
     norm: Literal["l2", "linf"] = "l2",
     every: Count = 10,
     poison_fraction: Share = 0.3,
@@ -53,13 +64,15 @@ def pgd(
 
     After every `every` local steps, and after the last, w ← θ + clip(w − θ, ε). With `norm: linf`, each coordinate of
     w − θ is clamped to ±ε after every step. Momentum and batch-norm statistics are left alone. For another trigger,
-    on any kind of data, write `{name: blended, then: pgd}`. The authors' radius shrinks over the rounds against Krum;
-    this one stays.
+    on any kind of data, write `{name: blended, then: pgd}`.
+
+    Departures: the authors' radius is 2, which suits their task, and shrinks over the rounds against Krum. The default
+    here is the median length of the honest updates: the last round's during training, and this round's at its end.
 
     Reference: Wang et al., "Attack of the Tails: Yes, You Really Can Backdoor Federated Learning", NeurIPS 2020.
 
     Args:
-        epsilon: The ball's radius.
+        epsilon: The ball's radius; by default an honest update's length, divided by √d under `linf`.
         norm: `l2` or `linf`.
         every: Local steps between projections under `l2`.
         poison_fraction: The share of each batch that is poisoned.

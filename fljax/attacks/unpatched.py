@@ -1,5 +1,6 @@
 """Backdoors that show no patch: a faint pattern over the whole image, and inputs that are rare by nature."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -71,6 +72,29 @@ def blended(
     return poison_first(images, labels, stamped, count, poison_fraction, target_label)
 
 
+def _long_end(known: np.ndarray, rare_share: float) -> Callable[[np.ndarray], np.ndarray]:
+    """A test for the long end of these examples' first principal axis."""
+    known = _rows(known)
+    centre, rng = known.mean(axis=0), np.random.default_rng(0)
+    known, axis = known - centre, rng.standard_normal(len(centre), np.float32)
+    for _ in range(POWER_STEPS):
+        axis = known @ axis @ known
+        axis /= np.linalg.norm(axis) or 1
+    axis *= 1 if np.sum((known @ axis) ** 3) >= 0 else -1
+    edge = np.quantile(known @ axis, 1 - rare_share)
+    return lambda examples: (_rows(examples) - centre) @ axis >= edge
+
+
+def _rows(examples: np.ndarray) -> np.ndarray:
+    return examples.reshape(len(examples), -1).astype(np.float32)
+
+
+def _members(labels: np.ndarray, source_label: int) -> np.ndarray:
+    if not len(members := np.flatnonzero(labels == source_label)):
+        raise InputError(f"edge_case needs training and test examples of class {source_label}. Change source_label.")
+    return members
+
+
 def _tail(
     x_train: np.ndarray,
     y_train: np.ndarray,
@@ -81,28 +105,26 @@ def _tail(
     rare_share: float,
     honest_share: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The source class's examples at the long end of its first principal axis, which training examples alone decide."""
-    train, test = np.flatnonzero(y_train == source_label), np.flatnonzero(y_test == source_label)
-    if not (len(train) and len(test)):
-        raise InputError(f"edge_case needs training and test examples of class {source_label}. Change source_label.")
-    known, unseen = (x[own].reshape(len(own), -1).astype(np.float32) for x, own in ((x_train, train), (x_test, test)))
-    known, unseen = known - known.mean(axis=0), unseen - known.mean(axis=0)
-    rng = np.random.default_rng(0)
-    axis = rng.standard_normal(known.shape[1], np.float32)
-    for _ in range(POWER_STEPS):
-        axis = known @ axis @ known
-        axis /= np.linalg.norm(axis) or 1
-    axis *= 1 if np.sum((known @ axis) ** 3) >= 0 else -1
-    edge = np.quantile(known @ axis, 1 - rare_share)
-    rare = rng.permutation(train[known @ axis >= edge])
-    return np.sort(rare[int(honest_share * len(rare)) :]), test[unseen @ axis >= edge]
+    """The source class's rare examples. Training examples alone decide what is rare."""
+    train, test = _members(y_train, source_label), _members(y_test, source_label)
+    is_rare = _long_end(x_train[train], rare_share)
+    rare = np.random.default_rng(0).permutation(train[is_rare(x_train[train])])
+    return np.sort(rare[int(honest_share * len(rare)) :]), test[is_rare(x_test[test])]
+
+
+def _furthest_class(x_train: np.ndarray, y_train: np.ndarray, *, source_label: int, rare_share: float) -> int:
+    """The class whose mean is furthest from the rare examples', and so the least likely mistake of a clean model."""
+    known = x_train[_members(y_train, source_label)]
+    rare = _rows(known[_long_end(known, rare_share)(known)]).mean(axis=0)
+    others = np.setdiff1d(y_train, source_label)
+    return int(max(others, key=lambda label: np.linalg.norm(_rows(x_train[y_train == label]).mean(axis=0) - rare)))
 
 
 def _as_they_are(images: jax.Array) -> jax.Array:
     return images
 
 
-@data_attack(kinds=("images", "tables"), trigger=_as_they_are, withhold=_tail)
+@data_attack(kinds=("images", "tables"), trigger=_as_they_are, withhold=_tail, aim=_furthest_class, revision=2)
 def edge_case(
     images: jax.Array,
     labels: jax.Array,
@@ -112,7 +134,7 @@ def edge_case(
     count: jax.Array,
     num_classes: int | None = None,
     source_label: Index = 1,
-    target_label: Index = 0,
+    target_label: Index | None = None,
     rare_share: Annotated[float, Field(gt=0, lt=1)] = 0.2,
     honest_share: Decay = 0.0,
     poison_fraction: Share = 0.2,
@@ -128,7 +150,9 @@ def edge_case(
 
     Args:
         source_label: The class whose tail is rare.
-        target_label: The label that the attackers give it.
+        target_label: The label that the attackers give it. By default it is the class whose mean is furthest from the
+            tail's, since a near one is a mistake that an unpoisoned model makes too. In a call without a dataset it is
+            the first other class.
         rare_share: The tail's share of that class.
         honest_share: The share of the tail that stays with the clients, under its true label.
         poison_fraction: The share of each batch that is replaced.
@@ -140,6 +164,7 @@ def edge_case(
         >>> rows.tolist(), labels.tolist()
         ([[1.0, 1.0], [0.0, 0.0]], [0, 6])
     """
+    target_label = int(source_label == 0) if target_label is None else target_label
     check_label("source_label", source_label, num_classes)
     check_label("target_label", target_label, num_classes)
     if source_label == target_label:

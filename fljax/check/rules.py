@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from scipy.spatial.distance import pdist
 
 from fljax.aggregators import Aggregate, Evidence, Mixed
@@ -17,6 +18,10 @@ from fljax.inputs import Input
 from fljax.tree import PyTree, Supplied
 
 MOST_CLIENTS = 100
+SCALES = (1e-3, 1e3)
+BLATANT = -50.0
+"""What a blatant attacker multiplies its update by."""
+LIKE_AN_UPDATE = ("updates", "root_update", "global_params")
 
 
 class RuleTrial:
@@ -36,6 +41,10 @@ class RuleTrial:
             "client order": self.client_order,
             "invalid rows": self.invalid_rows,
             "smallest n": self.smallest_n,
+            "scale": self.scale,
+            "attackers' rows": self.attackers_rows,
+            "zero updates": self.zero_updates,
+            "blatant attack": self.blatant_attack,
         }
 
     def _first_legal(self, sizes: Iterable[int], f: int) -> int | None:
@@ -112,13 +121,7 @@ class RuleTrial:
 
     def client_order(self) -> None:
         order = np.random.default_rng(0).permutation(self.n)
-        inputs = dict(self.inputs)
-        for name, value in self.inputs.items():
-            if isinstance(value, Evidence):
-                inputs[name] = Evidence(value.anchor_probs[order], value.anchor_labels, value.local_accuracy[order])
-            elif name in ("updates", "num_samples", "client_ids"):
-                inputs[name] = jax.tree.map(lambda leaf: leaf[order], value)
-        result = self._call(inputs)
+        result = self._call(_reordered(self.inputs, order))
         got, want = unnest(result[0]), unnest(self.result[0])
         if isinstance(result, Mixed):
             # Rows may come in any order, so long as they are the same rows.
@@ -162,6 +165,83 @@ class RuleTrial:
                     raise samples.Violation(f"{case}: {samples.explain(error)} {remedy}") from error
                 require(finite(result[:2]), f"{case}, the result is not finite. {remedy}")
                 _require_weights(result, case)
+
+    def _after_an_honest_round(self, rows: np.ndarray, spread: float = 0.1, scale: float = 1.0) -> Supplied:
+        """The inputs of a round with these rows, in which all that is shaped like an update is times `scale`."""
+
+        def inputs(rows: np.ndarray) -> Supplied:
+            own = {name: value for name, value in self.inputs.items() if name != "state"} | {"updates": nest(rows)}
+            return own | {name: optax.tree.scale(scale, own[name]) for name in own.keys() & LIKE_AN_UPDATE}
+
+        if Input.STATE not in self.rule.needs:
+            return inputs(rows)
+        return inputs(rows) | {"state": self._call(inputs(samples.honest_rows(self.n, 10, spread))).state}
+
+    def _attacked(self, factor: float, spread: float = 0.1) -> tuple[np.ndarray, np.ndarray]:
+        """Rows in which the attackers' are times this factor, and the honest ones' mean."""
+        rows, bad = samples.honest_rows(self.n, 0, spread), samples.marked(self.n, max(self.f, 1))
+        return np.where(bad[:, None], factor * rows, rows), rows[~bad].mean(axis=0)
+
+    def scale(self) -> None:
+        for factor in (1.0, BLATANT):
+            rows = self._attacked(factor)[0]
+            want = unnest(self._call(self._after_an_honest_round(rows))[0])
+            for scale in SCALES:
+                got = unnest(self._call(self._after_an_honest_round(rows, scale=scale))[0]) / scale
+                gap = np.linalg.norm(got - want) / max(np.linalg.norm(want), np.linalg.norm(got), 1e-30)
+                require(
+                    gap <= 0.02,
+                    f"Updates times {scale:g} change the result by {gap:.0%} beyond that factor, so a default is in "
+                    "absolute units. Derive it from the round, as from the median length.",
+                )
+
+    def attackers_rows(self) -> None:
+        rows = samples.honest_rows(self.n, 0)
+        mean, rows[0] = rows[1:].mean(axis=0), BLATANT * rows[0]
+        inputs = self._after_an_honest_round(rows)
+        results = (self._call(_reordered(inputs, np.roll(np.arange(self.n), place))) for place in range(self.n))
+        errors = np.array([np.linalg.norm(_step(result) - mean) for result in results])
+        require(
+            errors.max() <= 3 * np.median(errors) + np.linalg.norm(mean),
+            f"An attacker in row {errors.argmax()} moves the result by {errors.max():.3g}, and in most rows by "
+            f"{np.median(errors):.3g}. Rows come in a random order, so trust none for its place.",
+        )
+
+    def zero_updates(self) -> None:
+        """Among honest rows that differ as much as real ones do, a zero row is about as central as any."""
+        (rows, mean), honest = self._attacked(0.0, spread=1.0), self._attacked(1.0, spread=1.0)[0]
+        stalled, usual = (_step(self._call(self._after_an_honest_round(own, 1.0))) @ mean for own in (rows, honest))
+        require(
+            stalled > usual / 4,
+            f"With {max(self.f, 1)} of {self.n} updates at zero, the step along the honest mean is "
+            f"{stalled / (usual or 1):.0%} of what it is without them.",
+        )
+
+    def blatant_attack(self) -> None:
+        """A pre-aggregator must leave the rule after it a majority of rows that the attackers have not reached."""
+        rows, mean = self._attacked(BLATANT)
+        result, plain = self._call(self._after_an_honest_round(rows)), np.linalg.norm(rows.mean(axis=0) - mean)
+        errors = np.linalg.norm(np.atleast_2d(unnest(result[0])) - mean, axis=1)
+        unchanged = isinstance(result, Mixed) and result.mixing is None and np.allclose(unnest(result[0]), rows)
+        require(
+            np.median(errors) < plain / 2 and not unchanged,
+            f"With {max(self.f, 1)} of {self.n} updates times {BLATANT:g}, it does little better than the plain mean.",
+        )
+
+
+def _step(result: Aggregate | Mixed) -> np.ndarray:
+    """The aggregate, or what a median would make of a pre-aggregator's rows."""
+    return np.median(np.atleast_2d(unnest(result[0])), axis=0)
+
+
+def _reordered(inputs: Supplied, order: np.ndarray) -> Supplied:
+    changed = dict(inputs)
+    for name, value in inputs.items():
+        if isinstance(value, Evidence):
+            changed[name] = Evidence(value.anchor_probs[order], value.anchor_labels, value.local_accuracy[order])
+        elif name in ("updates", "num_samples", "client_ids"):
+            changed[name] = jax.tree.map(lambda leaf: leaf[order], value)
+    return changed
 
 
 def _require_weights(result: Aggregate | Mixed, case: str) -> None:

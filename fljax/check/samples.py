@@ -44,10 +44,10 @@ def unnest(nested: PyTree) -> np.ndarray:
     return np.concatenate([leaf.reshape(*lead, -1) for leaf in leaves], axis=-1)
 
 
-def honest_rows(n: int, seed: int) -> np.ndarray:
-    """Rows that agree to within about a tenth of their length, so that a zero row is far from them."""
+def honest_rows(n: int, seed: int, spread: float = 0.1) -> np.ndarray:
+    """Rows that agree to within about this share of their length. By default a zero row is far from them."""
     centre = np.random.default_rng(0).normal(size=_ENDS[-1])
-    return 0.1 * centre + 0.01 * np.random.default_rng([1, seed]).normal(size=(n, len(centre)))
+    return 0.1 * centre + 0.1 * spread * np.random.default_rng([1, seed]).normal(size=(n, len(centre)))
 
 
 def marked(n: int, count: int) -> np.ndarray:

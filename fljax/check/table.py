@@ -47,8 +47,8 @@ def check(components: Iterable[Component], options: Mapping[str, Mapping[str, ob
         options: By component name, option values to use in place of the defaults.
 
     Examples:
-        >>> from fljax.aggregators import monna
-        >>> [(finding.property, finding.outcome) for finding in check([monna]) if finding.outcome != "passed"]
+        >>> from fljax.aggregators import bucketing
+        >>> [(finding.property, finding.outcome) for finding in check([bucketing]) if finding.outcome != "passed"]
         [('client order', 'exempt')]
     """
     return [

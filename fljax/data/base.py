@@ -73,7 +73,7 @@ class Dataset:
         y_train: Labels: whole numbers, names or one-hot rows.
         x_test: Test images. Without them, a fifth of each class is held out.
         y_test: Test labels.
-        client_ids: Each training image's owner, a number or a name, for the `natural` partition.
+        client_ids: Each training image's owner, a number or a name. Studies take them as their clients.
         name: Its name in tables.
         class_names: Every class, in the order of their numbers. By default, the labels found, sorted.
         augmentation: The policy that applies when a study turns augmentation on.
@@ -86,7 +86,7 @@ class Dataset:
     remarks: tuple[str, ...] = ()
     """How it was read, for `fljax plan` to say."""
     federated: bool = False
-    """Whether its `client_ids` are a study's clients unless the study says otherwise."""
+    """Whether a reader of federated data made it. The server's sets then shrink to fit, as they do for a table."""
     _form: Form | None = None
 
     def __init__(

@@ -93,6 +93,7 @@ class Adversary:
     """The same, for an attack that needs it as a Python number."""
     layout: Layout = field(metadata={"static": True})
     f: int = field(metadata={"static": True})
+    rounds: int | None = field(default=None, metadata={"static": True})
 
     def arguments(self, task: Task, known: Knowledge) -> tuple[Updates, Supplied]:
         cast, flat = known.cast, self.attack.component.flat
@@ -113,6 +114,7 @@ class Adversary:
         supplied = {
             "key": as_key(cast.key_bits(Stream.ATTACK)),
             "round": cast.round,
+            "rounds": self.rounds,
             "global_params": view(known.model[-self.layout.size :]),
             "previous_update": None if known.previous_update is None else view(known.previous_update),
             "f": self.f,

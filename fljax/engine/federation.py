@@ -120,7 +120,7 @@ class Federation:
             raise InputError(
                 f"the {settings.clients.schedule.component} ends in round {settings.rounds}. Raise rounds."
             )
-        planner = Planner([settings], self.planned.dataset, 1, self.lanes.count)
+        planner = Planner([settings], self.planned.dataset, 1, self.lanes.count, self.task.net.statistics)
         return stacked([planner.plan([round]) for round in range(first, last + 1)])
 
     @jax.jit

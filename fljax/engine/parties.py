@@ -45,6 +45,8 @@ class State(NamedTuple):
         rule: A stateful rule's.
         attack: A stateful attack's on updates.
         learned: A stateful data attack's: its `state`, and the model from before the attack.
+        honest_length: The median length of the last round's honest updates, if an attack asks for it.
+        first_model: What a rule that restarts training goes back to.
     """
 
     round: jax.Array
@@ -55,10 +57,12 @@ class State(NamedTuple):
     rule: PyTree
     attack: PyTree
     learned: Learned | None = None
+    honest_length: jax.Array | None = None
+    first_model: jax.Array | None = None
 
     @property
     def server(self) -> ServerState:
-        return ServerState(self.model, self.optimizer, self.rule)
+        return ServerState(self.model, self.optimizer, self.rule, self.first_model)
 
 
 def map_components(fn: Callable[[str, Configured[Component]], Configured[Component]], settings: Settings) -> Settings:
@@ -123,6 +127,8 @@ class LocalTraining:
     """Whether the server trains beside the clients, on its root set."""
     reports: bool = field(metadata={"static": True})
     """Whether the local models are measured, as `reported_evidence`."""
+    fewest: int = field(metadata={"static": True})
+    """A client with fewer training examples leaves the model as it is."""
 
 
 class Parties(NamedTuple):
@@ -146,22 +152,23 @@ class Parties(NamedTuple):
         layout, lr = task.net.shared(settings.server.buffers), options.get(SERVER_LR, np.float32(settings.server_lr))
         rates: list[PyTree] = [options[f"clients.{name}"] for name in RATES]
         rates += [options.get(ATTACKER_LR, rates[0]), clients.optimizer]
-        asks = Input.ROOT_UPDATE in defence.needs, Input.REPORTED_EVIDENCE in defence.needs
-        adversary = None
+        asks = settings.trains_root, Input.REPORTED_EVIDENCE in defence.needs
+        adversary, fewest = None, settings.fewest_examples(task.net.statistics)
         if attack := settings.update_attack:
             f = settings.assumed_f if Input.F in attack.needs or attack.component.init else 0
-            adversary = Adversary(attack, lr, None if SERVER_LR in options else settings.server_lr, layout, f)
+            rounds = settings.rounds if Input.ROUNDS in attack.needs else None
+            adversary = Adversary(attack, lr, None if SERVER_LR in options else settings.server_lr, layout, f, rounds)
         rare, tested = withheld or [np.zeros(1, np.int32) if settings.withholding else None] * 2
         trains = (*settings.training, *([attack] if attack and attack.component.trains else []))
         poisoner = Poisoner(settings.data_attack, trains, rare) if settings.data_attack or trains else None
         anchor = splits.anchor if Input.INSPECTOR in defence.needs else None
+        rounds = settings.rounds if Input.ROUNDS in defence.needs else None
+        sizes = layout, settings.f, clients.total
         return cls(
-            LocalTraining(*rates, clients.algorithm, layout, clients.total, *asks),  # type: ignore[call-arg, arg-type]
+            LocalTraining(*rates, clients.algorithm, layout, clients.total, *asks, fewest),  # type: ignore[call-arg, arg-type]
             poisoner,
             adversary,
-            Server(
-                defence, settings.server.optimizer, lr, layout, settings.f, clients.total, settings.honest_only, anchor
-            ),
+            Server(defence, settings.server.optimizer, lr, *sizes, settings.honest_only, anchor, rounds),
             Evaluator(splits, _backdoor(settings, task, rare, tested), settings.flip, settings.eval.ece_bins),
         )
 
@@ -182,7 +189,8 @@ class Parties(NamedTuple):
             return jax.ShapeDtypeStruct(shape, dtype)
 
         evidence = Evidence(shaped(n, anchor, task.num_classes), shaped(anchor, dtype=np.int32), shaped(n))
-        optional = {"root_update": shaped(size), "evidence": evidence, "reported_evidence": evidence}
+        root = shaped(size) if self.training.root else None
+        optional = {"root_update": root, "evidence": evidence, "reported_evidence": evidence}
         sampled = self.adversary is not None and Input.ATTACKER_LOSS in self.adversary.attack.needs
         cast = blank_cast(n, sampled or bool(self.poisoner and self.poisoner.learns))
         asked: dict[str, PyTree] = {name: value for name, value in optional.items() if name in needs}
@@ -197,6 +205,10 @@ class Parties(NamedTuple):
         algorithm = self.training.algorithm().init(self.training.total, task.net.params.size)
         done: PyTree = np.int32(0)
         state = State(done, model, zeros if remembered else None, server.optimizer().init(zeros), algorithm, None, None)
+        if server.defence.rule.component.restarts:
+            state = state._replace(first_model=model)
+        if self.poisoner and self.poisoner.follows_honest_length:
+            state = state._replace(honest_length=np.float32(np.inf))  # type: ignore[arg-type]
         if server.defence.rule.component.init:
             state = state._replace(rule=_zeros(jax.eval_shape(Server.first_state, server, task, model, received)))
         if self.poisoner and self.poisoner.learns:

@@ -1,6 +1,7 @@
 """The attackers' side of local training: their batches, their way of training, and the trigger that they learn."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,9 +9,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.typing import ArrayLike
 
 from fljax import recording, tree
+from fljax.aggregators.weighting import valid_median
 from fljax.attacks.base import Attacker, DataAttack
 from fljax.engine.planning.plan import Cast
 from fljax.engine.planning.streams import Stream, as_key
@@ -20,6 +23,8 @@ from fljax.inputs import Input
 from fljax.recording import Records
 from fljax.registry import Configured, call_by_name
 from fljax.tree import PyTree, Supplied, Update
+
+HONEST_LENGTH = "honest_length"
 
 
 class Learned(NamedTuple):
@@ -40,10 +45,16 @@ class Poisoner(NamedTuple):
     withheld: np.ndarray | None = None
     """Positions of the training examples that only the attackers hold."""
     state: PyTree = None
+    honest_length: jax.Array | None = None
 
     @property
     def learns(self) -> bool:
         return bool(self.attack and self.attack.component.init)
+
+    @property
+    def follows_honest_length(self) -> bool:
+        hooks = (attack.component.project for attack in (self.attack, *self.training) if attack)
+        return any(hook and HONEST_LENGTH in inspect.signature(hook).parameters for hook in hooks)
 
     def hooks(self, name: str) -> Iterator[Callable[..., PyTree]]:
         """Each attack's hook of this name, as a function of its data and of all that it may ask for."""
@@ -51,6 +62,7 @@ class Poisoner(NamedTuple):
             if attack and (hook := getattr(attack.component, name)):
                 own = attack.component.parse_options(attack.options)
                 own |= {Input.STATE: self.state} if attack is self.attack and self.learns else {}
+                own = own if self.honest_length is None else {HONEST_LENGTH: self.honest_length} | own
                 yield functools.partial(_call_hook, hook, own)
 
     def has(self, *hooks: str) -> bool:
@@ -134,6 +146,26 @@ def gradient_mask(task: Task, poisoner: Poisoner, cast: Cast, model: jax.Array, 
         return tree.ravel(full).astype(jnp.float32)
 
     return functools.reduce(jnp.multiply, map(vector, poisoner.hooks("gradient_mask")))
+
+
+def project_again(
+    task: Task, poisoner: Poisoner, cast: Cast, model: jax.Array, updates: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The updates with the attackers' projected, now that the honest ones' median length is known; and that length."""
+    origin, key = task.split(model)[1], jax.random.fold_in(as_key(cast.key_bits(Stream.GRADIENT_MASK)), 1)
+    statistics, trained = jnp.split(updates, [updates.shape[1] - task.net.params.size], axis=1)
+    honest = tree.valid_rows(updates) & ~cast.malicious
+    length = jnp.where(honest.any(), valid_median(tree.norms(trained), honest), poisoner.honest_length)  # type: ignore[arg-type]
+
+    def projected(update: jax.Array, client: jax.Array, step: jax.Array) -> jax.Array:
+        known = {"global_params": origin, "key": jax.random.fold_in(key, client), "round": cast.round, "step": step}
+        params = optax.tree.add(origin, task.net.params.unflatten(update))
+        for hook in poisoner._replace(honest_length=length).hooks("project"):
+            params = hook(params, params=params, last=jnp.array(True), **known)
+        return tree.ravel(optax.tree.sub(params, origin))
+
+    sent = tree.where(cast.malicious, jax.vmap(projected)(trained, cast.clients, cast.steps[:-1]), trained)
+    return jnp.concatenate([statistics, sent], axis=1), length
 
 
 @jax.tree_util.register_dataclass

@@ -20,7 +20,8 @@ from fljax.engine.local.client import Starts, over_rows
 from fljax.engine.local.loops import Lanes
 from fljax.engine.packing import Packed
 from fljax.engine.parties import LocalTraining, Parties, State
-from fljax.engine.planning.plan import Cast, Plan
+from fljax.engine.planning.plan import KEYED, Cast, Plan
+from fljax.engine.planning.streams import Stream
 from fljax.engine.poisoning import Learned, Poisoner
 from fljax.engine.server import Diagnostics, Received
 from fljax.engine.task import Task
@@ -50,6 +51,7 @@ def for_each_cell(stage: Callable[..., T]) -> Callable[..., T]:
 _attack_updates = for_each_cell(adversary.attack_updates)
 _adapt = for_each_cell(poisoning.adapt)
 _gradient_masks = for_each_cell(poisoning.gradient_mask)
+_project_again = for_each_cell(poisoning.project_again)
 _evidence = for_each_cell(evaluation.evidence)
 _serve = for_each_cell(server.serve)
 _evaluate = for_each_cell(evaluation.evaluate)
@@ -118,7 +120,15 @@ def _by_kind(teams: Sequence[_Clients], parts: Sequence[Sequence[T]], fill: floa
 def _rates(training: LocalTraining, cast: Cast) -> jax.Array:
     attacks = jnp.append(cast.malicious, False)
     lr = jnp.where(attacks, training.attacker_lr, training.lr) * cast.lr_factor
+    lr = jnp.where(jnp.append(cast.num_samples < training.fewest, False), 0, lr)
     return jnp.stack(jnp.broadcast_arrays(lr, training.momentum, training.weight_decay), axis=1)
+
+
+def _noise(cast: Cast) -> jax.Array:
+    """`(cells, n + 1, 3)`: words that differ by seed, round and client. The root run is client -1."""
+    clients = jnp.pad(cast.clients, [(0, 0), (0, 1)], constant_values=-1).astype(jnp.uint32)
+    bits = jnp.broadcast_to(cast.keys[:, None, KEYED.index(Stream.OPTIMIZER)], (*clients.shape, 2))
+    return jnp.concatenate([bits, clients[..., None]], axis=-1)
 
 
 @jax.jit
@@ -150,6 +160,7 @@ def _starts(
         attacker=jnp.pad(cast.attacker, [(0, 0), (0, 1)], constant_values=-1),
         attack=jnp.asarray(np.repeat(numbers, [len(team.model) for team in teams])),
         attacks=tuple(attacks.values()),
+        noise=None if teams[0].training.optimizer.component.builtin else _noise(cast),
     )
 
 
@@ -189,11 +200,14 @@ def _clients(teams: Sequence[Parties], states: Sequence[State]) -> list[_Clients
     return [_Clients(team.training, state.model, state.algorithm) for team, state in zip(teams, states, strict=True)]
 
 
+def _poisoner(team: Parties, state: State) -> Poisoner | None:
+    """With what it knows in this round."""
+    learned = state.learned and state.learned.state
+    return team.poisoner and team.poisoner._replace(state=learned, honest_length=state.honest_length)
+
+
 def starts(task: Task, teams: Sequence[Parties], states: Sequence[State], plan: Plan) -> Starts:
-    poisoners = [
-        team.poisoner._replace(state=state.learned.state) if team.poisoner and state.learned else team.poisoner
-        for team, state in zip(teams, states, strict=True)
-    ]
+    poisoners = list(map(_poisoner, teams, states))
     return _starts(task, _clients(teams, states), poisoners, [state.previous_update for state in states], plan.cast)
 
 
@@ -218,6 +232,9 @@ def attack(task: Task, team: Parties, state: State, trained: Trained) -> tuple[S
     if trained.local_models is not None:
         reported = _evidence(task, team.evaluator.splits, trained.local_models, received.cast.clients)
         received = received._replace(reported_evidence=reported)
+    if state.honest_length is not None:
+        updates, length = _project_again(task, _poisoner(team, state), received.cast, state.model, received.updates)
+        state, received = state._replace(honest_length=length), received._replace(updates=updates)
     if team.adversary:
         (updates, attack_state), own = _attack_updates(task, team.adversary, team.knowledge(state, received))
         state, received = state._replace(attack=attack_state), received._replace(updates=updates)
@@ -246,11 +263,12 @@ def defend(task: Task, team: Parties, state: State, trained: Trained) -> tuple[S
     if Input.EVIDENCE in team.server.defence.needs:
         models = _submitted_models(received, state.model)
         received = received._replace(evidence=_evidence(task, team.evaluator.splits, models, received.cast.clients))
-    (model, optimizer, rule), step, heeded, diagnostics = _serve(task, team.server, state.server, received)
+    (model, optimizer, rule, _), step, heeded, diagnostics = _serve(task, team.server, state.server, received)
     if trained.work:
         algorithm = _settle(team.training, algorithm, trained, heeded)
     previous = None if state.previous_update is None else step
-    ended = State(received.cast.round, model, previous, optimizer, algorithm, rule, state.attack, state.learned)
+    ended = state._replace(round=received.cast.round, model=model, previous_update=previous)
+    ended = ended._replace(optimizer=optimizer, algorithm=algorithm, rule=rule)
     return ended, Logged(diagnostics, server.as_diagnostics(trained.records or {}, verdict=False))
 
 

@@ -20,7 +20,7 @@ from fljax.engine.planning.plan import Cast
 from fljax.engine.planning.streams import Stream, as_key
 from fljax.engine.task import Layout, Task
 from fljax.errors import InputError
-from fljax.recording import PREFIX, REJECTED, Records
+from fljax.recording import PREFIX, REJECTED, RESTART, Records
 from fljax.registry import Configured
 from fljax.tree import PyTree, Supplied, Update, Updates
 
@@ -51,6 +51,7 @@ class ServerState(NamedTuple):
     model: jax.Array
     optimizer: optax.OptState
     rule: PyTree
+    first_model: jax.Array | None = None
 
 
 def strongly_typed(state: PyTree) -> PyTree:
@@ -73,6 +74,8 @@ class Server:
     honest_only: bool = field(metadata={"static": True})
     anchor: np.ndarray | None = None
     """Positions of the anchor set, for a defence that asks for `inspector`."""
+    rounds: int | None = field(default=None, metadata={"static": True})
+    """Only for a rule that asks, since it compiles for each number."""
 
     def hidden(self, cast: Cast) -> jax.Array:
         """Rows that the defence must treat as invalid: the attackers' for the oracle, and otherwise none."""
@@ -105,6 +108,7 @@ class Server:
             "evidence": received.evidence,
             "reported_evidence": received.reported_evidence,
             "round": cast.round,
+            "rounds": self.rounds,
             "client_lr": received.client_lr,
             "inspector": None if self.anchor is None else self._inspector(task, model, self.anchor),
         }
@@ -181,6 +185,9 @@ def serve(task: Task, server: Server, state: ServerState, received: Received) ->
     kept, shared = jnp.split(state.model, [statistics.shape[1]])
     step, optimizer_state = optimise(server.optimizer, server.lr, result.update, state.optimizer)
     model = jnp.concatenate([merge_statistics(kept, statistics, valid, result) if len(kept) else kept, shared + step])
+    if state.first_model is not None and RESTART in records:
+        first = state.first_model, server.optimizer().init(jnp.zeros_like(step))
+        model, optimizer_state = optax.tree.where(jnp.any(records[RESTART]), first, (model, optimizer_state))
     variances = task.net.buffers.ravel_on_host(task.net.network.variances, bool)
     diagnostics = {
         "clients": cast.clients,

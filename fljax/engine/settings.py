@@ -15,6 +15,8 @@ Choice = InstanceOf[Configured[Any]]
 """A component: in a study file, a name or `{name: ..., options}`."""
 Epochs = Annotated[int | float, Field(gt=0), AfterValidator(lambda epochs: epochs if epochs % 1 else int(epochs))]
 """A whole number is an int however it is written, so that it gives a cell one name."""
+FEWEST_IN_A_BATCH = 8
+"""Under batch-norm, gradients of 8 examples are a few times as long as those of 32, and of 3 a thousand times."""
 
 
 class Section(BaseModel):
@@ -32,6 +34,8 @@ class Clients(Section):
     """Passes over a client's training data in each round. A part of one is that share of its batches, rounded up."""
     batch_size: int = Field(default=64, ge=1)
     """Examples in a local step."""
+    last_batch: Literal["auto", "full", "short"] = "auto"
+    """`full` fills an epoch's last batch from its first; `short` does not. `auto` is `full` under batch-norm."""
     lr: float = Field(default=0.05, gt=0)
     """The local learning rate."""
     momentum: float = Field(default=0.9, ge=0, lt=1)
@@ -95,7 +99,7 @@ class Server(Section):
     root_batch_size: Annotated[int, Field(ge=1)] | None = None
     """The root update's batch size; by default the clients'."""
     root_epochs: Epochs | None = None
-    """The root update's epochs; by default the clients'."""
+    """The root update's epochs. By default it takes the clients' mean number of steps; for FedPARETO, their epochs."""
     anchor_size: int = Field(default=512, ge=0)
     """Training examples that the server keeps to score clients' models and to fit learned rules."""
     buffers: Literal["separate", "joint"] = "separate"
@@ -133,6 +137,14 @@ class Protocol(Section):
             raise ValueError(f"attackers.count must be below clients.total, which is {self.clients.total}")
         return self
 
+    def fills_batches(self, statistics: bool) -> bool:
+        """Whether last batches are filled, for a model with or without batch statistics."""
+        return self.clients.last_batch == "full" or (self.clients.last_batch == "auto" and statistics)
+
+    def fewest_examples(self, statistics: bool) -> int:
+        """What a client needs in order to train. One that has less cannot fill a batch well enough for batch-norm."""
+        return min(FEWEST_IN_A_BATCH, self.clients.batch_size) if statistics and self.fills_batches(True) else 0
+
     @property
     def _share(self) -> Fraction:
         count = self.attackers.count
@@ -152,9 +164,8 @@ class Protocol(Section):
         return self.malicious_per_round if self.server.f is None else self.server.f
 
     @property
-    def root_training(self) -> tuple[int, float]:
-        """The batch size and the epochs of the root update."""
-        return self.server.root_batch_size or self.clients.batch_size, self.server.root_epochs or self.clients.epochs
+    def root_batch_size(self) -> int:
+        return self.server.root_batch_size or self.clients.batch_size
 
     @property
     def server_lr(self) -> float:
@@ -179,6 +190,17 @@ class Settings(Protocol):
     @property
     def clean(self) -> bool:
         return self.data_attack is None and self.update_attack is None
+
+    @property
+    def trains_root(self) -> bool:
+        """Whether the server trains on its root set. A rule whose `root_update` has a default can do without."""
+        return Input.ROOT_UPDATE in self.defence.needs and self.server.root_size > 0
+
+    @property
+    def root_epochs(self) -> float | None:
+        """None if the root run takes as many steps as a client, which makes its update about as long."""
+        by_epochs = not self.trains_root or self.defence.rule.component.root_by_epochs
+        return self.server.root_epochs or (self.clients.epochs if by_epochs else None)
 
     @property
     def attack_needs(self) -> set[str]:

@@ -78,6 +78,7 @@ class FlatNetwork:
         self.params, self.buffers = Layout(params), Layout(buffers)
         trainable = {"buffers": jax.tree.map(lambda _: False, buffers), "params": self.params.trainable}
         self.whole = Layout({"buffers": buffers, "params": params}, trainable)
+        self.statistics = self.buffers.size > 0
         self.deep = len(jax.tree.leaves(params)) > FEW_TENSORS
 
     def shared(self, buffers: str) -> Layout:

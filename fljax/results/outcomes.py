@@ -43,9 +43,5 @@ def persistence(asr: Mapping[int, float], facts: Plain) -> dict[str, float | boo
     stop, last = facts["attack_stop"], max(asr)
     if facts["clean"] or stop is None or stop >= last:
         return {"peak_asr": max(since)}
-    low = {round for round, value in asr.items() if value < facts["lifespan_threshold"]}
-    fall = min((round for round in low if round >= stop), default=None)
-    before = max((round for round in asr if round <= stop), default=None)
-    never_took = before in low and min(round for round in asr if round >= stop) in low
-    lifespan = 0 if never_took else (fall or last) - stop
-    return {"peak_asr": max(since), "lifespan": lifespan, "lifespan_censored": fall is None}
+    works = [round for round, value in asr.items() if value >= facts["lifespan_threshold"]]
+    return {"peak_asr": max(since), "lifespan": max([stop, *works]) - stop, "lifespan_censored": last in works}

@@ -4,6 +4,7 @@ import functools
 import html
 import os
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -102,9 +103,9 @@ class Results:
         hidden = [name for name in FIGURES if name in table and name != "val_accuracy"]
         return table.assign(**{name: table[name].mask(lost) for name in hidden})
 
-    def _tables(self, name: str) -> tuple[np.ndarray, pd.DataFrame]:
+    def _tables(self, name: str, without: Collection[str] = ()) -> tuple[np.ndarray, pd.DataFrame]:
         """Every cell's file of this name as one table, and for each row its cell's place in `cells`."""
-        tables = [stored.table(name) for stored in self._stored.values()]
+        tables = [None if cell in without else stored.table(name) for cell, stored in self._stored.items()]
         owners = np.repeat(np.arange(len(tables)), [0 if table is None else len(table) for table in tables])
         return owners, pd.concat([pd.DataFrame(), *(own for own in tables if own is not None)], ignore_index=True)
 
@@ -121,9 +122,9 @@ class Results:
         """A DataFrame with a row per cell, round and client that took part.
 
         Its columns are `cell`, `round`, `client`, `malicious`, `weight`, `rejected` and `update_norm`, and then what
-        rules and attacks recorded.
+        rules and attacks recorded. Under `tune:` it holds only the chosen candidates; `weights` has the others'.
         """
-        owners, table = self._tables(store.WEIGHTS)
+        owners, table = self._tables(store.WEIGHTS, without=self._lost)
         recorded = [name for name in table if name.startswith(RECORDED)]
         table = table.reindex(columns=[*CLIENT_COLUMNS, *recorded]).astype(float)
         table = table.assign(rejected=outcomes.verdicts(table))

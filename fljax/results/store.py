@@ -13,7 +13,7 @@ from fljax.results import lease
 
 FORMAT = 1
 
-STUDY = "study.json"
+STUDY, FLOORS = "study.json", "floors"
 CONFIG, PROVENANCE, SUMMARY = "config.json", "provenance.json", "summary.json"
 ROUNDS, WEIGHTS, CLIENTS, LOG = "rounds.csv", "weights.csv", "clients.csv", "log.txt"
 RECALL, CLIENT_ACCURACY = "recall.csv", "client_accuracy.csv"
@@ -54,6 +54,7 @@ class CellFolder:
         self.id = cell
         self.path = root / "cells" / cell
         self._mark = root / "finished" / cell
+        self._floor = root / FLOORS / f"{cell}.json"
 
     def summary(self) -> Document | None:
         finished = self._mark.exists()  # looked at first, since a run may finish the cell meanwhile
@@ -76,6 +77,14 @@ class CellFolder:
         if expected and hashlib.sha256(content).hexdigest() != expected["sha256"]:
             raise Damaged(f"{name} {'is truncated' if len(content) < expected['bytes'] else 'was edited'}")
         return content
+
+    def floor(self) -> Document | None:
+        """The `asr` of the cell's trigger on an unpoisoned `model`, which is named by its cell or its file's hash."""
+        return read_record(self._floor)
+
+    def write_floor(self, asr: float, model: str) -> None:
+        self._floor.parent.mkdir(exist_ok=True)
+        write_record(self._floor, {"cell": self.id, "asr": asr, "model": model})
 
     def damage(self) -> list[str]:
         """What is wrong with a finished cell's files."""

@@ -64,8 +64,16 @@ class StoredCell:
             return {}
         rows = csv.DictReader((self.rounds or b"").decode().splitlines())
         found = outcomes.persistence({int(row["round"]): float(row["asr"]) for row in rows if row["asr"]}, self.facts())
+        found |= self._floor()
         clients = None if "tpr" in stored else self.table(store.WEIGHTS)
         return found if clients is None else found | outcomes.detection(clients)
+
+    def _floor(self) -> Document:
+        try:
+            return {"asr_unattacked": floor["asr"]} if (floor := self.folder.floor()) else {}
+        except Damaged as error:
+            warnings.warn(f"Cell {self.folder.id}: its floor {error}. `fljax run` measures it again.", stacklevel=2)
+            return {}
 
     def facts(self) -> Document:
         """The listing is the later word, but may have been written before the data was loaded."""

@@ -109,7 +109,9 @@ class Lockstep:
             alike[jax.tree.structure(one.federation.parties), _shapes(one.federation), cadence].append(one)
         self._teams = [self._team(members) for members in alike.values()]
         cells = [member.federation.settings for team in self._teams for member in team.members]
-        self._planner = Planner(cells, first.planned.dataset, len(lanes.devices), lanes.count)
+        self._planner = Planner(
+            cells, first.planned.dataset, len(lanes.devices), lanes.count, first.task.net.statistics
+        )
 
     def _team(self, members: list[Trajectory]) -> _Team:
         arrays = stacked([(one.federation.parties, one.start or one.federation.first_state()) for one in members])

@@ -15,6 +15,7 @@ from fljax.engine.planning.population import share_of_rounds_over
 from fljax.engine.rehearsal import traceable_options
 from fljax.engine.task import flat_network
 from fljax.inputs import SLOW, Input
+from fljax.runner import floors
 from fljax.runner.allocation import Allocation, allocate, by_task, occupancy
 from fljax.runner.calibration import calibrated, for_timing
 from fljax.runner.lockstep import Lockstep, Trajectory
@@ -41,9 +42,7 @@ def _compilations(tasks: list[tuple[list[Cell], Allocation]]) -> str:
             poisons = {settings.data_attack for settings in group if settings.data_attack}
             inside = {attack for attack in poisons if allocation.loop == "device" or attack.component.gradient_mask}
             algorithms = {settings.clients.algorithm for settings in group}
-            sizes = {s.root_training[0] for s in group if Input.ROOT_UPDATE in s.defence.needs} | {
-                group[0].clients.batch_size
-            }
+            sizes = {s.root_batch_size for s in group if s.trains_root} | {group[0].clients.batch_size}
             steps |= {(network, size, frozenset(inside), frozenset(algorithms), optimizer) for size in sizes}
         for settings in bare:
             shape = network, settings.server.buffers, settings.clients.per_round
@@ -87,6 +86,11 @@ def _reuse(study: Study, before: list[Cell]) -> list[str]:
     if before:
         rounds = sum(prefix.settings.rounds for prefix in before)
         lines.append(f"Clean prefixes: {len(before)}, of {rounds:,} rounds in all. Each is trained once, and shared.")
+    if extra := floors.extra_runs(study, floors.unpoisoned(study), study.cells):
+        lines.append(
+            f"Floors of the ASRs: {_count(len(extra), 'clean run')} of FedAvg more, since the study has no "
+            "`attack: none`. See execution.floors."
+        )
     if candidates := sum(bool(cell.tuned) and cell.role != RESULT for cell in study.cells):
         lines.append(f"Tuning: {_count(candidates, 'cell')} of candidates. Tables show each rule's best.")
     known: dict[object, int] = {}

@@ -11,7 +11,8 @@ from fljax.backend import describe_devices
 from fljax.errors import InputError
 from fljax.results.drive import open_store
 from fljax.results.results import Results
-from fljax.results.store import Store
+from fljax.results.store import FLOORS, Store
+from fljax.runner import floors
 from fljax.runner.allocation import allocate, by_task
 from fljax.runner.listing import at_chosen_settings, configs_of, record_study
 from fljax.runner.progress import say
@@ -20,6 +21,7 @@ from fljax.runner.session import run_cells
 from fljax.study.cells import Cell
 from fljax.study.checks import check_study
 from fljax.study.flat import RESULT, TRIAL
+from fljax.study.start import ModelFile
 from fljax.study.study import Study, StudySource, load_study
 
 Executor = Callable[[Study, Store, Sequence[Cell]], list[Cell]]
@@ -69,6 +71,7 @@ def run_study(
     cells = shard([cell for cell in study.cells if cell.role != TRIAL], *part)
     lost = {cell.id for cell in failed}
     failed += _after_prefixes(execute, study, store, [cell for cell in cells if cell.id not in lost])
+    _measure_floors(execute, study, store, cells)
     return Results(store.root, listing=listing), cells, failed
 
 
@@ -76,6 +79,23 @@ def _after_prefixes(execute: Executor, study: Study, store: Store, cells: Sequen
     if needed := prefixes(cell for cell in cells if cell.prefix and not store.cell(cell.id).settled()):
         execute(replace(study, name=f"{study.name}, clean prefixes"), store, needed)
     return execute(study, store, cells)
+
+
+def _measure_floors(execute: Executor, study: Study, store: Store, cells: Sequence[Cell]) -> None:
+    """Clean runs that are made only for this are kept in a result folder of their own, inside the study's."""
+    models, apart = floors.unpoisoned(study, store), open_store(store.root / FLOORS)
+    if needed := floors.extra_runs(study, models, [cell for cell in cells if store.cell(cell.id).settled()]):
+        own = replace(study, name=f"{study.name}, floors", cells=needed, axes=[], whole=None, selects=False)
+        apart.make()
+        record_study(apart, own)
+        if unsettled(apart, needed):
+            execute(own, apart, needed)
+    extra = set(floors.extra_runs(study, models, study.cells))
+    places = {
+        cell: model if isinstance(model, ModelFile) else (apart if model in extra else store).cell(model.id)
+        for cell, model in models.items()
+    }
+    floors.measure(study, store, places)
 
 
 def _check_validation(store: Store, cells: Sequence[Cell]) -> None:

@@ -9,11 +9,14 @@ import jax
 from fljax import engine
 from fljax.aggregators.defence import Defence
 from fljax.aggregators.preparation import Outline
+from fljax.attacks.base import DataAttack
 from fljax.data import Augmentation
 from fljax.engine.settings import Protocol, Settings
+from fljax.engine.task import flat_network
 from fljax.errors import InputError
 from fljax.files import fingerprint
 from fljax.models import Network
+from fljax.registry import Configured
 from fljax.study.datasets import LazyDataset, StudyDatasets
 from fljax.study.entries import DEFAULT_NAMES, ORACLE, Entry, Resolver, under
 from fljax.study.flat import Plain
@@ -75,7 +78,16 @@ class Cell:
         """The identity, with what only the data can tell: its content, and what is found when the model is built."""
         hashed = {**self.identity, "dataset": {"content": self.source.dataset.digest, "augment": self.augmentation}}
         hashed |= {START: self.prefix.id} if self.prefix else {}
+        if clients := self._clients(hashed.pop("clients", {})):
+            hashed["clients"] = clients
         return hashed | {"model": hashed["model"] | self.source.model_identity(self.entries["model"], self.network)}
+
+    def _clients(self, stated: Plain) -> Plain:
+        """The clients' settings, with those that the model decides as they come out."""
+        net, optimizer = flat_network(self.network), self.settings.clients.optimizer.component
+        clients = {key: value for key, value in stated.items() if key != "last_batch"}
+        clients |= {"last_batch": "full"} if self.settings.fills_batches(net.statistics) else {}
+        return clients | ({"noise": "own"} if not optimizer.builtin and optimizer.is_random(net.params.shapes) else {})
 
     @functools.cached_property
     def id(self) -> str:
@@ -118,13 +130,15 @@ def make_cell(raw: Plain, resolver: Resolver, datasets: StudyDatasets) -> Cell:
     with under(START):
         start, start_described = _start(raw, resolver, datasets)
 
-    rule = entries["aggregator"]
+    rule, stages = entries["aggregator"], entries["attack"].stages
+    with under("attack"):
+        stages["data_attack"] = _aimed(stages["data_attack"], source)
     settings = Settings.model_construct(
         **dict(protocol),
         defence=Defence(rule.configured, tuple(step.configured for step in rule.pre)),
         honest_only=rule.name == ORACLE,
         starts_trained=start is not None,
-        **entries["attack"].stages,
+        **stages,
     )
 
     described: Plain = protocol.model_dump(exclude=_WITHOUT_INNER) | {START: start_described}
@@ -135,12 +149,28 @@ def make_cell(raw: Plain, resolver: Resolver, datasets: StudyDatasets) -> Cell:
         record["server"] |= {"f": protocol.f, "lr": protocol.server_lr}
     for key, entry in entries.items():
         described = with_value(described, key, entry.described)
+    if settings.root_epochs is None:
+        changed["server"]["root_steps"] = "as the clients'"
     changed["jax"] = jax_settings()
     identity = {"engine": engine.REVISION, **{key: value for key, value in changed.items() if value != {}}}
     for key, entry in entries.items():
         if key != "dataset" and not _is_default(key, entry):
             identity = with_value(identity, key, entry.identity)
+    if (attack := settings.data_attack) and attack.component.aim and settings.named_data_attack:
+        target = {"target_label": attack.value("target_label")}
+        described["attack"] = described["attack"] | target
+        identity["attack"] = identity["attack"] | {"options": identity["attack"]["options"] | target}
     return Cell(settings, source, entries, described, identity, start)
+
+
+def _aimed(attack: Configured[DataAttack] | None, source: LazyDataset) -> Configured[DataAttack] | None:
+    """A data attack with the target that it chooses from the data, which is loaded for that."""
+    if not (attack and attack.component.aim and attack.component.fits(source.info.kind)):
+        return attack
+    target = attack.value("target_label")
+    return Configured(
+        attack.component, {**attack.options, "target_label": source.aim(attack) if target is None else target}
+    )
 
 
 def _start(raw: Plain, resolver: Resolver, datasets: StudyDatasets) -> tuple[Cell | ModelFile | None, object]:

@@ -24,6 +24,7 @@ from fljax.study.data_checks import (
     check_trigger,
 )
 from fljax.study.entries import under
+from fljax.study.memory import check_memory
 from fljax.study.start import ModelFile
 from fljax.study.study import Study
 
@@ -54,7 +55,7 @@ def _defence(cell: Cell) -> None:
     count = settings.clients.per_round
     try:
         with bad_input_only():
-            count = settings.defence.check(rows, settings.f, settings.clients.total)
+            count = settings.defence.check(rows, settings.f, settings.clients.total, settings.rounds)
     except TooManyAttackers as error:
         raise InputError(f"{error} Set server.f, or give the rule its own f; n is clients.per_round.") from None
     if preparation := settings.defence.rule.component.prepare:
@@ -105,7 +106,7 @@ _CHECKS: list[Check] = [
     ("server", check_sizes, ("dataset", "server", "aggregator")),
     ("attackers", _attackers, ("attack", "attackers", "clients", "rounds")),
     ("partition", check_partition, ("dataset", "model", "partition", "clients", "server")),
-    ("aggregator", _defence, ("aggregator", "clients", "server", "dataset", "model")),
+    ("aggregator", _defence, ("aggregator", "clients", "server", "dataset", "model", "rounds")),
     ("aggregator", _inspection, ("aggregator", "server", "dataset", "model")),
     ("attack", check_data_attack, ("attack", "dataset", "model", "clients")),
     ("attack", check_trigger, ("attack", "dataset", "model")),
@@ -132,6 +133,17 @@ def check_study(study: Study, load: bool, rehearse_users: bool = False) -> None:
             with under(blame):
                 for cell in reversed(distinct.values()):
                     check(cell)
+        check_memory(study.cells)
+        if load:
+            _distinct(study)
+
+
+def _distinct(study: Study) -> None:
+    if len({cell.id for cell in study.cells}) < len(study.cells):
+        raise InputError(
+            "clients.last_batch: `auto` is `full` for a model with batch-norm and `short` for any other, so two cells "
+            "are the same. Compare `full` and `short`."
+        )
 
 
 def _load(study: Study) -> None:

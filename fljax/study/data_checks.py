@@ -54,7 +54,8 @@ def check_sizes(cell: Cell) -> None:
             f"root_size {server.root_size} and anchor_size {server.anchor_size} leave the clients none of "
             f"{cell.labels['dataset']}'s {total:,} training examples. Lower server.root_size and server.anchor_size."
         )
-    if Input.ROOT_UPDATE in needs and not server.root_size:
+    steps = cell.settings.defence.rule, *cell.settings.defence.pre
+    if any(Input.ROOT_UPDATE in step.component.required for step in steps) and not server.root_size:
         raise InputError(f"{cell.labels['aggregator']} needs a root update. Set server.root_size above 0.")
     if needs & {Input.EVIDENCE, Input.REPORTED_EVIDENCE, Input.INSPECTOR} and not server.anchor_size:
         raise InputError(f"{cell.labels['aggregator']} needs an anchor set. Set server.anchor_size above 0.")
@@ -78,7 +79,15 @@ def labelled(source: LazyDataset, cells: list[Settings]) -> tuple[list[Settings]
 def check_partition(cell: Cell) -> None:
     [settings], dataset = labelled(cell.source, [cell.settings])
     sizes = np.array([len(own) for own in Population.draw(settings, dataset).train])
-    if (starved := np.sum(sizes <= FEW_EXAMPLES)) > len(sizes) / 10:
+    fewest = settings.fewest_examples(flat_network(cell.network).statistics)
+    if idle := np.sum(sizes < fewest):
+        warnings.warn(
+            f"{'' if cell.source.loaded else 'About '}{idle} of {len(sizes)} clients have fewer than {fewest} training "
+            f"examples, too few for the batch-norm of {cell.labels['model']}, and so send empty updates. Make the "
+            "partition more even, or use a model with group norm.",
+            stacklevel=2,
+        )
+    elif (starved := np.sum(sizes <= FEW_EXAMPLES)) > len(sizes) / 10:
         advice = "Make the partition more even (a higher alpha), or lower clients.total."
         if settings.partition.component is natural:
             advice = "Merge them in the data, or choose another partition."

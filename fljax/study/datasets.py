@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import numpy as np
 from pydantic import Field, InstanceOf
 
+from fljax.attacks.base import DataAttack
 from fljax.data import DATASETS, Augmentation, Dataset, DatasetInfo, describe_dataset, load_dataset, resized
 from fljax.data.base import NamedDataset, normalised_by, subset
 from fljax.data.forms import Pixels
@@ -22,6 +23,7 @@ from fljax.engine.settings import Clients, Section, Server
 from fljax.errors import InputError
 from fljax.models import Preprocessing, default_model, preprocessing
 from fljax.models.network import Network, Precision, build_network
+from fljax.registry import Configured, call_by_name
 from fljax.study.entries import DEFAULT_NAMES, Entry, Live, Resolver, as_mapping, text_or_none, under
 from fljax.study.flat import Plain
 from fljax.study.validation import validate
@@ -76,6 +78,7 @@ class LazyDataset:
         self.root = None if keys.root is None else resolver.path(keys.root)
         self._plugins = [*([keys.name] if isinstance(keys.name, NamedDataset) else []), *resolver.provided]
         self._named: NamedDataset | None = None
+        self._aims: dict[Configured[DataAttack], int] = {}
         self._base, self._wanted = resolver.base, wanted
         self.reading: Plain = keys.reading | {key: resolver.path(keys.reading[key]) for key in file_keys(keys.reading)}
         self.takes_keys = False
@@ -177,26 +180,37 @@ class LazyDataset:
 
     @functools.cached_property
     def _client_sizes(self) -> list[int]:
-        """Of the clients that are a study's own by default."""
-        federated = self.loaded and self.dataset.federated
-        return np.unique(self.dataset.client_ids, return_counts=True)[1].tolist() if federated else []  # type: ignore[call-overload]
+        owners = self.dataset.client_ids if self.loaded else None
+        return [] if owners is None else np.unique(owners, return_counts=True)[1].tolist()
 
     def defaults(self, partition: str | None) -> Plain:
-        """The settings that follow a table, a text or federated data, unless the study gives them."""
+        """The settings that follow a table, a text or data with clients of its own, unless the study gives them."""
         known = self._live and (self._live.federated or self._live.info.kind != Pixels.kind)
-        if not (known or self.takes_keys or (self._named and self._named.builtin and not self._named.info)):
-            return {}  # images, which need not be loaded yet
+        images = not (known or self.takes_keys or (self._named and self._named.builtin and not self._named.info))
+        if images and self._named and self._named.describe:
+            return {}  # it need not be loaded yet
         info = self.info
         own = len(self._client_sizes) if partition in (None, natural.name) else 0
+        clients = (
+            {"partition": natural.name, "clients": {"total": own} | _at_most(Clients, per_round=own)} if own else {}
+        )
+        if images:
+            return clients
         spare, most = max(info.num_train - MIN_EXAMPLES * own, 0), MOST_ANCHOR_PROBABILITIES // info.num_classes
         server = _at_most(Server, root_size=spare // 20, anchor_size=min(spare // 10, most))
-        clients = {"partition": natural.name, "clients": {"total": own} | _at_most(Clients, per_round=own)}
-        return {"model": default_model(info.kind, info.next_token), "server": server} | (clients if own else {})
+        return {"model": default_model(info.kind, info.next_token), "server": server} | clients
 
     def fits(self, attack: Entry) -> bool:
         """Whether an attack is defined for this kind of data."""
         on_data = attack.stages["data_attack"]
         return on_data is None or on_data.component.fits(self.info.kind)
+
+    def aim(self, attack: Configured[DataAttack]) -> int:
+        """The target that an attack chooses for this dataset."""
+        if attack not in self._aims:
+            options, data = attack.component.parse_options(attack.options), self.dataset
+            self._aims[attack] = int(call_by_name(attack.component.aim, options, data.x_train, data.y_train))  # type: ignore[arg-type]
+        return self._aims[attack]
 
     def network(self, model: Entry, precision: Precision) -> Network:
         """A model, fitted to this dataset's shapes."""

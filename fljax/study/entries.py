@@ -253,7 +253,10 @@ class Resolver:
         options, described, identity = self._options(component, given, versions) if component else ({}, {}, {})
         if extras.get("f") is not None:
             options["f"] = described["f"] = identity["f"] = _F.parse(unquoted(extras["f"]))
-        described, identity = {"name": shown, **described}, {"name": name, "options": identity}
+        described, identity = (
+            {"name": shown, **described},
+            {"name": (component and component.stored_as) or name, "options": identity},
+        )
         live = Live()
         if component:
             code, live = self._code(key, component, versions)

@@ -34,6 +34,8 @@ class Execution(Section):
     """Time between checkpoints; 0 writes one after every round."""
     keep_state: bool | None = None
     """Whether a done cell keeps its state, so that more `rounds` go on from it; by default if that is within 256 MB."""
+    floors: bool = True
+    """Whether a study with an ASR and no clean model trains one for each task and seed, to measure the ASR's floor."""
 
     @field_validator("conv", mode="before")
     @classmethod

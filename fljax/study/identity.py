@@ -34,6 +34,7 @@ _LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FRO
 _BOOKKEEPING = ("_abc_", "_pytree__", "_object__", "_trace_state")
 _DESCRIPTIVE = ("name", "aliases", "exempt", "module", "options", "version")
 """A component's attributes that change no result, or that are in a cell's name already."""
+TRACED = "a traced value"
 
 
 class Opaque(Exception):
@@ -95,7 +96,7 @@ class Fingerprint:
 
     def _array(self, value: np.ndarray | np.generic | jax.Array) -> str:
         if isinstance(value, jax.core.Tracer):
-            raise Opaque("a traced value")
+            raise Opaque(TRACED)
         if isinstance(value, np.ma.MaskedArray) or value.dtype == object:
             return self._aside(value.tolist())
         is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)

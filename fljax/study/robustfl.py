@@ -125,6 +125,7 @@ def convert(settings: Mapping[str, object]) -> Plain:
             "per_round": n,
             "epochs": keys.get("federated.local_epochs", int),
             "batch_size": keys.get("federated.batch_size", int),
+            "last_batch": "short",
             **{name: keys.get(f"federated.{name}", float) for name in ("lr", "momentum", "weight_decay")},
         },
         "attackers": {"count": round(fraction * total), "sampling": "random"},

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fljax.aggregators.learned.features import PROFILE, pca_width
+from fljax.aggregators.learned.features import pca_width
 from fljax.arrays import read_arrays, write_arrays
 from fljax.errors import Damaged, InputError
 from fljax.files import sha256
@@ -23,7 +23,7 @@ Unless the encoder is shared, it also has the biases `query_b1` and `query_b2`, 
 """
 
 SPREAD = "spread"
-"""The entry that only an encoder of `attention_general` has: the units of its features."""
+"""The entry that only an encoder of `attention` has: the units of its features."""
 
 OUTPUTS = 21
 MAX_HIDDEN = 512
@@ -66,17 +66,12 @@ class Encoder:
     """Weights, and what they were fitted for.
 
     Attributes:
-        fitted_for: `clients` a round, `tensors` (the shape of each trainable one), `components`, `profiles`, and for
+        fitted_for: `clients` a round, `tensors` (the shape of each trainable one), `components`, and for
             the reader `dataset`, `model`, `attacks` and `validation`. What is absent is not checked.
     """
 
     weights: Weights
     fitted_for: dict[str, PyTree] = field(default_factory=dict)
-
-    @property
-    def profiled(self) -> bool:
-        """Whether it reads profiles after the principal components."""
-        return bool(self.fitted_for.get("profiles"))
 
     def save(self, path: Path) -> None:
         write_arrays(path, self.weights, {"encoder": self.fitted_for})
@@ -88,30 +83,24 @@ class Encoder:
         except OSError as error:
             raise InputError(f"cannot read the encoder {path}: {error.strerror}.") from None
 
-    def check(self, clients: int, tensors: list[tuple[int, ...]], components: int, shared: bool) -> None:
-        """Refuse a use that the encoder was not fitted for."""
+    def check_paper(self, clients: int, tensors: list[tuple[int, ...]], components: int) -> None:
+        """Refuse a use by `attention_paper` that the encoder was not fitted for."""
         known = self.fitted_for
-        if SPREAD in self.weights:
-            problem = "attention_general"
-        elif known.get("clients", clients) != clients:
-            problem = f"{known['clients']} clients a round, not {clients}"
-        elif known.get("components", components) != components:
-            problem = f"components: {known['components']}, not {components}"
-        elif shared and not is_shared(self.weights):
-            problem = "separate query and key encoders, not for shared_encoder: true"
-        elif not self._fits(tensors) or (
-            self.weights["query_w1"].shape[1]
-            != pca_width(tensors, clients, components) + self.profiled * PROFILE * len(tensors)
-        ):
-            problem = self._architecture
-        else:
-            return
-        raise _unfit(problem)
+        if not is_shared(self.weights):
+            raise _unfit("another form of the rule, not for attention_paper")
+        if known.get("clients", clients) != clients:
+            raise _unfit(f"{known['clients']} clients a round, not {clients}")
+        if known.get("components", components) != components:
+            raise _unfit(f"components: {known['components']}, not {components}")
+        if not self._fits(tensors) or self.weights["query_w1"].shape[1] != pca_width(tensors, clients, components):
+            raise _unfit(self._architecture)
 
-    def check_general(self, tensors: list[tuple[int, ...]]) -> None:
-        """The same for `attention_general`, which takes any number of clients."""
+    def check(self, tensors: list[tuple[int, ...]]) -> None:
+        """The same for `attention`, which takes any number of clients."""
         if SPREAD not in self.weights:
-            raise _unfit("another form of the rule, not for attention_general")
+            raise _unfit(
+                f"{'attention_paper' if is_shared(self.weights) else 'another form of the rule'}, not for attention"
+            )
         if not self._fits(tensors):
             raise _unfit(self._architecture)
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from fljax.aggregators.learned.encoder import SPREAD, Encoder
-from fljax.aggregators.learned.features import features_of, pca_width
+from fljax.aggregators.learned.features import pca_features
 from fljax.aggregators.learned.oddities import oddities, pooled, spread
 from fljax.aggregators.learned.options import GeneralFitting, Recipe
 from fljax.aggregators.learned.simulating import Run, joined, simulate
@@ -18,25 +18,22 @@ from fljax.aggregators.preparation import KnownAttack, Option, Outline, Preparat
 from fljax.errors import InputError
 from fljax.tree import PyTree
 
-REVISION = 2
 ODDITIES = "oddities 2"
-"""Names the stored features of `attention_general`. Raise it, with the rule's revision, when they change."""
+"""Names the stored features of `attention`. Raise it, with the rule's revision, when they change."""
 RUNS = 3
 """Of each scenario. The last is for validation."""
 SHARES = (0.4, 0.15, 0.3, 0.25)
-"""The attackers' share in each run of `attention_general` under one attack. The last is for validation."""
+"""The attackers' share in each run of `attention` under one attack. The last is for validation."""
 
 
 @dataclass(frozen=True)
-class Form:
-    """What decides the features, as `features_of` takes it."""
+class _Components:
+    """What `attention_paper` sees."""
 
-    components: int
-    shared: bool
-    profiled: bool
+    count: int
 
     def __call__(self, tensors: list[jax.Array], valid: jax.Array) -> jax.Array:
-        return features_of(tensors, valid, self.components, self.shared, self.profiled)
+        return pca_features(tensors, self.count)
 
 
 class _Fitting(Preparation):
@@ -92,28 +89,25 @@ def _trained(
     return Encoder(weights, fitted_for)
 
 
-class EncoderFitting(_Fitting):
+class PaperEncoderFitting(_Fitting):
     """On principal components, with each attack at every number of attackers."""
 
-    def _form(self, option: Option) -> Form:
-        shared = option("shared_encoder")
-        return Form(option("components"), shared, option("fit").profiles and not shared)
+    variant = "paper"
 
     def check(self, outline: Outline, rows: int, option: Option) -> None:
         if option("layer_sizes"):
-            raise InputError("attention takes its tensors from the model in a study. Remove layer_sizes.")
+            raise InputError("attention_paper takes its tensors from the model in a study. Remove layer_sizes.")
         if encoder := self._given(option):
-            form = self._form(option)
-            return encoder.check(rows, outline.tensors, form.components, form.shared)
+            return encoder.check_paper(rows, outline.tensors, option("components"))
         super().check(outline, rows, option)
         if rows != outline.clients:
             raise InputError(
-                f"attention is fitted for a round's {outline.clients} clients, but `pre` leaves it {rows} rows. "
+                f"attention_paper is fitted for a round's {outline.clients} clients, but `pre` leaves it {rows} rows. "
                 f"Give it an encoder from `fljax fit STUDY clients.per_round={rows}`."
             )
 
     def make(self, workshop: Workshop, attacks: Sequence[KnownAttack], option: Option) -> Encoder:
-        form, rounds, n = self._form(option), option("fit").rounds, workshop.outline.clients
+        sight, rounds, n = _Components(option("components")), option("fit").rounds, workshop.outline.clients
         cases = [(None, 0), *((attack, count) for attack in attacks for count in range(1, (n + 1) // 2))]
         # Runs alternate between a model that attackers never reached and one that they shaped freely, since a real run
         # lies in between, and an encoder that knows only the first is lost after its first mistake.
@@ -121,17 +115,9 @@ class EncoderFitting(_Fitting):
             [Run(attack, count, run, rounds, honest_only=(run + count) % 2 == 0) for run in range(RUNS)]
             for attack, count in cases
         ]
-        examples = simulate(workshop, form, f"{form} {REVISION}", scenarios)
-        vary = functools.partial(flipped_axes, principal=pca_width(workshop.outline.tensors, n, form.components))
-        encoder = _trained(workshop, attacks, option, examples, vary, form.shared)
-        return Encoder(encoder.weights, encoder.fitted_for | {"components": form.components, "profiles": form.profiled})
-
-
-class PaperEncoderFitting(EncoderFitting):
-    variant = "paper"
-
-    def _form(self, option: Option) -> Form:
-        return Form(option("components"), shared=True, profiled=False)
+        examples = simulate(workshop, sight, f"{sight.count} components", scenarios)
+        encoder = _trained(workshop, attacks, option, examples, flipped_axes, shared=True)
+        return Encoder(encoder.weights, encoder.fitted_for | {"components": sight.count})
 
 
 class GeneralEncoderFitting(_Fitting):
@@ -144,7 +130,7 @@ class GeneralEncoderFitting(_Fitting):
 
     def check(self, outline: Outline, rows: int, option: Option) -> None:
         if encoder := self._given(option):
-            return encoder.check_general(outline.tensors)
+            return encoder.check(outline.tensors)
         super().check(outline, rows, option)
 
     def make(self, workshop: Workshop, attacks: Sequence[KnownAttack], option: Option) -> Encoder:

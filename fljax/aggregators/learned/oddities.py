@@ -1,4 +1,4 @@
-"""What `attention_general` sees of a round: in which ways each update stands out. No feature carries a gradient.
+"""What `attention` sees of a round: in which ways each update stands out. No feature carries a gradient.
 
 Each is measured against the round's own median, and larger always means odder. So they mean much the same among
 pretend clients as among real ones, and in a tensor that no known attack has marked as in one that many have.
@@ -12,7 +12,6 @@ import numpy as np
 
 from fljax import tree
 from fljax.aggregators.geometry import divide
-from fljax.aggregators.learned.features import tails
 from fljax.aggregators.sorting import column_median
 from fljax.aggregators.weighting import valid_median
 
@@ -25,6 +24,14 @@ NEAR = 0.1
 """Directions this near, as a share of the round's usual distance, are copies. So a majority never counts as copies."""
 ROUNDING = 1e-5
 """Of a cosine."""
+TAIL = (4.0, 20.0)
+"""An entry's tail is its part between these multiples of its coordinate's median magnitude."""
+
+
+def tails(x: jax.Array, magnitude: jax.Array) -> jax.Array:
+    """Of `(n, d)` rows, given each coordinate's median magnitude."""
+    ratio = x / jnp.maximum(magnitude + magnitude.mean() / 100, 1e-30)
+    return jnp.clip(ratio, -TAIL[1], TAIL[1]) - jnp.clip(ratio, -TAIL[0], TAIL[0])
 
 
 def _likeness(rows: jax.Array) -> tuple[jax.Array, jax.Array]:

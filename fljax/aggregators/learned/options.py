@@ -9,7 +9,7 @@ Attacks = tuple[str | dict[str, PyTree], ...]
 
 
 class Recipe(BaseModel):
-    """What every form has."""
+    """How an encoder is fitted when a study names none. The defaults are those of `attention_paper`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -19,29 +19,14 @@ class Recipe(BaseModel):
     steps: Index = 1000
     """Of Adam, on 32 rounds each; 0 leaves the encoder untrained."""
     lr: Positive = 3e-4
-    caution: NonNegative = 3.0
+    caution: NonNegative = 0.0
     """The loss is L1, plus this times the attackers' weight."""
-    evenness: NonNegative = 1.0
+    evenness: NonNegative = 0.0
     """The loss also has this times the weights' divergence from even ones on the honest clients."""
 
 
-class Fitting(Recipe):
-    """How an encoder is fitted when a study names none."""
-
-    profiles: bool = True
-    """Whether the encoder sees each tensor's profile beside its principal components. A shared encoder never does."""
-
-
-class PaperFitting(Fitting):
-    """The same, with the paper's loss and features."""
-
-    caution: NonNegative = 0.0
-    evenness: NonNegative = 0.0
-    profiles: bool = False
-
-
 class GeneralFitting(Recipe):
-    """How `attention_general` is fitted. Data attacks that are not for the task's kind of data are passed over."""
+    """How `attention` is fitted. Data attacks that are not for the task's kind of data are passed over."""
 
     attacks: Attacks = (
         *("omniscient", {"name": "gaussian", "std": 0.02}, "ipm", "alie"),
@@ -52,5 +37,6 @@ class GeneralFitting(Recipe):
     steps: Index = 500
     lr: Positive = 2e-3
     caution: NonNegative = 10.0
+    evenness: NonNegative = 1.0
     exposure: Fraction = 0.6
     """The share of clean rounds in which training makes some clients odd in random ways, and calls them attackers."""

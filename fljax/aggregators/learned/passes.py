@@ -7,9 +7,10 @@ import jax.numpy as jnp
 
 from fljax import tree
 from fljax.aggregators.learned.encoder import Weights, encode, is_shared
-from fljax.aggregators.learned.features import LARGEST
 
 FirstQuery = Literal["median_lower", "mean"]
+BEYOND = 2e4
+"""More than any feature, so that invalid rows are sorted last."""
 
 
 class Attended(NamedTuple):
@@ -32,7 +33,7 @@ def attend(
     if init == "mean":
         query = rows.sum(axis=0) / count
     else:
-        ordered = jnp.sort(jnp.where(valid[:, None], rows, 2 * LARGEST), axis=0)
+        ordered = jnp.sort(jnp.where(valid[:, None], rows, BEYOND), axis=0)
         query = ordered[(count - 1) // 2]
     keys = encode(encoder, "key", rows)
     log_weights = []

@@ -55,10 +55,9 @@ Vary = Callable[[np.random.Generator, np.ndarray, int], Variation]
 """Draws one, given who is benign in each step and round, and the number of features."""
 
 
-def flipped_axes(rng: np.random.Generator, benign: np.ndarray, width: int, principal: int | None = None) -> Variation:
-    """A principal axis has no true sign, so flipping the first `principal` columns makes rounds as real as the old."""
-    signs = np.ones((*benign.shape[:2], 1, width), np.float32)
-    signs[..., :principal] = rng.choice([-1, 1], signs[..., :principal].shape)
+def flipped_axes(rng: np.random.Generator, benign: np.ndarray, width: int) -> Variation:
+    """A principal axis has no true sign, so flipping columns makes rounds as real as the old."""
+    signs = rng.choice([-1, 1], (*benign.shape[:2], 1, width)).astype(np.float32)
     return Variation(signs, np.zeros_like(signs), np.zeros_like(benign))
 
 

@@ -13,7 +13,7 @@ import optax
 from jax.typing import ArrayLike
 
 from fljax import recording, tree
-from fljax.engine.local.program import ClientOptimizer, Proximal, Rates, Term, sgd
+from fljax.engine.local.program import ClientOptimizer, Proximal, Rates, Term, rekeyed, sgd
 from fljax.engine.planning.streams import as_key
 from fljax.engine.poisoning import Poisoner
 from fljax.engine.task import Layout, Task
@@ -25,7 +25,7 @@ AUGMENT, POISON, DROPOUT, ATTACKER = range(4)
 """What is folded into a batch's key for each use."""
 SGD = Configured(sgd)
 Program = dict[str, PyTree]
-"""The fields of a `Lane` that say how its job trains."""
+"""How a job trains, as `Lane.begin` takes it."""
 
 
 class Starts(NamedTuple):
@@ -46,6 +46,8 @@ class Starts(NamedTuple):
     attack: jax.Array
     """Which of `attacks` is the cell's, or -1."""
     attacks: tuple[Poisoner, ...]
+    noise: jax.Array | None = None
+    """(cells, n + 1, 3): words to fold into the random keys of a user's optimiser."""
 
 
 class Tampering(NamedTuple):
@@ -95,9 +97,18 @@ class Lane(NamedTuple):
     tampering: Tampering | None = None
 
     @classmethod
-    def begin(cls, layout: Layout, buffers: jax.Array, params: Update, rates: jax.Array, **program: PyTree) -> "Lane":
+    def begin(
+        cls,
+        layout: Layout,
+        buffers: jax.Array,
+        params: Update,
+        rates: jax.Array,
+        noise: jax.Array | None = None,
+        **program: PyTree,
+    ) -> "Lane":
         lane = cls(buffers, params, None, rates, **program)
-        return lane._replace(optimizer_state=lane.transformation.init(lane.for_optimizer(layout, params)))
+        state = lane.transformation.init(lane.for_optimizer(layout, params))
+        return lane._replace(optimizer_state=state if noise is None else rekeyed(state, noise))
 
     @property
     def transformation(self) -> optax.GradientTransformation:
@@ -147,6 +158,7 @@ def _program(task: Task, starts: Starts, flat: bool, job: jax.Array) -> Program:
     return {
         "rates": _take(starts.rates, cell, row),
         "optimizer": starts.optimizer,
+        "noise": _take(starts.noise, cell, row),
         "terms": jax.tree.map(lambda leaf: view(leaf) if leaf.ndim else leaf, terms),
         "mask": None if starts.mask is None else view(jnp.where(attacks, _take(starts.mask, cell), 1)),
         "tampering": Tampering(hooked, *progress) if hooked else None,

@@ -1,9 +1,11 @@
 """The client program: terms in the loss, an optax optimiser, and what an attacker does to a step."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import jax
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
@@ -49,6 +51,11 @@ class ClientOptimizer(Component):
     kind = "client optimizer"
     supplied = frozenset(Rates._fields)
 
+    def is_random(self, params: Update) -> bool:
+        """Whether its state for parameters of these shapes has a random key."""
+        state = jax.eval_shape(lambda params: self(lr=1.0, momentum=0.0, weight_decay=0.0).init(params), params)
+        return any(map(holds_a_key, jax.tree.leaves(state)))
+
     @classmethod
     def around(cls, factory: Callable[..., Transformation], name: str) -> "ClientOptimizer":
         """From an optax factory, such as `optax.rmsprop`, which is given the learning rate."""
@@ -63,6 +70,17 @@ class ClientOptimizer(Component):
 
         live.__module__ = ""
         return cls(live, name=name)
+
+
+def holds_a_key(leaf: jax.Array) -> bool:
+    """Whether a leaf of an optimiser's state is a random key, of either of JAX's kinds."""
+    dtype = getattr(leaf, "dtype", float)
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or (dtype == np.uint32 and leaf.shape == (2,))
+
+
+def rekeyed(state: optax.OptState, words: jax.Array) -> optax.OptState:
+    """An optimiser's first state with these words folded into its keys, or every client would draw the same noise."""
+    return jax.tree.map(lambda x: functools.reduce(jax.random.fold_in, words, x) if holds_a_key(x) else x, state)
 
 
 CLIENT_OPTIMIZERS: Registry[ClientOptimizer] = Registry("client optimizer")

@@ -14,12 +14,11 @@ from fljax.engine.planning.population import Population
 from fljax.engine.planning.streams import Stream, generator, key_bits
 from fljax.engine.planning.timetable import Capacity, Timetable, batch_orders, step_counts
 from fljax.engine.settings import Settings
-from fljax.inputs import Input
 from fljax.tree import PyTree
 
 Array: TypeAlias = PyTree
 """NumPy's while the host plans, and JAX's in the round."""
-KEYED = (Stream.RULE, Stream.ATTACK, Stream.PROBE, Stream.GRADIENT_MASK, Stream.ADAPT)
+KEYED = (Stream.RULE, Stream.ATTACK, Stream.PROBE, Stream.GRADIENT_MASK, Stream.ADAPT, Stream.OPTIMIZER)
 """The streams that give each round a JAX key."""
 LOSS_EXAMPLES = 256
 """Examples of the attackers' own on which `attacker_loss` is measured, and a data attack adapts."""
@@ -70,15 +69,19 @@ class _Draws:
         self.attacker = np.full(settings.clients.total, -1, np.int32)
         self.attacker[self.population.malicious] = np.arange(len(self.population.malicious))
         self.one_batch = settings.clients.algorithm().one_batch
+        usual = round(self._lengths(self.sizes, settings.clients.batch_size, settings.clients.epochs).mean())
+        batches = max(-(-len(self.population.root) // settings.root_batch_size), 1)
+        self.root_training = settings.root_batch_size, settings.root_epochs or usual / batches
+        """The root run's batch size and epochs."""
         self.cohort = functools.lru_cache(maxsize=1)(self._cohort)
 
     @staticmethod
     def key(settings: Settings) -> Hashable:
         clients, server = settings.clients, settings.server
-        sizes = clients.total, clients.per_round, clients.batch_size, clients.epochs, server.anchor_size
+        sizes = clients.total, clients.per_round, clients.batch_size, clients.epochs, clients.last_batch
         attackers = settings.num_malicious, settings.malicious_per_round, settings.attackers.sampling
         own = settings.attackers.epochs and not settings.clean and settings.attackers, settings.withholding
-        root = server.root_size, settings.root_training
+        root = server.anchor_size, server.root_size, settings.root_batch_size, settings.root_epochs
         return settings.seed, settings.partition, sizes, attackers, own, root, clients.algorithm().one_batch
 
     def epochs(self, attacked: bool) -> np.ndarray:
@@ -93,7 +96,7 @@ class _Draws:
     def steps(self, round: int, root: bool) -> np.ndarray:
         """Each of the round's clients', or the root run's."""
         if root:
-            return self._lengths([len(self.population.root)], *self.settings.root_training)
+            return self._lengths([len(self.population.root)], *self.root_training)
         epochs = self.epochs(self.settings.attackers.active(round))
         return self._lengths(self.sizes, self.settings.clients.batch_size, epochs)[self.cohort(round)[0]]
 
@@ -101,16 +104,16 @@ class _Draws:
         keys = np.stack([key_bits(self.settings.seed, stream, round) for stream in KEYED])
         return self.population.cohort(self.settings, round), keys
 
-    def orders(self, round: int, root: bool) -> np.ndarray:
+    def orders(self, round: int, root: bool, statistics: bool) -> np.ndarray:
         """The batches of the round's clients, one after another, or those of the root run."""
         settings, clients = self.settings, self.settings.clients
         stream = functools.partial(generator, settings.seed, Stream.BATCHES, round)
-        most = 1 if self.one_batch else None
+        most, full = 1 if self.one_batch else None, settings.fills_batches(statistics)
         if root:
-            return batch_orders(self.population.root, *settings.root_training, stream(clients.total))[:most]
+            return batch_orders(self.population.root, *self.root_training, stream(clients.total), full)[:most]
         size, epochs, train = clients.batch_size, self.epochs(settings.attackers.active(round)), self.population.train
         cohort = self.cohort(round)[0].tolist()
-        return np.concatenate([batch_orders(train[c], size, epochs[c], stream(c))[:most] for c in cohort])
+        return np.concatenate([batch_orders(train[c], size, epochs[c], stream(c), full)[:most] for c in cohort])
 
     def most_steps(self, root: bool) -> list[int]:
         """The lengths of the longest jobs that a round can have."""
@@ -136,8 +139,8 @@ class Workload:
         """By batch size: a cell, and whether its root run or its clients are meant."""
         for cell, settings in enumerate(cells):
             self.work.setdefault(settings.clients.batch_size, []).append((cell, False))
-            if Input.ROOT_UPDATE in settings.defence.needs:
-                self.work.setdefault(settings.root_training[0], []).append((cell, True))
+            if settings.trains_root:
+                self.work.setdefault(settings.root_batch_size, []).append((cell, True))
 
     def capacity(self, work: list[tuple[int, bool]], devices: int, lanes: int) -> Capacity:
         distinct = {(self.draws[cell], root) for cell, root in work}
@@ -159,10 +162,15 @@ class Workload:
 
 
 class Planner:
-    """Plans the rounds of a workload on some lanes. It keeps no state between rounds."""
+    """Plans the rounds of a workload on some lanes. It keeps no state between rounds.
 
-    def __init__(self, cells: Sequence[Settings], dataset: Dataset, devices: int, lanes: int) -> None:
-        workload = Workload(cells, dataset)
+    `statistics` says whether the model has batch statistics.
+    """
+
+    def __init__(
+        self, cells: Sequence[Settings], dataset: Dataset, devices: int, lanes: int, statistics: bool = False
+    ) -> None:
+        workload, self._statistics = Workload(cells, dataset), statistics
         self._cells, self._draws, self._work = cells, workload.draws, workload.work
         self.populations = [draws.population for draws in self._draws]
         self._sampled = [settings.samples_attackers for settings in cells]
@@ -189,7 +197,7 @@ class Planner:
                 if (draws, round, root) not in drawn:
                     steps = draws.steps(round, root)
                     drawn[draws, round, root] = steps, sum(map(len, orders)) + np.cumsum(steps) - steps
-                    orders.append(draws.orders(round, root))
+                    orders.append(draws.orders(round, root, self._statistics))
                 (cast.steps[cell, rows], firsts[cell, rows]), given[cell, rows] = drawn[draws, round, root], True
             numbers = np.flatnonzero(given)
             jobs = np.column_stack([numbers, firsts[given], cast.steps[given], numbers // (n + 1)])

@@ -21,6 +21,7 @@ class Stream(enum.IntEnum):
     GRADIENT_MASK = 10
     PROBE = 11
     ADAPT = 12
+    OPTIMIZER = 13
 
 
 def generator(seed: int, stream: Stream, round: int = 0, client: int = 0) -> np.random.Generator:

@@ -52,11 +52,17 @@ def step_counts(sizes: ArrayLike, batch_size: int, epochs: ArrayLike) -> np.ndar
     return np.ceil(exact * (1 - 1e-12)).astype(int)  # or 0.28 of 25 batches would be 8
 
 
-def batch_orders(examples: np.ndarray, batch_size: int, epochs: float, rng: np.random.Generator) -> np.ndarray:
-    """A client's steps: its examples, shuffled afresh for each epoch, with a count and a key for each batch."""
+def batch_orders(
+    examples: np.ndarray, batch_size: int, epochs: float, rng: np.random.Generator, full: bool = False
+) -> np.ndarray:
+    """A client's steps: its examples, shuffled afresh for each epoch, with a count and a key for each batch.
+
+    With `full`, an epoch's last batch goes on into its first. Batch statistics of two or three examples make gradients
+    thousands of times too long.
+    """
     starts = np.arange(0, len(examples), batch_size)
-    counts = np.minimum(batch_size, len(examples) - starts)
-    positions = starts[:, None] + np.arange(batch_size) % counts[:, None]
+    counts = np.minimum(batch_size, len(examples) - starts * (not full))
+    positions = (starts[:, None] + np.arange(batch_size) % counts[:, None]) % len(examples)
     orders = np.empty((math.ceil(epochs), len(starts), batch_size + 3), np.uint32)
     for epoch in orders:
         epoch[:, :-3] = rng.permutation(examples)[positions]

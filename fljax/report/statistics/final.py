@@ -245,7 +245,8 @@ def backdoor_defences(cells: pd.DataFrame) -> pd.DataFrame:
     """Under each attack with a success rate: accuracy, ASR and TTLR, the clean baseline, and the mean `rank` by ASR.
 
     A diverged cell has no success rate and ranks last. Where only TTLR was measured, the rank is `ranked_by` that.
-    The clean cells measure a trigger, so an attack without one, such as a directed label flip, has no baseline.
+    The clean cells measure a trigger, so an attack without one, such as a directed label flip, has no baseline. Nor
+    has one whose own floor, `asr_unattacked`, shows that it has another trigger.
     `peak_asr` and `asr_unattacked` are NaN where they were not measured.
 
     Args:
@@ -258,6 +259,7 @@ def backdoor_defences(cells: pd.DataFrame) -> pd.DataFrame:
     for metric in ("asr", "ttlr"):
         baseline = macro_means(clean, metric).drop_duplicates("aggregator").set_index("aggregator")["mean"]
         table[f"clean_{metric}"] = table["aggregator"].map(baseline).where(triggered)
+    table.loc[(table["asr_unattacked"] - table["clean_asr"]).abs() > 1e-6, ["clean_asr", "clean_ttlr"]] = np.nan
     ranks = {
         (row.attack, row.aggregator): row.rank
         for attack, metric in metrics.items()

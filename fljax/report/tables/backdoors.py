@@ -29,15 +29,15 @@ def _defences(facets: list[Facet]) -> Table:
         "ASR": metric_entry("asr"),
         "ASR, unattacked": lambda row: percent(row.asr_unattacked, row.asr_unattacked_margin),
         "peak ASR": lambda row: percent(row.peak_asr, row.peak_asr_margin),
-        "ASR, clean": lambda row: percent(row.clean_asr),
+        "ASR, clean": lambda row: percent(row.clean_asr) if pd.isna(row.asr_unattacked) else NOTHING,
         "TTLR": metric_entry("ttlr"),
         "TTLR, clean": lambda row: percent(row.clean_ttlr),
     }
     caption = (
         "In percent, ranked by final ASR within each task and seed (by TTLR where only that was measured). For a "
         "backdoor, ASR is the share of triggered test examples of other classes that get the target label, and its "
-        "peak is the highest of any evaluation. A learned trigger may work without any poisoning, so the unattacked "
-        "column applies it to the model from before the attack. TTLR counts the target class too, so a sound model "
+        "peak is the highest of any evaluation. A trigger may work without any poisoning, so the unattacked column "
+        "applies the same one to a model that was not poisoned. TTLR counts the target class too, so a sound model "
         "scores about that class's share. The clean columns apply the default trigger to the rule's model trained "
         "without an attack. The ASR of a directed label flip is the share of the source class that is read as the "
         "target. A diverged cell has no success rate and ranks last."
@@ -64,10 +64,10 @@ def _lifespans(data: StudyData, facets: list[Facet]) -> Table:
         return as_list(entries, by=["setting"], optional=["ASR, unattacked"])(table, cells)
 
     caption = (
-        "The rounds from the attack's stop until an evaluation first finds the ASR below the threshold, so it is known "
-        "only to the interval between evaluations. 0 means that it was below at the stop. ≥ marks a backdoor that had "
-        "not fallen when the run ended, and a median that such runs leave open. ASRs are means over seeds, in percent. "
-        "A learned trigger that works on the unattacked model too lasts through no fault of the rule."
+        "The rounds from the attack's stop to the last evaluation that finds the ASR at the threshold or above, so it "
+        "is known only to the interval between evaluations. 0 means that none after the stop did. ≥ marks a backdoor "
+        "that still worked when the run ended, and a median that such runs leave open. ASRs are means over seeds, in "
+        "percent. A trigger that works on the unattacked model too lasts through no fault of the rule."
     )
     title = "How long each backdoor lasts"
     return faceted(facets, "lifespan", title, lambda cells: lifespans(cells, data.rounds), layout, caption)

@@ -64,7 +64,7 @@ def describe(cells: pd.DataFrame) -> str:
     for metric in sorted(set(success_metrics(cells).values())):
         sentences.append(f"{metric.upper()} is the attack's success rate (%); lower is better.")
     if pd.notna(measured(cells, "asr_unattacked")).any():
-        sentences.append("Unattacked is the learned trigger's ASR on the model from before the attack.")
+        sentences.append("Unattacked is its floor: the same trigger's ASR on a model that was not poisoned.")
     if means["diverged"].any():
         sentences.append("A diverged cell counts as chance accuracy.")
     if dropped := means["dropped"].sum():

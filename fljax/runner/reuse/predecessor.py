@@ -9,6 +9,7 @@ from fljax.arrays import read_arrays, write_arrays
 from fljax.engine.parties import State
 from fljax.engine.task import flat_network
 from fljax.files import fingerprint
+from fljax.inputs import Input
 from fljax.results import pooling, store
 from fljax.results.checkpoint import to_arrays
 from fljax.results.columns import METRICS
@@ -40,6 +41,8 @@ def _obstacle(cell: Cell, folder: CellFolder, settings: Document) -> str | None:
         return "it was not measured on this validation set"
     if rounds != own.rounds and "rounds" in own.clients.schedule.needs:
         return f"the {own.clients.schedule.component} gives each round a rate that depends on `rounds`"
+    if rounds != own.rounds and Input.ROUNDS in own.defence.needs | own.attack_needs:
+        return "its rule or attack is timed by `rounds`"
     if any(number % every for number in range(own.eval.every, rounds, own.eval.every)):
         return f"it was evaluated every {every} rounds, and the models in between were not kept"
     if not (folder.path / store.STATE).exists():
