@@ -5,21 +5,25 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fljax import tree
+from fljax import aggregators, tree
 from fljax.aggregators import AGGREGATORS, Aggregate, Mixed
 from fljax.aggregators.base import Aggregator, PreAggregator
 from fljax.aggregators.learned.encoder import Encoder, initial_weights
-from fljax.aggregators.learned.features import PROFILE
 from fljax.attacks import ATTACKS
 from fljax.attacks.base import Attack, DataAttack
 from fljax.check import check
+from fljax.check.rules import RuleTrial
+from fljax.check.samples import Violation
+from fljax.check.table import _attempt
 from fljax.recording import record
 from fljax.registry import Component
 from tests.aggregators.support import STEPS
-from tests.aggregators.test_attention_general import UNTRAINED as GENERAL
+from tests.aggregators.test_attention import UNTRAINED as GENERAL
 
-EXEMPT = {"monna": ["client order"], "bucketing": ["client order"], "attention": ["pytree", "smallest n"]}
-EXEMPT |= {"lasa": ["pytree"], "attention_general": ["pytree"], "attention_paper": EXEMPT["attention"]}
+EXEMPT = {"bucketing": ["client order"], "lasa": ["pytree"], "attention": ["pytree"], "krum": ["zero updates"]}
+EXEMPT |= {"attention_paper": ["pytree", "smallest n"], "zeno": ["scale"], "flare": ["scale"]}
+EXEMPT |= {name: ["blatant attack"] for name in ("fedavg", "rlr", "fldetector", "multi_metrics", "foolsgold")}
+OF_DEFAULTS = ("scale", "attackers' rows", "zero updates", "blatant attack")
 QUICK = {"fedavg", "krum", "centered_clipping", "bucketing", "sign_flip", "neurotoxin", "word_trigger"}
 
 
@@ -35,9 +39,8 @@ def failures(component, **options):
     ],
 )
 def test_built_in_component(component):
-    untrained = Encoder(initial_weights(24 + 3 * PROFILE, False, np.random.default_rng(0)), {"profiles": True})
     shared = Encoder(initial_weights(24, True, np.random.default_rng(0)))
-    encoders = {"attention": untrained, "attention_paper": shared, "attention_general": GENERAL}
+    encoders = {"attention": GENERAL, "attention_paper": shared}
     findings = check([component], {name: {"encoder": encoder} for name, encoder in encoders.items()})
     assert [finding for finding in findings if finding.outcome == "failed"] == []
     assert [finding.property for finding in findings if finding.outcome == "exempt"] == EXEMPT.get(component.name, [])
@@ -160,7 +163,35 @@ FAULTY = [
 
 @pytest.mark.parametrize(("component", "expected"), FAULTY, ids=[component.name for component, _ in FAULTY])
 def test_a_fault_fails_its_own_properties(component, expected):
-    assert list(failures(component)) == expected
+    assert [name for name in failures(component) if name not in OF_DEFAULTS] == expected
+
+
+@pytest.mark.parametrize(
+    ("rule", "options", "expected"),
+    [
+        (aggregators.centered_clipping, {"tau": 100.0}, ["scale", "blatant attack"]),
+        (aggregators.norm_clipping, {"max_norm": 3.0}, ["scale"]),
+        (aggregators.static_clipping, {"max_norm": 2.0}, ["scale"]),
+        (aggregators.geometric_median, {"start": "zero", "nu": 1e-6, "iterations": 3}, ["zero updates"]),
+        (aggregators.monna, {"index": 0}, ["attackers' rows", "blatant attack"]),
+        (Aggregator(lambda updates: updates.mean(0), name="mean", flat=True), {}, ["blatant attack"]),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_a_default_that_only_seems_to_defend_is_told(rule, options, expected):
+    trial = RuleTrial(rule, options)
+    trial.runs()
+    found = [name for name in OF_DEFAULTS if _attempt(rule, name, trial.properties()[name]).outcome == "failed"]
+    assert found == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, own in EXEMPT.items() if own[0] in OF_DEFAULTS[2:]])
+def test_a_built_in_rule_needs_its_exemption(name):
+    trial = RuleTrial(AGGREGATORS.find(name), {})
+    trial.runs()
+    with pytest.raises(Violation):
+        trial.properties()[EXEMPT[name][0]]()
 
 
 def test_an_exception_is_one_failed_finding():
@@ -205,7 +236,7 @@ def test_a_rule_may_ask_for_the_round_the_rate_and_the_inspector():
         weights = jax.nn.softmax(-client_lr * round * losses(updates), where=valid)
         return Aggregate(tree.weighted_sum(updates, weights), weights)
 
-    assert failures(Aggregator(by_loss)) == {}
+    assert failures(Aggregator(by_loss)).keys() <= set(OF_DEFAULTS)
 
 
 def test_the_made_up_data_holds_the_words_and_columns_that_options_name():

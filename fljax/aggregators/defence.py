@@ -27,6 +27,11 @@ class Defence:
         return set().union(self.rule.needs, *(step.needs for step in self.pre))
 
     @property
+    def required(self) -> set[str]:
+        """What it needs and has no default for."""
+        return set().union(self.rule.component.required, *(step.component.required for step in self.pre))
+
+    @property
     def flat(self) -> bool:
         """Whether every step works on an `(n, d)` matrix, so that a caller need not build the pytree."""
         return self.rule.component.flat and all(step.component.flat for step in self.pre)

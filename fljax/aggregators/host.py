@@ -29,6 +29,10 @@ _TRIALS: ContextVar[list[tuple[Component, Trial]] | None] = ContextVar("trials",
 _CALLER: ContextVar[Component | None] = ContextVar("caller", default=None)
 
 
+class LostState(InputError):
+    """A user's function remembers something that fljax cannot carry from round to round."""
+
+
 @contextlib.contextmanager
 def _holding(variable: ContextVar[T], value: T) -> Iterator[T]:
     token = variable.set(value)
@@ -65,7 +69,7 @@ class Hostable(Component):
         caller = _CALLER.get()
         surrogate = caller and caller.kind == "attack" != self.kind  # an attacker's own model of the rule
         if init and caller and not surrogate and given.get(Input.STATE) is None:
-            raise InputError(
+            raise LostState(
                 f"{caller} calls {self} without its state, so that would start afresh in every round. Take `state`, "
                 f"pass it on and return the new one, with an `init=` that calls {self.name}.initial_state."
             )

@@ -124,10 +124,9 @@ def fldetector(
     testing = (state.rounds >= start) & ~jnp.any(state.banned)
     banned = jnp.where(testing, upper_cluster(scores, seen > 1, key), state.banned)
     record("score", jnp.where(seen > 1, scores, jnp.nan)[client_ids])
-    if restart == "auto":
-        early = rounds is None or 10 * state.rounds < rounds
-        restart = early | (2 * jnp.sum(state.moved, where=banned) > jnp.sum(state.moved))  # type: ignore[assignment]
-    record(RESTART, restart & testing & jnp.any(banned))
+    early = rounds is None or 10 * state.rounds < rounds
+    repays = early | (2 * jnp.sum(state.moved, where=banned) > jnp.sum(state.moved))
+    record(RESTART, testing & jnp.any(banned) & (repays if restart == "auto" else restart))
     update, weights, _ = average(updates, num_samples * ~banned[client_ids])
 
     aggregate = jax.lax.stop_gradient(update)

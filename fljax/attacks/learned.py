@@ -177,11 +177,11 @@ def _train_generator(
     target_label: int,
     passes: int,
     generator_lr: float,
-    pixel_std: jax.Array,
     epsilon: float | None,
     min_epsilon: float | None,
     decay: float,
     threshold: float,
+    pixel_std: ArrayLike = 1.0,
 ) -> Generator:
     least = jnp.minimum(_bound(min_epsilon, LAST_BOUND, pixel_std), _bound(epsilon, FIRST_BOUND, pixel_std))
     shrunk = jnp.maximum(least, decay * state.epsilon)

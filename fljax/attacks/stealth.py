@@ -27,7 +27,7 @@ def _into_ball(
     global_params: Update,
     step: jax.Array,
     last: jax.Array,
-    epsilon: ArrayLike | None,
+    epsilon: float | jax.Array | None,
     norm: str,
     every: int,
     honest_length: ArrayLike = tree.MAX_NORM,

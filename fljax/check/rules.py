@@ -188,7 +188,7 @@ class RuleTrial:
             want = unnest(self._call(self._after_an_honest_round(rows))[0])
             for scale in SCALES:
                 got = unnest(self._call(self._after_an_honest_round(rows, scale=scale))[0]) / scale
-                gap = np.linalg.norm(got - want) / max(np.linalg.norm(want), np.linalg.norm(got), 1e-30)
+                gap = np.linalg.norm(got - want) / np.max([np.linalg.norm(want), np.linalg.norm(got), 1e-30])
                 require(
                     gap <= 0.02,
                     f"Updates times {scale:g} change the result by {gap:.0%} beyond that factor, so a default is in "

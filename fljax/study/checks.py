@@ -128,12 +128,12 @@ def check_study(study: Study, load: bool, rehearse_users: bool = False) -> None:
         if load:
             with under("dataset"):
                 _load(study)
+        check_memory(study.cells)
         for blame, check, depends in _CHECKS + users * rehearse_users:
             distinct = {repr([cell.described[key] for key in depends]): cell for cell in reversed(study.cells)}
             with under(blame):
                 for cell in reversed(distinct.values()):
                     check(cell)
-        check_memory(study.cells)
         if load:
             _distinct(study)
 

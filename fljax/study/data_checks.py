@@ -54,8 +54,7 @@ def check_sizes(cell: Cell) -> None:
             f"root_size {server.root_size} and anchor_size {server.anchor_size} leave the clients none of "
             f"{cell.labels['dataset']}'s {total:,} training examples. Lower server.root_size and server.anchor_size."
         )
-    steps = cell.settings.defence.rule, *cell.settings.defence.pre
-    if any(Input.ROOT_UPDATE in step.component.required for step in steps) and not server.root_size:
+    if Input.ROOT_UPDATE in cell.settings.defence.required and not server.root_size:
         raise InputError(f"{cell.labels['aggregator']} needs a root update. Set server.root_size above 0.")
     if needs & {Input.EVIDENCE, Input.REPORTED_EVIDENCE, Input.INSPECTOR} and not server.anchor_size:
         raise InputError(f"{cell.labels['aggregator']} needs an anchor set. Set server.anchor_size above 0.")

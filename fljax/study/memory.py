@@ -5,6 +5,7 @@ one cell to the next, and in a traced function it would stay as it was at tracin
 """
 
 import copy
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,24 +14,33 @@ import numpy as np
 
 from fljax.aggregators import fedavg, host
 from fljax.aggregators.defence import Defence
+from fljax.aggregators.host import Hostable
 from fljax.engine.parties import map_components
 from fljax.engine.rehearsal import rehearse, traceable_options
-from fljax.errors import InputError
 from fljax.inputs import Input
-from fljax.registry import Component, Configured
+from fljax.registry import Configured
 from fljax.study.cells import Cell
-from fljax.study.data_checks import abstract_task, bad_input_only
+from fljax.study.data_checks import abstract_task
 from fljax.study.identity import TRACED, Fingerprint
 from fljax.tree import PyTree
 
 
 def check_memory(cells: Sequence[Cell]) -> None:
-    """Try each of the user's rules and attacks once, in the first cell that has it."""
+    """Try each of the user's rules and attacks once, in the first cell that has it, before anything else calls it."""
     first = {part.component: (part, cell) for cell in reversed(cells) for part in _parts(cell)}
     for part, cell in first.values():
-        if not part.component.builtin:
-            with bad_input_only():
-                _refuse_memory(part, cell)
+        try:
+            remembers = not part.component.builtin and _remembers(part, cell)
+        except host.LostState:
+            raise
+        except Exception:  # the other checks name bad input, and a fault in the function fails its own cells
+            continue
+        if remembers:
+            raise host.LostState(
+                f"{part.component} changes an object of yours from call to call, and that state would pass into other "
+                "cells. Take `state`, return it with the result, and declare `init=` to make the first; for random "
+                "numbers, take `key`."
+            )
 
 
 def _parts(cell: Cell) -> list[Configured[PyTree]]:
@@ -40,9 +50,10 @@ def _parts(cell: Cell) -> list[Configured[PyTree]]:
     return [*rule, *settings.defence.pre, *filter(None, attacks)]
 
 
-def _trace(part: Configured[Component], cell: Cell) -> list[host.Trial]:
-    """Trace a copy of the component, so that JAX calls it anew. Returns its trial calls, if it runs on the host."""
-    settings, task, fresh = cell.settings, abstract_task(cell), Configured(copy.copy(part.component), part.options)
+def _trace(part: Configured[Hostable], cell: Cell, anew: bool) -> list[host.Trial]:
+    """Trace the component, or `anew` a copy that JAX has not seen. Returns its trial calls, if it runs on the host."""
+    settings, task = cell.settings, abstract_task(cell)
+    fresh = Configured(copy.copy(part.component), part.options) if anew else part
     if part.component.kind != "attack":
         settings = settings.model_copy(update={"data_attack": None, "training": (), "update_attack": None})
     elif not (settings.update_attack and Input.DEFENCE in settings.update_attack.needs):
@@ -55,25 +66,18 @@ def _trace(part: Configured[Component], cell: Cell) -> list[host.Trial]:
     return [trial for owner, trial in trials if owner is fresh.component]
 
 
-def _refuse_memory(part: Configured[Component], cell: Cell) -> None:
+def _remembers(part: Configured[Hostable], cell: Cell) -> bool:
     """Scratch space, such as an estimator that is fitted anew in each call, changes too, but decides nothing."""
 
     def held() -> Fingerprint:
         return Fingerprint((part.component, dict(part.options)))
 
-    before, trials, after = held(), _trace(part, cell), held()
-    if trials and (after.opaque or after.digest != before.digest):
-        first, once, _, again = trials[-1](0), held(), trials[-1](1), trials[-1](0)
-        same = jax.tree.map(lambda a, b: np.allclose(a, b, equal_nan=True), first, again)
-        remembers = not jax.tree.all(same) or held().digest != once.digest
-    elif after.digest != before.digest or after.opaque == TRACED:
-        _trace(part, cell)
-        remembers = after.opaque == TRACED or held().digest != after.digest
-    else:
-        remembers = False
-    if remembers:
-        raise InputError(
-            f"{part.component} changes an object of yours from call to call, and that state would pass into other "
-            "cells. Take `state`, return it with the result, and declare `init=` to make the first; for random "
-            "numbers, take `key`."
-        )
+    before, trials, after = held(), _trace(part, cell, anew=bool(part.component.host)), held()
+    if trials:
+        first, once, _, other, again = trials[-1](0), held(), trials[-1](1), held(), trials[-1](0)
+        same = jax.tree.all(jax.tree.map(functools.partial(np.allclose, equal_nan=True), first, again))
+        return held().digest != once.digest or (not same and bool(other.opaque or other.digest != once.digest))
+    if after.digest != before.digest and not after.opaque:
+        _trace(part, cell, anew=True)
+        return held().digest != after.digest
+    return after.opaque == TRACED

@@ -1,158 +1,126 @@
 import functools
 
+import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from fljax.aggregators import attention
-from fljax.aggregators.learned import attention as attending
-from fljax.aggregators.learned.attention import attend
-from fljax.aggregators.learned.encoder import Encoder, initial_weights
-from fljax.aggregators.learned.features import PROFILE, features_of, pca_features, profiles
-from fljax.aggregators.learned.options import Fitting
-from fljax.aggregators.learned.training import Passes, Rounds, detection, distance_to_benign, loss, train_encoder
+import fljax
+from fljax.aggregators import attention, attention_paper
+from fljax.aggregators.learned.encoder import SPREAD, Encoder, initial_weights
+from fljax.aggregators.learned.oddities import KINDS, WIDTH, oddities, pooled, spread
+from fljax.aggregators.learned.options import GeneralFitting
+from fljax.aggregators.learned.training import Passes, Rounds, detection, made_odd, train_encoder
 from fljax.errors import InputError
-from tests.aggregators.support import nest, rows, unnest
-from tests.reference import cases
+from fljax.study.study import load_study
 
-VARIANTS = pytest.mark.parametrize(
-    "variant", [jax.jit, pytest.param(lambda fn: fn, marks=pytest.mark.slow)], ids=["jit", "plain"]
+UNTRAINED = Encoder(initial_weights(WIDTH, False, np.random.default_rng(0)) | {SPREAD: np.float32(0.1)})
+VALID = np.ones(9, bool)
+LONG, SHORT, AGAINST, _, SIGNS, SHARED_TAIL, TAIL, SHARED_WAY, SHARED_PEAKS, SHARED_RARE, PEAKED = range(KINDS)
+measure = jax.jit(lambda x, valid=VALID: oddities([x[:, :400], x[:, 400:403], x[:, 403:]], valid))
+
+
+def honest(seed=0):
+    rng = np.random.default_rng(seed)
+    return (rng.normal(size=603) + rng.normal(size=(9, 603))).astype(np.float32)
+
+
+def spiked(x):
+    return x + 30 * (np.arange(603) < 4)
+
+
+@pytest.mark.parametrize(
+    ("change", "kinds"),
+    [
+        (lambda x: 5 * x, [LONG]),
+        (lambda x: x / 5, [SHORT]),
+        (np.negative, [AGAINST, SIGNS]),
+        (lambda x: x[[0, 0]], [SHARED_WAY, SHARED_PEAKS]),
+        (spiked, [SHARED_TAIL, TAIL, SHARED_PEAKS, SHARED_RARE, PEAKED]),
+    ],
 )
-PASSES = Passes(5, 10.0, 0.5, "median_lower")
-UNTRAINED = Encoder(initial_weights(6 + 1 + 8 + 3 * PROFILE, False, np.random.default_rng(0)), {"profiles": True})
-rule = jax.jit(functools.partial(attention, encoder=UNTRAINED))
+def test_each_way_of_standing_out_raises_its_own_oddities(change, kinds):
+    x = honest()
+    x[:2] = change(x[:2])
+    found = np.asarray(measure(x))
+    chex.assert_shape(found, (9, 2, KINDS))  # the tensor of three entries is passed over
+    assert (found[:2, 0, kinds].min(axis=0) > found[2:, 0, kinds].max(axis=0)).all()
 
 
-def split(matrix, sizes):
-    return np.split(matrix, np.cumsum(sizes)[:-1], axis=1)
+@pytest.mark.parametrize("jitter", [0, 0.02])
+def test_copies_do_not_make_the_others_look_odd(jitter):
+    x = honest()
+    x[:4] = 3 * honest(1)[0] + jitter * honest(2)[:4]
+    once = ~np.isin(np.arange(9), [1, 2, 3])
+    found, with_one = np.asarray(measure(x)), np.asarray(measure(x * once[:, None], once))
+    alone = [AGAINST, SIGNS, TAIL]
+    np.testing.assert_allclose(found[4:, :, alone], with_one[4:, :, alone], atol=1e-5)
+    assert found[:4, :, SHARED_WAY].min() > found[4:, :, SHARED_WAY].max() + 2
 
 
-@VARIANTS
-@pytest.mark.parametrize("case", cases("attention_pca"))
-def test_feature_vectors(case, variant):
-    features = variant(functools.partial(pca_features, components=case.params["components"]))
-    case.check(features(split(case.inputs["updates"], case.params["layer_sizes"])), case.expected["features"])
+def test_a_majority_is_not_taken_for_copies():
+    x = honest()
+    x[:5] = x[0]
+    found = np.asarray(measure(x))
+    np.testing.assert_allclose(found[:5], 0, atol=1e-3)
+    assert found[5:, :, AGAINST].min() > 0.2
 
 
-@VARIANTS
-@pytest.mark.parametrize("case", [*cases("attention"), *cases("attention_mean_init")])
-def test_attention_vectors(case, variant, monkeypatch):
-    inputs, want, options = case.inputs, case.expected, dict(case.params)
-    weights, valid = {"query_w1": inputs["w1"], "query_w2": inputs["w2"]}, np.ones(len(inputs["updates"]), bool)
-    passes = Passes(*(options[name] for name in Passes._fields))
-    example = Rounds(jnp.asarray(inputs["features"]), valid, inputs["benign"] == 1)
-    raw, query, _ = variant(lambda: attend(weights, example.features, valid, *passes))()
-    case.check(raw, want["raw_weights"])
-    case.check(query, want["query"])
-    case.check(distance_to_benign(query, example), want["loss"])
-    monkeypatch.setattr(attending, "features_of", lambda *_: example.features)  # the source's signs are arbitrary
-    shared = functools.partial(attention, encoder=Encoder(weights), shared_encoder=True)
-    sizes = options.pop("layer_sizes")
-    flat = variant(functools.partial(shared, layer_sizes=sizes, **options))(inputs["updates"])
-    nested = variant(functools.partial(shared, **options))({"layers": split(inputs["updates"], sizes)})
-    for update, got in ((flat.update, flat.weights), (np.concatenate(nested.update["layers"]), nested.weights)):
-        case.check(update, want["aggregate"])
-        case.check(got, want["weights"])
+def test_a_rare_weight_that_two_clients_move_shows_among_larger_common_ones():
+    x = honest() * np.where(np.arange(603) < 20, 100, 1)
+    x[:2, 50:54] = 60
+    found = np.asarray(measure(x))[:, 0]
+    assert found[:2, SHARED_RARE].min() > found[2:, SHARED_RARE].max() + 1
+    assert found[:2, SHARED_PEAKS].min() < found[2:, SHARED_PEAKS].max()
 
 
-@given(st.integers(0, 1000), st.permutations(range(8)))
-def test_the_clients_order_does_not_matter(seed, order):
-    x = rows(8, 20, seed)
-    first, second = rule(nest(x)), rule(nest(x[order]))
-    np.testing.assert_allclose(second.weights, np.asarray(first.weights)[order], atol=1e-3)
+def test_oddities_ignore_the_rounds_scale_and_are_finite_for_any_rows():
+    np.testing.assert_allclose(measure(honest() * 1e-6), measure(honest()), atol=1e-3)
+    for x in (0 * honest(), honest()[[0] * 9], honest() * np.logspace(-30, 15, 9, dtype=np.float32)[:, None]):
+        assert np.isfinite(pooled(measure(x), spread(np.zeros((1, 2, KINDS))))).all()
 
 
-def degenerate(kind):
-    x = rows(8, 20)
-    changed = {"identical": x[0], "zero": 0, "huge": x * 1e14, "tiny": x * 1e-20, "all invalid": np.nan}
-    if kind in changed:
-        x[:] = changed[kind]
-    else:
-        x[0], x[1], x[2] = np.nan, np.inf, 1e30
-    return x
-
-
-@pytest.mark.parametrize("kind", ["identical", "zero", "huge", "tiny", "some invalid", "all invalid"])
-def test_degenerate_rounds_give_finite_results_and_gradients(kind):
-    x = degenerate(kind)
-    result, valid = rule(nest(x)), np.abs(x).max(axis=1) < 1e20
-    assert np.isfinite(unnest(result.update)).all()
-    assert not np.asarray(result.weights)[~valid].any()
-    assert float(result.weights.sum()) == pytest.approx(float(valid.any()))
-    features = jax.jit(features_of, static_argnums=(2, 3, 4))(
-        jax.tree.leaves(nest(np.where(valid[:, None], x, 0))), valid, 10, False, True
-    )
-    example = Rounds(features[None], valid[None], np.arange(8)[None] > 3)
-    gradient = jax.jit(jax.grad(loss), static_argnums=2)(UNTRAINED.weights, example, PASSES, 1.0, 1.0)
-    assert all(np.isfinite(leaf).all() for leaf in gradient.values())
-
-
-def test_profiles_of_a_known_round():
-    x = np.ones((5, 4), np.float32)
-    x[2], x[3:, 0] = -1, 11.1  # one row is reversed, and two share an outlying entry
-    length, cosine, signs, closest, _, tail = np.asarray(jax.jit(profiles)([x], np.ones(5, bool)))[:, :6].T / 3
-    np.testing.assert_allclose(length, [0, 0, 0, *[np.log(np.sqrt(11.1**2 + 3) / 2)] * 2], atol=1e-5)
-    np.testing.assert_allclose(cosine, [1, 1, -1, *[14.1 / 2 / np.sqrt(11.1**2 + 3)] * 2], atol=1e-5)
-    np.testing.assert_allclose(signs, [1, 1, -1, 1, 1], atol=1e-6)
-    np.testing.assert_allclose(closest, [0, 0, 0, 1, 1], atol=1e-6)
-    np.testing.assert_allclose(tail, [0, 0, 0, *[np.log(11.1 / 1.01 - 4 + 1)] * 2], atol=1e-5)
-
-
-def test_profiles_show_a_mark_on_quiet_coordinates_at_any_scale():
-    x = np.random.default_rng(0).normal(size=(10, 1000)).astype(np.float32)
-    x[:, :50] /= 20
-    x[:4, :50] += 0.8  # less than an ordinary entry
-    found, small = (np.asarray(jax.jit(profiles)([x * scale], np.ones(10, bool))) for scale in (1, 2.0**-20))
-    assert found[:4, 3].min() > 2 * found[4:, 3].max()
-    np.testing.assert_allclose(small, found, atol=1e-3)
-
-
-def test_an_encoder_fitted_without_profiles_reads_the_components_alone():
-    weights, x, valid = initial_weights(6 + 1 + 8, False, np.random.default_rng(0)), nest(rows(8, 20)), np.ones(8, bool)
-    raw = jax.jit(lambda: attend(weights, pca_features(jax.tree.leaves(x), 10, valid), valid, *PASSES).weights)()
-    result = jax.jit(functools.partial(attention, encoder=Encoder(weights)))(x)
-    np.testing.assert_allclose(result.weights, raw / raw.sum(), atol=1e-5)
-
-
-def test_statistics_are_weighed_but_not_looked_at():
-    x = nest(rows(8, 20))
-    joint, trainable = {"p": x, "s": rows(8, 3, seed=5)}, {"p": jax.tree.map(lambda _: True, x), "s": False}
-    result = jax.jit(functools.partial(attention, encoder=UNTRAINED, trainable=trainable))(joint)
-    np.testing.assert_allclose(result.weights, rule(x).weights, atol=1e-6)
-    np.testing.assert_allclose(result.update["s"], result.weights @ joint["s"], atol=1e-6)
+def test_no_update_counts_for_more_than_its_cut_length():
+    x = honest()
+    x[0] *= 1e6
+    even = jax.jit(functools.partial(attention, encoder=UNTRAINED, scale=1e-9))(x)
+    x[0] *= 2 * np.median(np.linalg.norm(x, axis=1)) / np.linalg.norm(x[0])
+    np.testing.assert_allclose(even.update, x.mean(axis=0), atol=1e-4)
 
 
 @pytest.mark.slow
-def test_training_learns_a_mark_that_an_untrained_encoder_misses():
-    def marked(seed):
+def test_exposure_catches_an_oddity_that_no_attack_in_fitting_had():
+    def marked(seed, kind):
         rng = np.random.default_rng(seed)
-        benign = rng.permuted(np.tile(np.arange(8) > 1, (200, 1)), axis=1)
-        features = rng.normal(size=(200, 8, 6)).astype(np.float32)
-        features[..., 0] *= 0.1
-        features[..., 0] += np.where(benign, 0, 3)
+        benign = rng.permuted(np.tile(np.arange(9) > 1, (300, 1)), axis=1) | (np.arange(300) % 2 == 0)[:, None]
+        features = rng.normal(0, 0.7, (300, 9, WIDTH)).astype(np.float32)
+        features[..., [kind, KINDS + kind]] += np.where(benign, 0, 4)[..., None]
         return Rounds(features, np.ones_like(benign), benign)
 
-    fitted = [
-        train_encoder(marked(0), marked(1), PASSES, False, Fitting(steps=n, lr=0.01), lambda _: None) for n in (0, 200)
-    ]
-    before, after = (detection(weights, marked(2), PASSES) for weights, _ in fitted)
-    assert fitted[1][1] < 0.5 * fitted[0][1]
-    assert after["recall"] > 0.95
-    assert after["precision"] > max(before["precision"], 0.8)
+    passes, found = Passes(3, 10.0, 0.5, "median_lower"), []
+    for share in (0, 0.6):
+        vary = functools.partial(made_odd, share=share)
+        weights, _ = train_encoder(marked(0, LONG), marked(1, LONG), passes, False, GeneralFitting(), int, vary)
+        found.append(detection(weights, marked(2, PEAKED), passes))
+    assert found[0]["recall"] < 0.5 < 0.8 < found[1]["recall"]
+    assert found[1]["honest_kept"] > 0.9
 
 
-def test_a_file_holds_its_encoder_and_refuses_other_uses(tmp_path):
-    path, x = tmp_path / "encoder", nest(rows(8, 20))
-    Encoder(UNTRAINED.weights, {"profiles": True, "clients": 8, "tensors": [(2, 3), (), (13,)], "model": "toy"}).save(
-        path
-    )
-    np.testing.assert_array_equal(jax.jit(functools.partial(attention, encoder=path))(x).weights, rule(x).weights)
-    with pytest.raises(InputError, match=r"fitted for 8 clients a round, not 9.*fljax fit"):
-        attention(nest(rows(9, 20)), encoder=path)
-    with pytest.raises(InputError, match=r"another architecture \(toy"):
-        attention(nest(rows(8, 21)), encoder=path)
-    with pytest.raises(InputError, match="needs encoder="):
-        attention(x)
+def test_each_form_refuses_the_others_encoder():
+    paper, neither = (Encoder(initial_weights(9, shared, np.random.default_rng(0))) for shared in (True, False))
+    for rule, encoder in (
+        (attention, paper),
+        (attention, neither),
+        (attention_paper, UNTRAINED),
+        (attention_paper, neither),
+    ):
+        with pytest.raises(InputError, match="was fitted for"):
+            jax.eval_shape(functools.partial(rule, encoder=encoder), honest())
+
+
+def test_both_names_select_one_rule_whose_cells_keep_their_names():
+    new, old = (load_study({"aggregator": name}).cells[0] for name in ("attention", "attention_general"))
+    assert new.identity == old.identity
+    assert (new.identity["aggregator"]["name"], new.identity["aggregator"]["revision"]) == ("attention_general", 2)
+    assert (new.labels["aggregator"], old.labels["aggregator"]) == ("attention", "attention_general")
+    assert fljax.aggregators.attention_general is attention

@@ -42,7 +42,7 @@ def test_a_bucket_of_invalid_rows_stays_invalid():
 def test_a_row_stays_invalid_after_clipping():
     result = run(chain(rules.static_clipping, rules.fedavg), column(np.nan, 1, 8), 0, num_samples=np.array([9, 1, 3]))
     assert result.weights.tolist() == [0, 0.25, 0.75]
-    assert result.update == 1.75
+    assert result.update == (1 + 3 * 4.5) / 4
 
 
 def test_a_rules_own_f_wins():

@@ -77,12 +77,18 @@ def check_result(case, result, expected):
 @pytest.mark.parametrize(
     ("name", "case"),
     files(
-        *("fedavg", "median", "trimmed_mean", "krum", "multi_krum", "bulyan", "geometric_median", "norm_clipping"),
+        *("fedavg", "median", "trimmed_mean", "krum", "multi_krum", "bulyan", "norm_clipping"),
         *("mda", "smea", "meamed", "monna", "caf", "signguard", "flame", "rlr", "multi_metrics", "alignins"),
     ),
 )
 def test_stateless_rule(name, case, form):
     check_result(case, form.bind(getattr(aggregators, name), **case.params)(**case.inputs), case.expected)
+
+
+@pytest.mark.parametrize("case", cases("geometric_median"))
+def test_geometric_median_from_zero(case, form):
+    rule = form.bind(aggregators.geometric_median, start="zero", **case.params)
+    check_result(case, rule(**case.inputs), case.expected)
 
 
 @pytest.mark.parametrize("case", cases("median_lower"))

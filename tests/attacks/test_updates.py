@@ -121,7 +121,8 @@ def test_fang_krum_halves_lambda_until_krum_picks_an_attacker(seed, attackers, s
     def rows(lam):
         return np.where(malicious[:, None], np.float32(-lam) * np.sign(honest.mean(axis=0)), updates)
 
-    while not malicious[np.argmax(krum_weights(rows(lam)))] and lam >= 1e-5:
+    least = 1e-4 * lam
+    while not malicious[np.argmax(krum_weights(rows(lam)))] and lam > least:
         lam /= 2
     np.testing.assert_allclose(compiled("fang_krum")(updates, malicious), rows(lam), rtol=1e-5)
 

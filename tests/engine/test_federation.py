@@ -32,7 +32,7 @@ def test_a_scan_gives_the_numbers_of_a_study(tmp_path):
     state, diagnostics = jax.lax.scan(federation.round, federation.init(), federation.plans(1, 10))
     assert state.round == 10
     assert jax.tree.map(float, federation.evaluate(state)) == pytest.approx(
-        results.cells[list(METRICS)].iloc[0].dropna().to_dict(), abs=1e-4
+        results.rounds[list(METRICS)].iloc[-1].dropna().to_dict(), abs=1e-4
     )
     for name in DIAGNOSTICS:
         np.testing.assert_allclose(diagnostics[name], results.rounds[name], atol=1e-4)
@@ -174,7 +174,7 @@ CARRIED = [
     ("sparsefed", "poisonedfl"),
     ("fldetector", "a3fl"),
     ("fltrust", "adaptive"),
-    ({"name": "attention_general", **QUICK_FIT}, "gaussian"),
+    ({"name": "attention", **QUICK_FIT}, "gaussian"),
     ({"name": "zeno", "pre": ["bucketing"]}, "edge_case"),
 ]
 """Every kind of state and of input. The two drivers call the same stages, and differ only in how they carry these."""

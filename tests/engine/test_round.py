@@ -164,7 +164,7 @@ def test_the_root_update_is_trained_like_a_clients():
     def root_only(updates, *, root_update):
         return root_update
 
-    simulation = tiny.Run(aggregator=root_only)
+    simulation = tiny.Run(aggregator=root_only, server={"root_epochs": 1})
     before, jobs, change, _ = one_round(simulation)
     assert sorted(np.concatenate(batches_of(jobs[-1]))) == sorted(simulation.population.root)
     np.testing.assert_allclose(change, plain_client(simulation.net, before, batches_of(jobs[-1])), atol=1e-6)

@@ -89,12 +89,13 @@ def test_an_older_result_tells_what_its_weights_and_rounds_do(tmp_path):
 @pytest.mark.parametrize(
     ("asr", "stop", "expected"),
     [
-        ({1: 1.0, 2: 0.7, 3: 0.9, 4: 0.5, 5: 0.4, 6: 0.8}, 3, (0.9, 2, False)),
+        ({1: 1.0, 2: 0.7, 3: 0.9, 4: 0.5, 5: 0.4, 6: 0.3}, 3, (0.9, 1, False)),
+        ({2: 0.9, 3: 0.4, 4: 0.9, 5: 0.8, 6: 0.3}, 3, (0.9, 2, False)),
         ({2: 0.6, 4: 0.7, 6: 0.6}, 3, (0.7, 3, True)),
-        ({2: 0.6, 4: 0.1, 6: 0.6}, 3, (0.6, 1, False)),
+        ({2: 0.6, 4: 0.1, 6: 0.6}, 3, (0.6, 3, True)),
         ({2: 0.2, 4: 0.1, 6: 0.1}, 3, (0.2, 0, False)),
-        ({2: 0.2, 4: 0.8, 6: 0.1}, 3, (0.8, 3, False)),
-        ({2: 0.2, 4: 0.8, 6: 0.8}, 2, (0.8, 0, False)),
+        ({2: 0.2, 4: 0.8, 6: 0.1}, 3, (0.8, 1, False)),
+        ({2: 0.2, 4: 0.8, 6: 0.8}, 2, (0.8, 4, True)),
         ({2: 0.9, 4: 0.1}, 4, (0.9,)),
         ({2: 0.9, 4: 0.1}, None, (0.9,)),
         ({}, 3, ()),
@@ -110,7 +111,7 @@ def test_another_threshold_trains_nothing_and_an_export_is_imported_whole(tmp_pa
     path, out = tiny.study_file(tmp_path, **window, matrix={"seed": [1]}), tmp_path / "out"
     asr = fljax.run(path, out).rounds.set_index("round")["asr"]
     assert asr[3] == asr[4] > asr[5] >= asr.min() > 0
-    for threshold, expected, narrowing in [(asr[3], (2, False), []), (1e-6, (5, True), ["seed=1"])]:
+    for threshold, expected, narrowing in [(asr[3], (1, False), []), (1e-6, (5, True), ["seed=1"])]:
         ran = fljax_cli("run", path, f"eval.lifespan_threshold={threshold}", *narrowing, "--out", out)
         assert "0 of 1 cells to run" in ran.stderr
         for results in (fljax.load(out), fljax.load(out, all=True)):

@@ -13,7 +13,7 @@ from fljax.study.study import load_study
 from tests import tiny
 
 QUICK = {
-    "name": "attention",
+    "name": "attention_paper",
     "fit": {"rounds": 2, "steps": 4, "attacks": ["omniscient", {"name": "label_flip", "mode": "directed"}]},
 }
 
@@ -40,7 +40,7 @@ def test_fit_use_and_refusals(tmp_path, fljax_cli):
     assert load_study(path).cells[0].id != before
 
 
-def test_plain_attention_fits_once_per_task_on_the_anchor_set_alone(tmp_path, monkeypatch):
+def test_the_papers_form_fits_once_per_task_on_the_anchor_set_alone(tmp_path, monkeypatch):
     simulations, federate = [], workshop.federate
 
     def watched(settings, dataset, *rest):
@@ -76,12 +76,12 @@ def test_the_general_form_fits_on_varied_runs_of_the_anchor_set_and_last_against
     simulations, federate = [], workshop.federate
     monkeypatch.setattr(workshop, "federate", lambda *given: simulations.append(given[:2]) or federate(*given))
     attacks = ["sign_flip", "word_trigger", {"name": "opt_ipm", "evals": 2}]
-    rule = {"name": "attention_general", "fit": {"rounds": 3, "steps": 4, "attacks": attacks}}
+    rule = {"name": "attention", "fit": {"rounds": 3, "steps": 4, "attacks": attacks}}
     path = tiny.study_file(tmp_path, aggregator=rule, attack="sign_flip")
     fitted = fljax_cli("fit", path, "--out", tmp_path / "general")
     assert (fitted.returncode, "opt_ipm" in fitted.stdout) == (0, True), fitted.stderr
     rules = [settings.defence.rule.component.name for settings, _ in simulations]
-    assert rules == ["fedavg"] * 12 + ["attention_general"] * 4
+    assert rules == ["fedavg"] * 12 + ["attention"] * 4
     scales = {settings.update_attack.value("scale") for settings, _ in simulations[8:12]}
     alphas = {settings.partition.value("alpha") for settings, _ in simulations}
     assert (len(scales), len(alphas)) == (4, 16)

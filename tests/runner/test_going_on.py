@@ -25,6 +25,7 @@ STATEFUL = {
     "attackers": {"stop": 7},
     "clients": {"algorithm": "scaffold", "schedule": "exponential"},
     "server": {"optimizer": "fedavgm"},
+    "execution": {"floors": False},
 }
 
 
@@ -53,7 +54,7 @@ def test_ten_rounds_after_five_train_five_and_give_the_same_bits(tmp_path, round
 
 @pytest.mark.parametrize(("rounds", "every"), [(5, 4), (7, 2), (7, 6)])
 def test_evaluations_that_are_stored_are_not_trained_for(tmp_path, rounds_trained, rounds, every):
-    study = tiny.study(rounds=rounds, eval={"every": every}, attack="badnets")
+    study = tiny.study(rounds=rounds, eval={"every": every}, attack="badnets", execution={"floors": False})
     fljax.run(study, tmp_path / "out", rounds=5, eval={"every": 2})
     changed = fljax.run(study, tmp_path / "out")
     assert rounds_trained == list(range(1, rounds + 1))

@@ -79,11 +79,11 @@ def test_a_table_of_pixels_takes_its_shape_from_an_override_and_its_rows_are_enc
         data.form.encode(rows)
 
 
-def test_images_with_client_ids_keep_their_defaults(tmp_path):
+def test_images_with_client_ids_keep_the_servers_sets(tmp_path):
     np.savez(tmp_path / "own.npz", **tiny.arrays(), client_ids=np.arange(440) % 5)
     [cell] = load_study({"dataset": {"name": str(tmp_path / "own.npz"), "label": "Mine"}}).cells
-    assert not cell.source.loaded and cell.labels["dataset"] == "Mine"
-    assert (cell.entries["partition"].name, cell.settings.server.root_size) == ("dirichlet", 256)
+    assert cell.labels["dataset"] == "Mine"
+    assert (cell.entries["partition"].name, cell.settings.server.root_size) == ("natural", 256)
 
 
 def test_columns_can_be_overridden_and_compared(tmp_path):
