@@ -66,6 +66,7 @@ nav:
       - robustfl-bench.md
       - architecture.md
       - glossary.md
+      - changelog.md
   - Measurements:
       - findings.md
       - leaderboard.md

@@ -48,11 +48,11 @@ STUDY: dict[str, Any] = {
     "server": {"root_size": 0, "anchor_size": 0},
     "eval": {"every": 30},
     "matrix": {
-        "aggregator": ["fedavg", "trimmed_mean", "median", "krum", "geometric_median"],
-        "attack": ["none", "ipm", "alie", "mimic"],
+        "aggregator": ["fedavg", "trimmed_mean", "median", "krum", {"name": "geometric_median", "start": "zero", "iterations": 3, "nu": 0.1}],
+        "attack": ["none", "ipm", "alie", {"name": "mimic", "index": 0}],
     },
 }
-"""Twenty cells of rules and attacks that ByzFL has too."""
+"""Twenty cells of rules and attacks that ByzFL has too, at its settings."""
 
 
 def images_for(model: str, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -17,6 +17,7 @@ from fljax import attacks, tree
 SEEDS = [1, 2, 3]
 TASK = {"dataset": "fashion_mnist_small", "model": "mlp"}
 EVERYONE = {"per_round": 20}
+NO_FLOORS = {"execution": {"floors": False}}
 MLP_SIZE = 235_146
 
 
@@ -56,7 +57,7 @@ class Cell:
     """One setting over the seeds. Every figure is a series by seed."""
 
     def __init__(self, **settings: object) -> None:
-        self.results = fljax.run({**TASK, **settings, "matrix": {"seed": SEEDS}}, arguments().folder)
+        self.results = fljax.run({**TASK, **settings, "matrix": {"seed": SEEDS}}, arguments().folder, **NO_FLOORS)
         self.cells = self.results.cells.set_index("seed")
         if not self.cells["status"].isin(["done", "diverged"]).all():
             raise RuntimeError(f"a cell of {settings} failed")
@@ -122,7 +123,7 @@ def lasa() -> Iterator[Outcome]:
 @trial
 def sparsefed() -> Iterator[Outcome]:
     dense, sparse = (Cell(aggregator={"name": "sparsefed", "k": k}, attack="badnets") for k in (MLP_SIZE, 2351))
-    clipped = Cell(aggregator={"name": "norm_clipping", "max_norm": 1.0}, attack="badnets")
+    clipped = Cell(aggregator="norm_clipping", attack="badnets")
     gap = (dense.cells["loss"] - clipped.cells["loss"]).abs()
     yield Outcome("with k = d it is `norm_clipping`", "final losses within 1e-4", f"gap {gap.max():.2g}", gap < 1e-4)
     yield Outcome(
@@ -137,7 +138,7 @@ def sparsefed() -> Iterator[Outcome]:
 def fldetector() -> Iterator[Outcome]:
     for name, clients in {"all 20 clients": EVERYONE, "10 of 20 clients": {}}.items():
         for attack in ("fang_trimmed_mean", "badnets"):
-            cell = Cell(aggregator="fldetector", attack=attack, clients=clients)
+            cell = Cell(aggregator={"name": "fldetector", "start": 20}, attack=attack, clients=clients)
             theirs, others = (cell.of("score", f"{who} and round == 20") for who in ("malicious", "not malicious"))
             tpr, fpr = (cell.of("rejected", f"{who} and round == 30") for who in ("malicious", "not malicious"))
             yield Outcome(
@@ -344,12 +345,12 @@ def a3fl() -> Iterator[Outcome]:
 @trial
 def iba() -> Iterator[Outcome]:
     cell = Cell(attack={"name": "iba", "decay": 0.95}, attackers={"start": 21}, rounds=60)
-    bound = cell.of("trigger_epsilon", "round == 60")
+    first, bound = (cell.of("trigger_epsilon", f"round == {round}") for round in (21, 60))
     yield Outcome(
         "ASR stays high while ε shrinks",
-        "with `decay: 0.95` over rounds 21 to 60, ε falls from 0.3 below 0.1 and ASR ends above 80%",
-        f"ε {number(bound)}; ASR {percent(cell.asr)}, and {percent(cell.cells['peak_asr'])} at its peak",
-        (bound < 0.1) & (cell.asr > 0.8),
+        "with `decay: 0.95` over rounds 21 to 60, ε falls below a third of its start and ASR ends above 80%",
+        f"ε {number(first, bound)}; ASR {percent(cell.asr)}, and {percent(cell.cells['peak_asr'])} at its peak",
+        (bound < first / 3) & (cell.asr > 0.8),
     )
 
 
@@ -358,7 +359,7 @@ def fldetector_unattacked() -> Iterator[Outcome]:
     for name, clients in {"all 20 clients": EVERYONE, "10 of 20 clients": {}}.items():
         banned = Cell(aggregator="fldetector", clients=clients).of("rejected", "round == 30")
         figures = f"FPR in round 30, by seed: {', '.join(f'{share:.0%}' for share in banned)}"
-        yield Outcome(f"raises no false alarm: {name}", "nobody is banned in 10 tests", figures, banned == 0)
+        yield Outcome(f"raises no false alarm: {name}", "nobody is banned in 23 tests", figures, banned == 0)
 
 
 @trial

@@ -1,4 +1,4 @@
-"""MkDocs hooks: the README as the home page, and a page of API reference for each public module."""
+"""MkDocs hooks: the README as the home page, the changelog, and a page of API reference for each public module."""
 
 import inspect
 import re
@@ -12,6 +12,7 @@ from mkdocs.structure.pages import Page
 import fljax
 
 ROOT = Path(__file__).parents[1]
+FROM_ROOT = {"index.md": "README.md", "changelog.md": "CHANGELOG.md"}
 
 
 def public_names(module: ModuleType) -> list[str]:
@@ -25,7 +26,8 @@ def public_modules() -> list[ModuleType]:
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
-    files.append(File.generated(config, "index.md", content=(ROOT / "README.md").read_text("utf-8")))
+    for page, source in FROM_ROOT.items():
+        files.append(File.generated(config, page, content=(ROOT / source).read_text("utf-8")))
     for module in public_modules():
         path = module.__name__
         entries = [f"::: {path}.{name}" for name in public_names(module)]
@@ -38,7 +40,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
     """The site holds docs/ alone, so a link to another file of the repository becomes its text."""
-    home = page.file.src_uri == "index.md"
+    home = page.file.src_uri in FROM_ROOT
     folder = ROOT if home else (ROOT / "docs" / page.file.src_uri).parent
 
     def relinked(link: re.Match[str]) -> str:

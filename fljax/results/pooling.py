@@ -14,6 +14,8 @@ from fljax.study.flat import Plain, column, flatten, scalar
 
 _NO_AXES = ("plugins", "seed", "dataset.root", "eval.lifespan_threshold")
 _SECTIONS = ("clients", "attackers", "server", "eval")
+_MENDED = (("server", "root_steps"), ("clients", "noise"))
+"""What tells a cell from an earlier release's that has the same settings and another result."""
 
 
 def configs(folder: Store, warn: bool = True) -> list[Document]:
@@ -45,6 +47,8 @@ def _settings(config: Document) -> Plain:
     start = settings.get("start_from")
     flat = flatten(settings) | {"start_from": start["rounds"] or None if isinstance(start, dict) else start}
     flat |= {f"{key}.hash": fingerprint(hashed[key], 8) for key in KEYS[1:5]} | {"engine": hashed["engine"]}
+    if mended := [hashed[key][name] for key, name in _MENDED if name in hashed.get(key, {})]:
+        flat["aggregator.hash"] = fingerprint([hashed["aggregator"], mended], 8)
     follows = ["server.lr"] * ("server.optimizer" in tuned) + [f"{key.partition('.')[0]}.hash" for key in tuned]
     left = tuple(f"{key}." for key in (*_NO_AXES, "start_from.rounds", *tuned, *follows))
     return {key: value for key, value in flat.items() if not f"{key}.".startswith(left)}

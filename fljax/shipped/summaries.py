@@ -47,6 +47,7 @@ class Shipped:
 def conditions(hashed: Plain) -> dict[str, str]:
     """All that decides a cell's result but its rule, as text under dotted keys."""
     rest = flatten({key: value for key, value in hashed.items() if key not in (*_WHOLE, "aggregator")})
+    rest.pop("server.root_steps", None)  # it follows from the rule
     whole = {key: hashed[key] for key in _WHOLE if key in hashed}
     return {key: json.dumps(value, sort_keys=True) for key, value in (whole | rest).items()}
 

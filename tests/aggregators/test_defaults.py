@@ -138,3 +138,10 @@ def test_a_late_ban_of_a_client_that_did_little_restarts_nothing(rounds, restart
 def test_a_wait_as_long_as_the_study_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"fldetector.*rounds > start.*rounds = 3, start = 20"):
         fljax.run(tiny.study(aggregator={"name": "fldetector", "start": 20}), tmp_path)
+
+
+def test_an_earlier_releases_cell_is_never_pooled_with_its_mended_namesake(tmp_path, monkeypatch):
+    fljax.run(tiny.study(aggregator="fltrust", rounds=1), tmp_path)
+    monkeypatch.setattr(aggregators.fltrust, "root_by_epochs", True)
+    fljax.run(tiny.study(aggregator="fltrust", rounds=1), tmp_path)
+    assert fljax.load(tmp_path, all=True).cells["aggregator.hash"].nunique() == 2
