@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from fljax.data import load_dataset
 from tests.models.folders import bert_folder
 
 ROOT = Path(__file__).parents[1]
@@ -20,12 +21,11 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 PINS = ROOT / "notebooks" / "colab.txt"
 STARTS_WITH = dict(line.split("==") for line in PINS.read_text().splitlines() if not line.startswith("#"))
 ACCELERATORS = {
-    "gpu": """jax-cuda12-plugin==0.7.2 jax-cuda12-pjrt==0.7.2 nvidia-cublas-cu12==12.8.4.1 nvidia-nccl-cu12==2.27.5
-        nvidia-cuda-cupti-cu12==12.8.90 nvidia-cuda-nvcc-cu12==12.5.82 nvidia-cuda-nvrtc-cu12==12.8.93
-        nvidia-cuda-runtime-cu12==12.8.90 nvidia-cudnn-cu12==9.10.2.21 nvidia-cufft-cu12==11.3.3.83
-        nvidia-cusolver-cu12==11.7.3.90 nvidia-cusparse-cu12==12.5.8.93 nvidia-nvjitlink-cu12==12.8.93
-        nvidia-nvshmem-cu12==3.4.5""",
-    "tpu": "libtpu==0.0.23",
+    "gpu": """jax-cuda13-plugin==0.11.1 jax-cuda13-pjrt==0.11.1 nvidia-cublas==13.1.0.3 nvidia-cuda-crt==13.4.92
+        nvidia-cuda-cupti==13.0.85 nvidia-cuda-nvcc==13.0.88 nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96
+        nvidia-cudnn-cu13==9.19.0.56 nvidia-cufft==12.0.0.61 nvidia-cusolver==12.0.4.66 nvidia-cusparse==12.6.3.3
+        nvidia-nccl-cu13==2.28.9 nvidia-nvjitlink==13.0.88 nvidia-nvshmem-cu13==3.4.5 nvidia-nvvm==13.0.88""",
+    "tpu": "libtpu==0.0.50",
 }
 """What a runtime with an accelerator has besides. pip fetches only those that it must replace."""
 UPLOAD = "import os, types\nfiles = types.SimpleNamespace(upload=lambda: {os.environ['UPLOADED']: b''})\n"
@@ -51,7 +51,10 @@ def test_every_notebook_installs_in_the_same_way():
 def colab(tmp_path_factory):
     """A folder with a runtime in `venv`, the source in `clone`, and a wheel."""
     folder = tmp_path_factory.mktemp("colab")
-    subprocess.run([os.environ.get("COLAB_PYTHON", sys.executable), "-m", "venv", folder / "venv"], check=True)
+    python = os.environ.get("COLAB_PYTHON", sys.executable)
+    if subprocess.run([python, "-c", "import sys; sys.exit(sys.version_info < (3, 12))"]).returncode:
+        pytest.skip("Colab's JAX needs Python 3.12 or later. Set COLAB_PYTHON to one.")
+    subprocess.run([python, "-m", "venv", folder / "venv"], check=True)
     pip = [folder / "venv/bin/python", "-m", "pip"]
     subprocess.run([*pip, "install", "--quiet", "--no-compile", "-r", PINS, "ipykernel"], check=True)
     for name in ("fljax", "runs", "benchmarks"):
@@ -67,7 +70,7 @@ def colab(tmp_path_factory):
 @pytest.mark.xdist_group("colab")
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
 def test_an_uploaded_wheel_resolves_with_the_accelerators_plugin(accelerator, colab, tmp_path):
-    """A dry run, before any notebook installs. Stand-ins play the runtime's old libraries and Colab's upload."""
+    """A dry run, before any notebook installs. Stand-ins play the runtime's libraries and Colab's upload."""
     present = dict(pin.split("==") for pin in ACCELERATORS[accelerator].split())
     for name, version in present.items():
         stand_in(tmp_path, name, version)
@@ -89,9 +92,10 @@ def test_an_uploaded_wheel_resolves_with_the_accelerators_plugin(accelerator, co
     assert "Would install" in ended.stdout, ended.stdout + ended.stderr
     chosen = [item["metadata"] for item in json.loads((tmp_path / "report.json").read_text("utf-8"))["install"]]
     new = {item["name"].replace("_", "-"): item["version"] for item in chosen}
-    assert {"fljax", "jax", "jaxlib", "flax", plugin} <= set(new)
-    assert all(new[name] == new["jaxlib"] for name in present if name.startswith("jax"))
-    assert not {"numpy", "pandas", "matplotlib", "pillow"} & set(new)
+    after = STARTS_WITH | present | new
+    assert set(new) & set(STARTS_WITH) == {"flax"} and "fljax" in new
+    assert all(after[name] == after["jaxlib"] for name in present if name.startswith("jax"))
+    assert (plugin in new) == (accelerator == "tpu")  # Colab's libtpu is not the one that its JAX asks for
     if unserved:
         pytest.skip(f"The package index does not serve {plugin}. All else resolves, with a stand-in for {new[plugin]}.")
 
@@ -129,3 +133,20 @@ def test_a_notebook_runs_and_shows_its_table(path, colab, monkeypatch):
     [table] = [page for page in pages if "Final test accuracy" in page]
     assert "failed" not in table
     assert "missing" not in table
+
+
+BESIDE_TRANSFORMERS = """
+from transformers import AutoTokenizer  # which refuses a version of tokenizers that it does not know
+import fljax, tokenizers
+print(tokenizers.__version__, fljax.data.load_dataset("glosses").digest)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("colab")
+def test_transformers_still_works_and_text_is_read_as_it_is_here(colab):
+    python, folder = colab / "venv/bin/python", colab / "clone/notebooks"
+    clean = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "XLA_FLAGS")}
+    subprocess.run([python, "-c", install_cell(NOTEBOOKS[0])], cwd=folder, env=clean, check=True)
+    printed = subprocess.check_output([python, "-c", BESIDE_TRANSFORMERS], cwd=folder, env=clean, text=True)
+    assert printed.split() == [STARTS_WITH["tokenizers"], load_dataset("glosses").digest]
