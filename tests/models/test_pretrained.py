@@ -1,8 +1,9 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import chex
-import huggingface_hub
+import huggingface_hub.errors
 import jax
 import ml_dtypes
 import numpy as np
@@ -10,8 +11,10 @@ import pytest
 from flax.traverse_util import flatten_dict
 from safetensors.numpy import load_file, save_file
 
+from fljax.data.text import Vocabulary
 from fljax.errors import InputError
 from fljax.models import MODELS, Preprocessing, build_network, preprocessing
+from fljax.models.pretrained.source import open_source
 from tests.models.folders import WIDTH, bert_folder, gpt2_folder, resnet_folder
 from tests.models.support import noise
 
@@ -144,7 +147,9 @@ def test_older_names_and_half_precision_load(tmp_path):
     [
         ("bert", {"model_type": "t5"}, "architecture of .* is 't5'. fljax has resnet18"),
         ("resnet", {"architecture": "resnet18d"}, "is 'resnet18d'"),
-        ("resnet", {"model_args": {"output_stride": 8}}, "`model_args` is"),
+        ("resnet", {"model_args": {"output_stride": 8}}, "`model_args.output_stride` is 8"),
+        ("resnet", {"model_args": {"act_layer": "silu"}}, "`model_args.act_layer` is 'silu'"),
+        ("resnet", {"model_args": {"new": 1}}, "`model_args.new` is 1. That setting is unknown"),
         ("bert", {"position_embedding_type": "relative_key"}, "`position_embedding_type` is 'relative_key'"),
         ("bert", {"num_hidden_layers": 3}, "calls for encoder.layer.2.* has none"),
         ("bert", {"num_attention_heads": 3}, "no multiple of its heads"),
@@ -167,6 +172,8 @@ def test_a_config_that_cannot_be_honoured_is_refused(task, config, message, tmp_
         ("model.safetensors", "version https://git-lfs", "cannot read .*model.safetensors"),
         ("config.json", "{", "config.json: not usable. Invalid JSON"),
         ("1_Pooling/config.json", '{"pooling_mode_max_tokens": true}', "`pooling_mode_max_tokens` is True"),
+        ("modules.json", '[{"path": "2_Dense", "type": "sentence_transformers.models.Dense"}]', "has a Dense module"),
+        ("modules.json", '[{"path": "pool", "type": "models.Pooling"}]', "has no pool/config.json"),
     ],
 )
 def test_a_missing_or_damaged_file_is_named(file, content, message, tmp_path):
@@ -197,26 +204,115 @@ def test_a_source_that_is_not_there_says_what_to_do(source, message):
         network("bert", source)
 
 
-def test_a_hub_name_is_fetched_file_by_file(tmp_path, monkeypatch):
-    asked = []
+def test_what_timm_records_of_its_constructor_is_read(tmp_path):
+    plain = {"in_chans": 3, "num_classes": 10, "global_pool": "avg", "drop_rate": 0.2}
+    old, new, shallow = (
+        network("resnet", resnet_folder(tmp_path / str(n), **config), train="all").shapes
+        for n, config in enumerate([{}, {"model_args": plain}, {"model_args": {"layers": [1, 1, 1, 1]}}])
+    )
+    assert new == old and size(shallow) < size(old)
+
+
+def with_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("sentences", "tokenizer", "expected"),
+    [
+        ({}, 16, 16),
+        ({}, int(1e30), 64),
+        ({"max_seq_length": 24}, 16, 24),
+        ({"processing_kwargs": {"text": {"max_length": 8}}}, 16, 8),
+    ],
+)
+def test_the_length_limit_is_found_wherever_it_was_saved(sentences, tokenizer, expected, tmp_path):
+    before = network("bert", with_files(bert_folder(tmp_path), {"sentence_bert_config.json": sentences})).weights_digest
+    with_files(tmp_path, {"tokenizer_config.json": {"model_max_length": tokenizer}})
+    assert preprocessing(PRETRAINED, {"source": tmp_path}).max_length == expected
+    assert network("bert", tmp_path).weights_digest == before
+
+
+def test_do_lower_case_lowers_for_a_tokenizer_that_does_not(tmp_path):
+    with_files(bert_folder(tmp_path), {"sentence_bert_config.json": {"do_lower_case": True}})
+    file = tmp_path / "tokenizer.json"
+    assert preprocessing(PRETRAINED, {"source": tmp_path}).tokenizer == file
+    file.write_text(file.read_text().replace('"lowercase": true', '"lowercase": false'))
+    cased, lowering = map(Vocabulary.read, (file, preprocessing(PRETRAINED, {"source": tmp_path}).tokenizer))
+    assert list(lowering.tokenize(["GOOD Film"])) == [cased.ids("good film")] != list(cased.tokenize(["GOOD Film"]))
+
+
+def test_the_modules_say_where_the_pooling_is(tmp_path):
+    modules = [
+        {"path": path, "type": f"st.{kind}"}
+        for path, kind in (("", "Transformer"), ("p", "Pooling"), ("n", "Normalize"))
+    ]
+    with_files(bert_folder(tmp_path), {"modules.json": modules, "p/config.json": {"pooling_mode": "cls"}})
+    assert open_source(str(tmp_path)).pooling.first_token
+    with_files(tmp_path, {"config_sentence_transformers.json": {"default_prompt_name": "query"}})
+    with pytest.raises(InputError, match="`default_prompt_name` is 'query'"):
+        open_source(str(tmp_path))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Serves the folders in `tmp_path`. It fails for the files in `down`, and offline has only what it has served."""
+    state = SimpleNamespace(asked=[], down=set())
 
     def download(repository, file, revision, local_files_only):
-        asked.append((file, revision))
+        path = tmp_path / repository / file
         if repository == "someone/far":
             raise ConnectionError("no route")
-        return tmp_path / repository / file
+        if file in state.down or (local_files_only and not (path.exists() and (file, revision) in state.asked)):
+            raise huggingface_hub.errors.LocalEntryNotFoundError("not in the cache")
+        state.asked.append((file, revision))
+        if not path.exists() and repository.startswith("mirrored/"):
+            answer = OSError("Not Found")
+            answer.response = SimpleNamespace(status_code=404)
+            raise huggingface_hub.errors.LocalEntryNotFoundError("not in the cache") from answer
+        if not path.exists():
+            raise huggingface_hub.errors.EntryNotFoundError(file)
+        return path
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setenv("FLJAX_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("FLJAX_OFFLINE")
+    return state
+
+
+def test_a_hub_name_is_fetched_file_by_file(tmp_path, hub):
     local = network("bert", bert_folder(tmp_path / "someone/bert"))
     assert network("bert", "someone/bert@v2").weights_digest == local.weights_digest
-    assert asked[-1] == ("model.safetensors", "v2")
+    assert hub.asked[-1] == ("model.safetensors", "v2")
     bert_folder(tmp_path / "someone/t5", model_type="t5")
     with pytest.raises(InputError, match="is 't5'"):
         network("bert", "someone/t5")
-    assert asked[-1] == ("config.json", None)
+    assert hub.asked[-1] == ("config.json", None)
     with pytest.raises(InputError, match=r"cannot be reached \(no route\).*in a folder"):
         network("bert", "someone/far")
+
+
+@pytest.mark.parametrize("file", ["1_Pooling/config.json", "sentence_bert_config.json", "modules.json"])
+def test_a_file_out_of_reach_is_not_taken_for_missing(file, tmp_path, hub, monkeypatch):
+    bert_folder(tmp_path / "someone/flaky")
+    hub.down.add(file)
+    with pytest.raises(InputError, match=f"cannot be reached.*{file}"):
+        open_source("someone/flaky")
+    hub.down.clear()
+    monkeypatch.setenv("FLJAX_OFFLINE", "1")
+    with pytest.raises(InputError, match=f"forbids downloads.*{file}"):
+        open_source("someone/flaky")
+
+
+@pytest.mark.parametrize("name", ["someone/gpt2", "mirrored/gpt2"])
+def test_a_file_that_the_hub_once_lacked_is_not_needed_offline(name, tmp_path, hub, monkeypatch):
+    gpt2_folder(tmp_path / name)
+    online = open_source(name).digest
+    monkeypatch.setenv("FLJAX_OFFLINE", "1")
+    assert open_source(name).digest == online
 
 
 # The expected values come from timm 1.0.32 and Transformers 5.27.1, under PyTorch 2.14.1. The texts are "A wonderful

@@ -1,8 +1,8 @@
 """What fljax reads of a pretrained model's JSON files. A value that it cannot honour is refused by its key."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, RootModel, model_validator
 
 from fljax.options import Count, Positive
 
@@ -24,13 +24,42 @@ class Images(BaseModel):
     std: tuple[Positive, Positive, Positive]
 
 
+class ResNetArguments(BaseModel):
+    """Those of timm's constructor. The head is replaced, nothing is dropped out, and the weights tell the widths."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    layers: tuple[Count, Count, Count, Count] | None = None
+    in_chans: Literal[3] = 3
+    global_pool: Literal["avg", ""] = "avg"
+    output_stride: Literal[32] = 32
+    cardinality: Literal[1] = 1
+    stem_type: Literal[""] = ""
+    replace_stem_pool: Literal[False] = False
+    block_reduce_first: Literal[1] = 1
+    down_kernel_size: Literal[1] = 1
+    avg_down: Literal[False] = False
+    act_layer: Literal["relu"] = "relu"
+    norm_layer: Literal["batchnorm", "batchnorm2d"] = "batchnorm2d"
+    aa_layer: None = None
+    block_args: None = None
+    num_classes: object = None
+    channels: object = None
+    base_width: object = None
+    stem_width: object = None
+    zero_init_last: object = None
+    drop_rate: object = None
+    drop_path_rate: object = None
+    drop_block_rate: object = None
+
+
 class ResNetConfig(BaseModel):
     """timm's."""
 
     architecture: str
     pretrained_cfg: Images
     global_pool: Literal["avg"] = "avg"
-    model_args: dict[str, object] = Field(default={}, max_length=0)
+    model_args: ResNetArguments | None = None
 
 
 class BertConfig(BaseModel):
@@ -96,5 +125,57 @@ class Pooling(BaseModel):
         return self.pooling_mode == "cls" if self.pooling_mode else self.first
 
 
+class _Truncation(BaseModel):
+    max_length: Count | None = None
+
+
+class _Processing(BaseModel):
+    text: _Truncation = _Truncation()
+    common: _Truncation = _Truncation()
+
+
 class Sentences(BaseModel):
+    """How Sentence Transformers prepares a text. Recent versions leave the limit to `TokenizerConfig`."""
+
     max_seq_length: Count | None = None
+    do_lower_case: bool | None = False
+    processing_kwargs: _Processing = _Processing()
+
+    @property
+    def max_length(self) -> int | None:
+        return self.processing_kwargs.text.max_length or self.processing_kwargs.common.max_length or self.max_seq_length
+
+
+class TokenizerConfig(BaseModel):
+    model_max_length: Annotated[float, Field(ge=1)] | None = None
+    """Transformers writes 1e30 for no limit."""
+
+
+class Encoding(BaseModel):
+    """What Sentence Transformers does around its modules."""
+
+    default_prompt_name: None = None
+    truncate_dim: None = None
+
+
+class Module(BaseModel):
+    path: str
+    type: str
+
+    @property
+    def kind(self) -> str:
+        return self.type.rpartition(".")[2]
+
+
+class Modules(RootModel[list[Module]]):
+    """The steps of a model of Sentence Transformers. The new head standardises, so `Normalize` changes nothing."""
+
+    @model_validator(mode="after")
+    def _known(self) -> "Modules":
+        for module in self.root:
+            if module.kind not in ("Transformer", "Pooling", "Normalize"):
+                raise ValueError(
+                    f"it has a {module.kind} module, and fljax runs only Transformer, Pooling and Normalize. Choose "
+                    "another model, or take the module out of this file to do without it"
+                )
+        return self

@@ -62,6 +62,7 @@ class ResNet(nnx.Module):
         self.size = (image_size, image_size) if image_size else config.pretrained_cfg.input_size[1:]
         self.stem = Unit(load, ("conv1", "bn1"), 3, 7, 2, relu=True)
         depths, bottleneck = RESNETS[config.architecture]
+        depths = (config.model_args and config.model_args.layers) or depths
         blocks, width = [], self.stem.outputs
         for stage, depth in enumerate(depths, 1):
             for index in range(depth):

@@ -1,24 +1,38 @@
 """A pretrained model's files, from a folder or from the Hugging Face hub."""
 
 import functools
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors.numpy
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, RootModel, ValidationError
 
 from fljax.data.downloads import offline
-from fljax.errors import InputError, optional
-from fljax.files import fingerprint, sha256
+from fljax.errors import InputError
+from fljax.files import cache_dir, fingerprint, sha256, write_atomically
 from fljax.models.base import Preprocessing
-from fljax.models.pretrained.configs import ARCHITECTURES, Architecture, Config, Pooling, ResNetConfig, Sentences
+from fljax.models.pretrained.configs import (
+    ARCHITECTURES,
+    Architecture,
+    Config,
+    Encoding,
+    Modules,
+    Pooling,
+    ResNetConfig,
+    Sentences,
+    TokenizerConfig,
+)
+from fljax.models.pretrained.hub import Repository
 
-CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+MODULES, ENCODING = "modules.json", "config_sentence_transformers.json"
 POOLING, SENTENCES = "1_Pooling/config.json", "sentence_bert_config.json"
-"""Only the models of Sentence Transformers have these two."""
+"""Only the models of Sentence Transformers have these four."""
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -30,7 +44,9 @@ def _read(schema: type[M], path: Path | None) -> M:
         problem = error.errors()[0]
         key, given = ".".join(map(str, problem["loc"])), problem["input"]
         found = f"`{key}`" if problem["type"] == "missing" else f"`{key}` is {given!r}" if key else "not usable"
-        raise InputError(f"{path}: {found}. {problem['msg']}.") from None
+        unknown = problem["type"] == "extra_forbidden"
+        reason = "that setting is unknown to fljax" if unknown else problem["msg"].removeprefix("Value error, ")
+        raise InputError(f"{path}: {found}. {reason[:1].upper()}{reason[1:]}.") from None
 
 
 def _schema(name: str, config: Path) -> type[Config]:
@@ -45,44 +61,50 @@ def _schema(name: str, config: Path) -> type[Config]:
 
 
 def _gather(name: str, find: Callable[[str], Path | None]) -> dict[str, Path]:
-    """The files that the architecture needs. The config comes first, so that a refused model is not downloaded."""
+    """The files that the architecture needs. The weights come last, so that a refused model is not downloaded."""
 
     def needed(file: str) -> Path:
         if (path := find(file)) is None:
             raise InputError(f"{name} has no {file}. fljax reads {CONFIG}, one {WEIGHTS} and, for text, {TOKENIZER}.")
         return path
 
-    files = {CONFIG: needed(CONFIG)}
-    if _schema(name, files[CONFIG]) is not ResNetConfig:
-        files |= {TOKENIZER: needed(TOKENIZER)} | {file: path for file in (POOLING, SENTENCES) if (path := find(file))}
-    return files | {WEIGHTS: needed(WEIGHTS)}
+    files: dict[str, Path | None] = {CONFIG: (config := needed(CONFIG))}
+    if _schema(name, config) is not ResNetConfig:
+        files |= {TOKENIZER: needed(TOKENIZER), POOLING: _pooling(name, find), SENTENCES: find(SENTENCES)}
+        if not _read(Sentences, files[SENTENCES]).max_length:
+            files[TOKENIZER_CONFIG] = find(TOKENIZER_CONFIG)
+    return {file: path for file, path in files.items() if path} | {WEIGHTS: needed(WEIGHTS)}
+
+
+def _pooling(name: str, find: Callable[[str], Path | None]) -> Path | None:
+    """The pooling's file, if there is one. Any other step of Sentence Transformers is refused."""
+    if not (listed := find(MODULES)):
+        return find(POOLING)
+    folders = [module.path for module in _read(Modules, listed).root if module.kind == "Pooling"]
+    _read(Encoding, find(ENCODING))
+    path = find(f"{folders[0]}/{CONFIG}") if folders else None
+    if folders and not path:
+        raise InputError(f"{name} has no {folders[0]}/{CONFIG}, which its {MODULES} lists. Copy the whole model.")
+    return path
 
 
 @functools.cache
 def _from_hub(name: str, cached_only: bool) -> dict[str, Path]:
-    hub, errors = (optional(module, "pretrained") for module in ("huggingface_hub", "huggingface_hub.errors"))
-    repository, _, revision = name.partition("@")
+    return _gather(name, Repository(name, cached_only).find)
 
-    def find(file: str) -> Path | None:
-        try:
-            return Path(hub.hf_hub_download(repository, file, revision=revision or None, local_files_only=cached_only))
-        except errors.HFValidationError:
-            raise InputError(f"source '{name}' is neither a folder nor a hub name such as OWNER/MODEL.") from None
-        except Exception as error:  # the library passes on those of its HTTP client
-            uncached = isinstance(error, errors.LocalEntryNotFoundError)
-            if isinstance(error, errors.EntryNotFoundError) and (not uncached or file in (POOLING, SENTENCES)):
-                return None
-            if isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
-                cause = "the hub has no such model, or none that you have access to"
-            else:
-                cause = "FLJAX_OFFLINE forbids downloads" if cached_only else f"the hub cannot be reached ({error})"
-            raise InputError(
-                f"source '{name}' is no folder here, and {cause}. Check the name, or put the model's {CONFIG}, "
-                f"{WEIGHTS} and, for text, {TOKENIZER} in a folder (`hf download {repository} --local-dir FOLDER` does "
-                "so), and give that as the source."
-            ) from None
 
-    return _gather(name, find)
+def _lowering(tokenizer: Path) -> Path:
+    """A tokenizer that puts texts in lower case: this one if it does, or else a changed copy in the cache."""
+    spec = _read(RootModel[dict[str, Any]], tokenizer).root
+    first = spec.get("normalizer") or {"normalizers": []}
+    steps = first.get("normalizers", [first])
+    if any(step.get("type") == "Lowercase" or step.get("lowercase") for step in steps):
+        return tokenizer
+    spec["normalizer"] = {"type": "Sequence", "normalizers": [{"type": "Lowercase"}, *steps]}
+    path = cache_dir() / "tokenizers" / f"{fingerprint(spec)}.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, json.dumps(spec))
+    return path
 
 
 class Source:
@@ -95,14 +117,17 @@ class Source:
 
     @functools.cached_property
     def digest(self) -> str:
-        return fingerprint({file: sha256(path) for file, path in self.files.items()}, 64)
+        """The tokenizer's config only cuts texts, which shows in the dataset's digest."""
+        return fingerprint({file: sha256(path) for file, path in self.files.items() if file != TOKENIZER_CONFIG}, 64)
 
     @functools.cached_property
     def preprocessing(self) -> Preprocessing:
         if isinstance(self.config, ResNetConfig):
             return Preprocessing("images", mean=self.config.pretrained_cfg.mean, std=self.config.pretrained_cfg.std)
-        length = _read(Sentences, self.files.get(SENTENCES)).max_seq_length or self.config.positions
-        return Preprocessing("text", self.files[TOKENIZER], min(length, self.config.positions))
+        sentences, most = _read(Sentences, self.files.get(SENTENCES)), self.config.positions
+        length = sentences.max_length or _read(TokenizerConfig, self.files.get(TOKENIZER_CONFIG)).model_max_length
+        tokenizer = _lowering(self.files[TOKENIZER]) if sentences.do_lower_case else self.files[TOKENIZER]
+        return Preprocessing("text", tokenizer, int(min(length or most, most)))
 
 
 @functools.lru_cache(maxsize=1)
