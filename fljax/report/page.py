@@ -9,8 +9,8 @@ import jinja2
 
 import fljax
 from fljax.errors import InputError
-from fljax.files import write_atomically
 from fljax.report.faceting import facets
+from fljax.report.folder import replace_report
 from fljax.report.inputs import StudyData
 from fljax.report.notes import notes, overview
 from fljax.report.statistics.final import require_rule
@@ -19,15 +19,13 @@ from fljax.report.tables import audit, backdoors, final, formats, metrics, sweep
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_SUFFIXES = {"tables": (".csv", ".md", ".tex"), "figures": (".pdf", ".png")}
-
 
 def write_report(data: StudyData, folder: Path, *, versus: str | None = None) -> Path:
     """Write `index.html`, `tables/` and `figures/` in the folder, and return the page's path.
 
     Args:
         data: From `Results.data`.
-        folder: Where to write. Tables and figures that an earlier report left there are removed.
+        folder: Where to write. What an earlier report wrote there is replaced, unless it has been edited.
         versus: A rule to compare all others with.
     """
     from fljax.report.figures.gallery import draw_all  # matplotlib is slow to import, and `headline` does without it
@@ -64,7 +62,7 @@ def write_report(data: StudyData, folder: Path, *, versus: str | None = None) ->
         figures=gallery,
         version=fljax.__version__,
     )
-    _store(files, Path(folder))
+    replace_report(Path(folder), files)
     return Path(folder) / "index.html"
 
 
@@ -93,14 +91,3 @@ def _template() -> jinja2.Template:
     )
     environment.filters |= {"rows": formats.text_rows, "base64": lambda content: base64.b64encode(content).decode()}
     return environment.from_string(resources.files("fljax.report").joinpath("page.html").read_text("utf-8"))
-
-
-def _store(files: dict[str, str | bytes], folder: Path) -> None:
-    for name in _SUFFIXES:
-        (folder / name).mkdir(parents=True, exist_ok=True)
-    for name, content in files.items():
-        write_atomically(folder / name, content)
-    for name, suffixes in _SUFFIXES.items():
-        for path in list((folder / name).iterdir()):
-            if path.suffix in suffixes and path.is_file() and f"{name}/{path.name}" not in files:
-                path.unlink()

@@ -189,11 +189,10 @@ def test_any_study_can_be_reported(case, tmp_path, drawn):
 def test_the_number_of_figures_is_bounded_and_stale_files_go(tmp_path, drawn):
     data = study(*(cells({"a": [0.5]}, alpha=n) for n in range(8)), axes=["alpha"], rounds=False)
     assert "Only the first 6 of 8" in write_report(data, tmp_path).read_text("utf-8")
-    (tmp_path / "tables/old.csv").touch()
-    (tmp_path / "figures/notes.txt").touch()
+    assert (tmp_path / "figures/heat_map_2.pdf").exists()
+    (tmp_path / "figures/mine.pdf").touch()
     write_report(study(cells({"a": [0.5]}), rounds=False), tmp_path)
-    assert sorted(os.listdir(tmp_path / "figures")) == ["heat_map.pdf", "heat_map.png", "notes.txt"]
-    assert not (tmp_path / "tables/old.csv").exists()
+    assert sorted(os.listdir(tmp_path / "figures")) == ["heat_map.pdf", "heat_map.png", "mine.pdf"]
 
 
 def test_an_unknown_rule_gets_a_suggestion(tmp_path):
