@@ -14,9 +14,9 @@ from fljax.engine.objectives import objective
 from fljax.engine.task import chunk_size
 from fljax.errors import Damaged, InputError
 from fljax.models import Network
-from fljax.results import store
+from fljax.results import plugin_files, store
 from fljax.study.datasets import network_for
-from fljax.study.entries import Resolver
+from fljax.study.entries import Entry, Resolver
 from fljax.study.plugins import load_plugin
 from fljax.tree import PyTree
 
@@ -75,17 +75,39 @@ class Predictor:
         return self.probabilities(images).argmax(axis=-1)
 
 
-def load_predictor(folder: store.CellFolder, settings: dict[str, Any], model: Any) -> Predictor:
+def _stored_model(folder: store.CellFolder, config: store.Document) -> Entry:
+    """The model that the cell names, if its code is still what was trained."""
+    settings, hashed = config["settings"], config["hashed"]["model"]
+    trained = config.get(store.MODEL_CODE) or hashed.get("source") or hashed.get("fingerprint")
+    advice = "Restore it, or pass the model that was trained, as in `results.model(cell, MyModel)`."
+    plugins = []
+    if "source" in hashed:
+        present = (load_plugin(Path(path)) for path in settings["plugins"] if Path(path).exists())
+        plugins = [plugin for plugin in present if plugin.digest == trained]
+        if not plugins:
+            raise InputError(
+                f"cell {folder.id} was trained with '{hashed['name']}' of {' or '.join(settings['plugins'])}. "
+                f"That plugin, or a file that it imports or reads, has since been edited or moved. {advice}"
+            )
+        plugin_files.require_unchanged(folder.path.parents[1], plugins)
+    entry = Resolver(Path.cwd(), plugins).resolve("model", settings["model"])
+    if entry.code != trained or (not trained and hashed.keys() & {"unversioned", "opaque"}):
+        raise InputError(
+            f"cell {folder.id} was not trained with the model that is now called '{entry.name}', as far as fljax can "
+            f"tell from its code. {advice}"
+        )
+    return entry
+
+
+def load_predictor(folder: store.CellFolder, config: store.Document, model: Any) -> Predictor:
     try:
         arrays, notes = read_arrays(folder.path / store.MODEL)
     except Damaged as error:
         raise InputError(f"cell {folder.id}: {error}. `fljax run` redoes the cell.") from None
-    plugins = [load_plugin(Path(path)) for path in settings["plugins"] if model is None and Path(path).exists()]
-    entry = Resolver(Path.cwd(), plugins).resolve("model", settings["model"] if model is None else model)
+    settings = config["settings"]
+    entry = _stored_model(folder, config) if model is None else Resolver(Path.cwd()).resolve("model", model)
     network = network_for(stored_info(notes), entry, settings["precision"])
-    trained_from = (
-        (store.read_record(folder.path / store.CONFIG) or {}).get("hashed", {}).get("model", {}).get("weights")
-    )
+    trained_from = config["hashed"]["model"].get("weights")
     if trained_from != network.weights_digest:
         raise InputError(f"cell {folder.id} was not trained with this model: the pretrained weights differ.")
 

@@ -183,14 +183,15 @@ class Results:
 
         Args:
             cell: A name from the column `cell`.
-            model: Needed if the study was given a live module, or if its plugin has moved.
+            model: The model that was trained, which is taken on trust. Needed if the study was given a live module,
+                or if the model's plugin has moved or been edited.
         """
         from fljax.results.predictor import load_predictor
 
         stored = self._cell(cell)
         if stored.state != "done" or not (stored.folder.path / store.MODEL).exists():
             raise InputError(f"cell {cell} has no final model: it is {stored.state}, {stored.provenance}.")
-        return load_predictor(stored.folder, stored.config["settings"], model)
+        return load_predictor(stored.folder, stored.config, model)
 
     def _cell(self, cell: str) -> StoredCell:
         if cell not in self._stored:

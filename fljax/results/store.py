@@ -19,6 +19,8 @@ ROUNDS, WEIGHTS, CLIENTS, LOG = "rounds.csv", "weights.csv", "clients.csv", "log
 RECALL, CLIENT_ACCURACY = "recall.csv", "client_accuracy.csv"
 TRIGGER, LEARNED, STATE = "trigger.safetensors", "learned.safetensors", "state.safetensors"
 MODEL, CHECKPOINT, LEASE, ATTEMPTS = "model.safetensors", "checkpoint.safetensors", "running.json", "attempts"
+MODEL_CODE = "model_code"
+"""The key of config.json that holds the hash of a user's model."""
 
 Document = dict[str, Any]
 """The content of a JSON file."""

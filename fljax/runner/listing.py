@@ -7,7 +7,7 @@ import numpy as np
 
 from fljax.errors import Damaged, InputError
 from fljax.results.outcomes import timing
-from fljax.results.store import Store
+from fljax.results.store import MODEL_CODE, Store
 from fljax.results.stored import StoredCell
 from fljax.results.tuning import Trial, choose, contest
 from fljax.runner.fitted.preparing import seen_in_fitting
@@ -49,6 +49,7 @@ def configs_of(study: Study, store: Store, cells: Sequence[Cell]) -> dict[Cell, 
     plugins, earlier = [str(plugin.path) for plugin in study.plugins], predecessors(store, cells)
     return {
         cell: {**_entry(cell), "settings": {**cell.described, "plugins": plugins}, "hashed": cell.hashed}
+        | ({MODEL_CODE: code} if (code := cell.entries["model"].code) else {})
         | ({PREDECESSOR: earlier[cell]} if cell in earlier else {})
         for cell in cells
     }

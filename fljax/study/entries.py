@@ -141,6 +141,8 @@ class Entry:
     fitted_on: tuple["Entry", ...] = ()
     """The attacks that a learned rule is fitted against."""
     live: Live = field(default_factory=Live)
+    code: str | None = None
+    """A user's component's hash, even without a version: of its plugin, or of all that it holds, if readable."""
 
     @property
     def configured(self) -> Configured[Any]:
@@ -257,12 +259,13 @@ class Resolver:
             {"name": shown, **described},
             {"name": (component and component.stored_as) or name, "options": identity},
         )
-        live = Live()
+        live, digest = Live(), None
         if component:
             code, live = self._code(key, component, versions)
             identity |= code
             described |= {"version": version} if version else {}
             if not _is_builtin(key, component):
+                digest = self._digests.get(component) or self._fingerprint(component).digest or None
                 hidden = [mark for option, mark in identity["options"].items() if mark != described[option]]
                 component = self._as_it_stands(component, hidden)
         with under("pre"):
@@ -285,7 +288,7 @@ class Resolver:
             identity["fitted_on"] = [attack.identity for attack in fitted_on]
         label = text_or_none("label", extras.get("label"))
         return Entry(
-            shown, component, options, described, identity, label, pre, then, after, tuple(fitted_on), live=live
+            shown, component, options, described, identity, label, pre, then, after, tuple(fitted_on), live, digest
         )
 
     def _then(self, value: object) -> Entry:

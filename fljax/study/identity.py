@@ -24,7 +24,7 @@ from fljax.data import Dataset
 from fljax.files import fingerprint
 from fljax.registry import Component
 from fljax.study.flat import compact
-from fljax.study.plugins import is_installed
+from fljax.study.reads import is_installed
 
 Parts = Iterable[tuple[str, object]]
 """What an object is made of, each part under the name that a label would give it, or under none."""

@@ -12,7 +12,6 @@ import importlib.abc
 import importlib.util
 import itertools
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,18 +22,12 @@ from types import ModuleType
 from fljax.errors import InputError
 from fljax.files import fingerprint
 from fljax.registry import PLUGIN_PREFIX, Component
+from fljax.study.reads import Reads, is_installed
 
 MAIN = "__plugin__"
 """The plugin file's name among its modules."""
 _SHARED = {*sys.stdlib_module_names, "__main__", "fljax", "jax", "jaxlib", "flax", "optax", "chex", "numpy"}
 """Never copied, wherever they are installed, since fljax and the plugin must mean the same classes."""
-
-
-def is_installed(path: str) -> bool:
-    """Whether a file belongs to Python, to fljax or to an installed library, and so is not the user's own."""
-    homes = Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]
-    packaged = not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
-    return packaged or path.startswith("<frozen ") or any(map(Path(path).is_relative_to, homes))
 
 
 @dataclass(frozen=True)
@@ -61,6 +54,9 @@ class Plugin:
     imports: Imports
     origins: dict[Component, str]
     """Each component, and the file that defines it."""
+    reads: Reads
+    inputs: Mapping[Path, str | None]
+    """The files that it read as it was imported, with their hashes."""
 
     @property
     def components(self) -> tuple[Component, ...]:
@@ -69,7 +65,9 @@ class Plugin:
     @property
     def digest(self) -> str:
         digests = {name: file.digest for name, file in self.imports.items() if file}
-        return digests[MAIN] if len(digests) == 1 else fingerprint(digests, 64)
+        code = digests[MAIN] if len(digests) == 1 else fingerprint(digests, 64)
+        inputs = list(filter(None, self.inputs.values()))
+        return fingerprint([code, inputs], 64) if inputs else code
 
 
 def _read(path: Path) -> ModuleFile:
@@ -128,6 +126,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, path: Path, imports: Imports) -> None:
         self.path, self.imports = path, dict(imports)
         self.package = f"{PLUGIN_PREFIX}{next(self._numbers)}"
+        self.reads = Reads(self.package)
         self.modules: list[ModuleType] = []
         """In the order in which they finished running, so that the plugin is last."""
         self._hashed = False
@@ -142,6 +141,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         while unscanned := {name: file for name, file in self.imports.items() if file and name not in scanned}:
             scanned |= unscanned.keys()
             for name, file in unscanned.items():
+                self.reads.scan(file.source, Path(file.path or self.path))
                 for imported in _imported_names(name, file):
                     self._file(imported)
         self._hashed = True
@@ -219,17 +219,18 @@ def run_plugin(path: Path, imports: Imports) -> Plugin:
         for component in _components(module):
             if component in named or (component.kind, component.name) not in taken:
                 origins.setdefault(component, str(module.__file__))
-    return Plugin(path, importer.imports, origins)
+    return Plugin(path, importer.imports, origins, importer.reads, importer.reads.files)
 
 
 _LOADED: dict[Path, Plugin] = {}
 
 
 def load_plugin(path: Path) -> Plugin:
-    """Run a file, unless this process has run it and neither it nor any of the modules that it imports has changed."""
+    """Run a file, unless this process has run it and neither it nor any file that it imports or reads has changed."""
     importlib.invalidate_caches()
     main, path = _read(path.absolute()), path.absolute()
     before = _LOADED[path].imports if path in _LOADED else {}
-    if before != {name: _locate(name, path, before) for name in before if name != MAIN} | {MAIN: main}:
+    now = {name: _locate(name, path, before) for name in before if name != MAIN} | {MAIN: main}
+    if before != now or _LOADED[path].reads.stale:
         _LOADED[path] = run_plugin(path, {MAIN: main})
     return _LOADED[path]
