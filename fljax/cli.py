@@ -16,7 +16,8 @@ from rich.console import Console
 from rich.table import Table
 
 import fljax
-from fljax.errors import InputError
+from fljax.errors import InputError, brief
+from fljax.memory_limits import out_of_memory
 
 if TYPE_CHECKING:
     from fljax.results.results import Results
@@ -340,6 +341,11 @@ def main() -> None:
             f"Error: {where}{error.strerror or error}. Finished cells are safe; mend this and run again.",
             file=sys.stderr,
         )
+        code = FAILED
+    except Exception as error:
+        if not out_of_memory(error):
+            raise
+        print(f"Error: memory ran out ({brief(error)}). Choose a smaller model or dataset.", file=sys.stderr)
         code = FAILED
     except SystemExit as stop:
         code = stop.code

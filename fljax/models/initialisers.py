@@ -60,5 +60,5 @@ class WeightSampler:
         return self.draw(uniform(1 / math.sqrt(math.prod(inputs))), outputs)
 
     def full(self, size: int, value: float) -> jax.Array | np.ndarray:
-        array = np.full(size, value, np.float32)
-        return array if isinstance(self._entropy, jax.core.Tracer) else jax.device_put(array)
+        array = np.broadcast_to(np.float32(value), size)  # which takes no memory while only shapes are wanted
+        return array if isinstance(self._entropy, jax.core.Tracer) else jax.device_put(array.copy())

@@ -13,11 +13,12 @@ import numpy as np
 from flax import nnx
 from jax.extend.core import ClosedJaxpr
 
-from fljax.errors import InputError, suggest
+from fljax.errors import InputError, brief, suggest
 from fljax.files import fingerprint
+from fljax.memory_limits import memory_limit, out_of_memory
 from fljax.models.adapters import Adapter, Tree, Weights, adapt
 from fljax.models.base import KINDS, MODELS, Model, open_files
-from fljax.models.probing import ModeProbe, foresight, primitives, squashed_outputs
+from fljax.models.probing import ModeProbe, foresight, primitives, require_logits
 from fljax.models.tuned.retuning import call_retuned
 from fljax.registry import Configured
 from fljax.tree import PyTree
@@ -111,6 +112,12 @@ class Network:
         self.frozen_shapes = self._frozen(lambda adapter: adapter.shapes)
         if not self.shapes[0]:
             raise InputError("it has no trainable weights.")
+        count = sum(leaf.size for leaf in jax.tree.leaves((self.shapes, self.frozen_shapes)))
+        if 4 * count > (limit := memory_limit()):
+            raise InputError(
+                f"its {count:,} weights take {4 * count / 1e9:,.1f} GB, and this process may use {limit / 1e9:,.1f} GB "
+                "of memory. Choose a smaller model."
+            )
         self.variances: Tree = jax.tree.map_with_path(
             lambda path, _: path[-1].key.endswith(("var", "variance")), self.shapes[1]
         )
@@ -125,7 +132,8 @@ class Network:
         variances = jax.tree.leaves(self.variances)
         self.notes: tuple[str, ...] = ()
         if probe:
-            self.notes = (*probe.notes, *probe.unswitched(variances), *squashed_outputs(traced, len(variances)))
+            require_logits(traced, len(variances))
+            self.notes = (*probe.notes, *probe.unswitched(variances))
             if next_token and not self.embeds:
                 self.notes += tuple(foresight(traced, len(variances)))
 
@@ -298,6 +306,8 @@ def build_network(
     except InputError as error:
         raise InputError(f"{model}: {error}") from None
     except Exception as error:  # guards the user's model
+        if out_of_memory(error):
+            raise InputError(f"{model} does not fit in memory ({brief(error)}). Choose a smaller model.") from None
         if model.builtin:
             raise
         raise InputError(f"{model} fails on {problem}. {type(error).__name__}: {error}") from error

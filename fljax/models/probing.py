@@ -169,8 +169,8 @@ def _at_random(traced: ClosedJaxpr, num_buffers: int) -> Iterator[Callable[[np.n
         yield lambda inputs, state=state: np.asarray(forward(inputs, *state)[0])  # type: ignore[misc]
 
 
-def squashed_outputs(traced: ClosedJaxpr, num_buffers: int) -> Iterator[str]:
-    """A note if a program of (inputs, weights, buffers) gives values in [0, 1] whatever its weights are.
+def require_logits(traced: ClosedJaxpr, num_buffers: int) -> None:
+    """Refuse a program of (inputs, weights, buffers) that gives values in [0, 1] whatever its weights are.
 
     Only a program that holds an exponential or a sigmoid is run.
     """
@@ -184,9 +184,9 @@ def squashed_outputs(traced: ClosedJaxpr, num_buffers: int) -> Iterator[str]:
             return
         sums.append(outputs.sum(axis=-1))
     layer = "softmax" if np.allclose(sums, 1, atol=0.02) else "sigmoid"
-    yield (
-        f"it returns probabilities, as a final {layer} does, but fljax takes them for logits and applies a softmax to "
-        f"them. Its loss, accuracy and calibration will be wrong. Remove the {layer}, and return logits."
+    raise InputError(
+        f"it returns probabilities, as a final {layer} does, but the loss applies a softmax itself. Remove the "
+        f"{layer}, and return logits."
     )
 
 

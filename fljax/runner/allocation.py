@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import jax
-import psutil
 
 from fljax.data import Dataset
 from fljax.engine.local.loops import Lanes, Loop
@@ -14,6 +13,7 @@ from fljax.engine.planning.occupancy import Occupancy
 from fljax.engine.task import Task, chunk_size, flat_network
 from fljax.errors import InputError
 from fljax.inputs import Input
+from fljax.memory_limits import memory_limit
 from fljax.models import Network
 from fljax.models.tuned.strategies import Choice, as_record
 from fljax.study.cells import Cell
@@ -138,7 +138,7 @@ class Allocation:
 
 def _memory(device: jax.Device, count: int) -> float:
     if device.platform == "cpu":
-        return psutil.virtual_memory().total / count
+        return memory_limit() / count
     return (device.memory_stats() or {}).get("bytes_limit", math.inf)
 
 
@@ -208,5 +208,24 @@ def allocate(execution: Execution, cells: Sequence[Cell], footprint: Footprint |
     return Allocation((tuple(local[:count]),), lanes * count, together, loop, footprint, available, conv)
 
 
-def out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or getattr(error, "error_code_string", None) == "RESOURCE_EXHAUSTED"
+def within_limit(execution: Execution, allocation: Allocation) -> Allocation:
+    """On fewer cores, if need be. A process beyond a container's or a job's memory gets no error, but is killed."""
+    if allocation.devices[0].platform != "cpu" or execution.devices or execution.lanes or execution.cells:
+        return allocation
+    limit = memory_limit()
+    while allocation.peak > limit and (smaller := allocation.smaller()):
+        allocation = smaller
+    return allocation
+
+
+def require_room(cells: Sequence[Cell]) -> None:
+    """Refuse a task of which not even one round's models fit, however few lanes train them."""
+    cell, device = cells[0], jax.local_devices()[0]
+    clients, size = cell.settings.clients.per_round, flat_network(cell.network).whole.size
+    needed, limit = 4 * size * (clients + 2), _memory(device, 1)
+    if needed > limit:
+        raise InputError(
+            f"model: {cell.labels['model']} has {size:,} weights, so a round of {clients} clients needs more than "
+            f"{needed / 1e9:,.1f} GB of memory, and there are {limit / 1e9:,.1f} GB. Choose a smaller model, or lower "
+            "clients.per_round."
+        )

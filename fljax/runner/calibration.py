@@ -22,10 +22,11 @@ from fljax.engine.settings import Eval, Settings
 from fljax.engine.task import Task
 from fljax.errors import Damaged
 from fljax.files import fingerprint, local_cache_dir
+from fljax.memory_limits import out_of_memory
 from fljax.models.tuned.strategies import ByLayer, Choice, Strategy, as_record
 from fljax.registry import Configured
 from fljax.results.store import read_record, write_record
-from fljax.runner.allocation import Allocation, allocate, out_of_memory
+from fljax.runner.allocation import Allocation, allocate, require_room, within_limit
 from fljax.runner.lockstep import Lockstep, Trajectory
 from fljax.runner.progress import say
 from fljax.study.cells import Cell
@@ -154,11 +155,12 @@ def _fitted(execution: Execution, cells: Sequence[Cell], conv: Choice) -> Alloca
         before, allocation = allocation, allocate(execution, cells, footprint)
         if (before.lanes, before.cells) == (allocation.lanes, allocation.cells):
             break
-    return allocation
+    return within_limit(execution, allocation)
 
 
 def calibrated(execution: Execution, cells: Sequence[Cell], conv: Choice | None = None) -> Allocation:
     """The allocation for cells of one task on this device. `conv` is a choice that they have already trained under."""
+    require_room(cells)
     conv = conv or (None if execution.conv == "auto" else execution.conv)
     allocation = _fitted(execution, cells, conv or "grouped")
     try:

@@ -10,8 +10,8 @@ import jax
 
 from fljax.engine.federation import Federation, unstacked
 from fljax.engine.local.loops import Lanes
+from fljax.memory_limits import out_of_memory
 from fljax.results.lease import LeaseLost
-from fljax.runner.allocation import out_of_memory
 from fljax.runner.attempt import Attempt, Summary
 from fljax.runner.lockstep import Lockstep, Trajectory
 from fljax.study.cells import Cell

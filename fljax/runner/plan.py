@@ -16,7 +16,7 @@ from fljax.engine.rehearsal import traceable_options
 from fljax.engine.task import flat_network
 from fljax.inputs import SLOW, Input
 from fljax.runner import floors
-from fljax.runner.allocation import Allocation, allocate, by_task, occupancy
+from fljax.runner.allocation import Allocation, allocate, by_task, occupancy, within_limit
 from fljax.runner.calibration import calibrated, for_timing
 from fljax.runner.lockstep import Lockstep, Trajectory
 from fljax.runner.reuse.prefix import prefixes
@@ -161,7 +161,7 @@ def describe_plan(study: Study, timed: bool = False) -> tuple[list[str], list[di
     tasks, rows, lines, hours = [], [], [], []
     before = prefixes(study.cells)
     for cells in by_task(before) + by_task(study.cells):
-        allocation = choose(study.execution, cells)
+        allocation = within_limit(study.execution, choose(study.execution, cells))
         tasks.append((cells, allocation))
         row = {
             "dataset": cells[0].labels["dataset"],

@@ -1,19 +1,23 @@
 """Running a study: what is missing is trained, what was cut off is resumed, and what is there is left alone."""
 
+import contextlib
 import os
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import jax
+
 from fljax.backend import describe_devices
 from fljax.errors import InputError
+from fljax.results import plugin_files
 from fljax.results.drive import open_store
 from fljax.results.results import Results
 from fljax.results.store import FLOORS, Store
 from fljax.runner import floors
-from fljax.runner.allocation import allocate, by_task
+from fljax.runner.allocation import allocate, by_task, require_room
 from fljax.runner.listing import at_chosen_settings, configs_of, record_study
 from fljax.runner.progress import say
 from fljax.runner.reuse.prefix import prefixes
@@ -57,11 +61,30 @@ def run_study(
             "Cells of live functions and modules are trained again in each run, unless given a version=.", stacklevel=3
         )
     for cells in by_task(study.cells) if execute is None else ():
+        require_room(cells)
         allocate(study.execution, cells)
     store = open_store(Path("results", re.sub(r"[^\w.+-]+|^\.", "_", study.name)) if out is None else out)
     store.make()
     _check_validation(store, study.cells)
-    execute = execute or _execute_here
+    with _watching_plugins(store, study):
+        return _run_checked(study, store, part, execute or _execute_here)
+
+
+@contextlib.contextmanager
+def _watching_plugins(store: Store, study: Study) -> Iterator[None]:
+    """The checks have called each of the user's functions, so even a run that is killed has recorded what they read."""
+    plugin_files.require_unchanged(store.root, study.plugins)
+    options = set(jax.tree.leaves([cell.described for cell in study.cells] if study.plugins else []))
+    plugin_files.record(store.root, study.plugins, options)
+    try:
+        yield
+    finally:
+        plugin_files.record(store.root, study.plugins, options)
+
+
+def _run_checked(
+    study: Study, store: Store, part: tuple[int, int], execute: Executor
+) -> tuple[Results, list[Cell], list[Cell]]:
     study = at_chosen_settings(store, study)
     listing, failed = record_study(store, study), []
     if study.retuned and (trials := unsettled(store, [cell for cell in study.cells if cell.role != RESULT])):

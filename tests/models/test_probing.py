@@ -102,14 +102,24 @@ def optional_norm(self, x):
         (module(lambda self, x, train: body(x, train, False)), "dropout stays off"),
         (module(lambda self, x, train: body(x, train, self.use_dropout), use_dropout=True), "stays on in evaluation"),
         (module(lambda self, x, is_train=False: linen.Dense(3)(flat(-x if is_train else x))), "looks like a mode"),
-        (linen.Sequential([flat, linen.Dense(3), linen.softmax]), "final softmax"),
-        (linen.Sequential([flat, linen.Dense(3), linen.log_softmax, jax.numpy.exp]), "final softmax"),
-        (lambda rngs: nnx.Sequential(flat, nnx.Linear(4, 3, rngs=rngs), nnx.sigmoid), "final sigmoid"),
     ],
 )
 def test_what_cannot_be_driven_is_said(source, note):
     built, notes = noted(build, source)
     assert note in notes and len(built.notes) == 1 and built.corrections == ()
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (linen.Sequential([flat, linen.Dense(3), linen.softmax]), "final softmax"),
+        (linen.Sequential([flat, linen.Dense(3), linen.log_softmax, jax.numpy.exp]), "final softmax"),
+        (lambda rngs: nnx.Sequential(flat, nnx.Linear(4, 3, rngs=rngs), nnx.sigmoid), "final sigmoid"),
+    ],
+)
+def test_probabilities_in_place_of_logits_are_refused(source, cause):
+    with pytest.raises(InputError, match=cause):
+        build(source)
 
 
 def test_a_required_argument_that_switches_nothing():
