@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import cast
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fljax.attacks.base import ATTACKS, DataAttack
 from fljax.data import Dataset
 from fljax.data.base import require_images
+from fljax.data.forms import PADDING
 from fljax.data.partitions import natural
 from fljax.engine.evaluation import Splits
 from fljax.engine.parties import Parties
@@ -21,6 +24,7 @@ from fljax.engine.settings import Settings
 from fljax.engine.task import Task, flat_network
 from fljax.errors import InputError
 from fljax.inputs import Input
+from fljax.registry import Configured
 from fljax.study.cells import Cell
 from fljax.study.datasets import LazyDataset
 from fljax.tree import PyTree
@@ -29,6 +33,15 @@ FEW_EXAMPLES = 2
 FAINT = 0.02
 """A trigger that moves no value of an input by more than this is as good as absent from it. Pixels lie in [0, 1]."""
 TRIGGER_SAMPLE = 256
+MOST_UNCHANGED = 0.1
+"""The share of test examples that a trigger may be absent from."""
+_STANDING_OUT = {
+    "patch_value": "Set `patch_value` to a shade that stands out from them, as 0 does on white.",
+    "columns": "Set `columns` to more of them, or to names that include a column of numbers.",
+    "phrase": "Set `phrase` to one that they do not hold.",
+}
+"""The options that decide what the built-in triggers look like."""
+TRIAL_BATCHES = 32
 
 
 @contextlib.contextmanager
@@ -123,7 +136,46 @@ def check_data_attack(cell: Cell) -> None:
     task = abstract_task(cell)
     with bad_input_only():
         options = traceable_options(task, settings)
-        rehearse_poisoning(task, Parties.of(settings, options, task, Splits.blank(settings, info.num_train)), settings)
+        parties = Parties.of(settings, options, task, Splits.blank(settings, info.num_train))
+        rehearse_poisoning(task, parties, settings)
+        if cell.source.loaded and not attack.component.builtin:
+            _check_labels(cell, attack, parties)
+
+
+def _sample(cell: Cell, x: np.ndarray, y: np.ndarray) -> Task:
+    """A task with these examples for training and for testing."""
+    data = cell.source.dataset
+    arrays: list[PyTree] = [x, y, x, y, data.form]
+    return Task(*arrays, flat_network(cell.network), data.num_classes)  # type: ignore[arg-type, call-arg]
+
+
+def _check_labels(cell: Cell, attack: Configured[DataAttack], parties: Parties) -> None:
+    """Try a user's data attack on real batches, from first round to last. The loss would pass over what is no class."""
+    settings, data, info = cell.settings, cell.source.dataset, cell.source.info
+    size, abstract = settings.clients.batch_size, abstract_task(cell)
+    one_of_each = np.zeros(0, int) if info.next_token else np.unique(data.y_train, return_index=True)[1]
+    drawn = np.random.default_rng(0).integers(info.num_train, size=TRIAL_BATCHES * size)
+    positions = np.concatenate([one_of_each, drawn[len(one_of_each) % size :]])
+    task = _sample(cell, data.x_train[positions], data.y_train[positions])
+    batches = np.arange(len(positions), dtype=np.int32).reshape(-1, size)
+    model: PyTree = jax.ShapeDtypeStruct((abstract.net.whole.size,), np.float32)
+    learned = parties.first_state(abstract, settings.clients.per_round, model).learned
+    poisoner = Poisoner(attack, withheld=batches[-1] if attack.component.withhold else None)
+
+    @jax.jit
+    def poisoned(task: Task, state: PyTree, batch: jax.Array, number: jax.Array, round: jax.Array) -> jax.Array:
+        context = {"key": jax.random.key(number), "round": round, "count": jnp.int32(size)}
+        context["attacker_index"] = number % settings.num_malicious
+        return poisoner._replace(state=state).poison(task, *task.examples(batch), **context)[1]
+
+    rounds = np.linspace(settings.attackers.start, settings.rounds, len(batches)).astype(np.int32)
+    trials = enumerate(zip(batches, rounds, strict=True))
+    labels = np.unique([poisoned(task, learned and learned.state, batch, n, round) for n, (batch, round) in trials])
+    if wrong := labels[(labels < (PADDING if info.next_token else 0)) | (labels >= info.num_classes)].tolist():
+        raise InputError(
+            f"{attack.component} gives the label {wrong[-1]}, but the labels of {cell.labels['dataset']} run from 0 to "
+            f"{info.num_classes - 1}. Take the parameter `num_classes`, and stay below it."
+        )
 
 
 def check_trigger(cell: Cell) -> None:
@@ -135,19 +187,19 @@ def check_trigger(cell: Cell) -> None:
         return
     data = cell.source.dataset
     every = -(-len(data.x_test) // TRIGGER_SAMPLE)
-    arrays: list[PyTree] = [None, None, data.x_test[::every], data.y_test[::every], data.form]
-    sample = Task(*arrays, flat_network(cell.network), data.num_classes)  # type: ignore[arg-type, call-arg]
+    sample = _sample(cell, data.x_test[::every], data.y_test[::every])
     change, positions = np.ones(1), np.arange(len(sample.x_test), dtype=np.int32)
     with bad_input_only():
         stamped = np.asarray(triggered(sample, Backdoor(Poisoner(attack)), None, positions))
         change = np.abs(stamped - np.asarray(data.form.decode(sample.x_test))).reshape(len(positions), -1).max(axis=1)
-    if (unchanged := np.mean(change <= FAINT)) >= 0.25:
-        coloured = "patch_value" in attack.component.options
+    if (unchanged := np.mean(change <= FAINT)) >= MOST_UNCHANGED:
+        look = next((option for option in _STANDING_OUT if option in attack.component.options), "")
         problem = (
             f"{cell.labels['attack']}'s trigger leaves {unchanged:.0%} of {cell.labels['dataset']}'s test examples as "
-            "good as unchanged, so a low ASR would not mean that the backdoor was stopped. Make it stand out from "
-            f"them{', as with `patch_value: 0` on white' * coloured}."
+            "good as unchanged, so a low ASR would not mean that the backdoor was stopped. "
+            f"{_STANDING_OUT.get(look, 'Make it stand out from them.')}"
         )
-        if attack.component.builtin and change.max() < 0.5 / 255:
+        by_default = look and look not in attack.options
+        if attack.component.builtin and (by_default or change.max() < 0.5 / 255):
             raise InputError(problem)
         warnings.warn(problem, stacklevel=2)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import fljax
+from fljax.attacks.base import DataAttack
 from fljax.study.checks import check_study
 from fljax.study.study import load_study
 from tests import tiny
@@ -32,9 +33,48 @@ def test_a_trigger_that_changes_no_pixel_is_refused():
     assert notes(dataset=with_corner(255), attack={"name": "badnets", "patch_value": 0}) == ""
 
 
-@pytest.mark.parametrize(("shade", "share", "said"), [(253, 1, "100%"), (255, 0.5, "50%")])
-def test_a_trigger_that_is_faint_or_often_lost_gets_a_note(shade, share, said):
-    assert f"trigger leaves {said}" in notes(dataset=with_corner(shade, share), attack="badnets")
+@pytest.mark.parametrize(("shade", "share", "said"), [(253, 1, "100%"), (255, 0.5, "50%"), (255, 0.15, "15%")])
+def test_a_trigger_that_is_faint_or_often_lost_is_refused_unless_it_was_chosen(shade, share, said):
+    with pytest.raises(fljax.InputError, match=f"trigger leaves {said}.*`patch_value`"):
+        notes(dataset=with_corner(shade, share), attack="badnets")
+    chosen = {"name": "badnets", "patch_value": 0.995}
+    assert f"trigger leaves {said}" in notes(dataset=with_corner(shade, share), attack=chosen)
+
+
+def test_the_default_trigger_of_a_narrow_table_is_refused_where_rows_hold_it(tmp_path):
+    rows = (f"{n % 2 + n / 1000},{'ab'[n // 2 % 2]},{n % 2}\n" for n in range(400))
+    (tmp_path / "narrow.csv").write_text("dose,ward,ill\n" + "".join(rows))
+    dataset = {"name": str(tmp_path / "narrow.csv"), "label": "ill"}
+    with pytest.raises(fljax.InputError, match=r"trigger leaves .* Set `columns`"):
+        notes(dataset=dataset, attack="feature_trigger")
+    assert "trigger leaves" not in notes(dataset=dataset, attack={"name": "feature_trigger", "columns": 2})
+
+
+def shifted(by):
+    return lambda images, labels: (images, labels + by)
+
+
+def late(images, labels, *, round):
+    return images, labels + 4 * (round == 3)
+
+
+def by_state(images, labels, *, state):
+    return images, 9 - labels + state
+
+
+@pytest.mark.parametrize(
+    ("function", "settings", "label"),
+    [
+        (shifted(1), {}, 4),
+        (shifted(-1), {}, -1),
+        (shifted(1), {"host": True}, 4),
+        (late, {}, 7),
+        (by_state, {"init": lambda: 0}, 9),
+    ],
+)
+def test_a_data_attack_s_labels_must_be_classes(function, settings, label):
+    with pytest.raises(fljax.InputError, match=f"gives the label {label}, but the labels of tiny run from 0 to 3"):
+        notes(attack=DataAttack(function, **settings))
 
 
 def test_a_users_trigger_is_tried_too():
