@@ -15,10 +15,14 @@ from fljax.report.tables.standings import standings_table
 from fljax.report.tables.tuning import tuning_notes
 from fljax.runner.runner import run_study
 from fljax.shipped.summaries import Shipped, conditions, load_shipped, summarised
+from fljax.study import yaml_file
 from fljax.study.checks import check_study
-from fljax.study.flat import TRIAL
+from fljax.study.flat import RESULT, TRIAL, compact
+from fljax.study.matrix.expansion import Matrix
+from fljax.study.matrix.paths import owner
 from fljax.study.plugins import load_plugin
 from fljax.study.study import Study, bundled_studies, load_study
+from fljax.study.validation import unquoted
 
 _RUN = ["dataset", "model", "attack", "seed"]
 _CAUSES = {
@@ -61,6 +65,36 @@ def require_same_settings(study: Study, shipped: Shipped) -> None:
             raise InputError(f"{start}, which has no cell like {cell}. Leave its tasks, attacks and seeds as they are.")
 
 
+def require_same_tuning(study: Study, shipped: Shipped) -> None:
+    """Refuse a study whose rules do not choose among the shipped rules' candidates, by the same trials."""
+    matrix = Matrix.read(yaml_file.read(bundled_studies()[shipped.name]))
+
+    def refusal(key: str, how: str) -> InputError:
+        return InputError(
+            f"these cells cannot be compared with the shipped '{shipped.name}', since the tuning of {key} differs: "
+            f"{how}. Leave it as the study has it. `fljax run` trains every rule."
+        )
+
+    for key in matrix.tuning | study.tuning:
+        here, there = (sorted(compact(unquoted(x)) for x in own.get(key, [])) for own in (study.tuning, matrix.tuning))
+        if here != there:
+            raise refusal(
+                key, f"it tries {', '.join(here) or 'nothing'} here, and {', '.join(there) or 'nothing'} there"
+            )
+    tried: dict[tuple[str, ...], set[tuple[object, ...]]] = {}
+    for cell in study.cells if matrix.tuned else ():
+        rule, *task = (cell.labels[key] for key in ("aggregator", "dataset", "model"))
+        for key in (key for key in matrix.tuned if key not in cell.tuned and owner(key) != "aggregator"):
+            raise refusal(key, f"{rule} sets it, and the other rules had it chosen for them")
+        trials = tried.setdefault((rule, *task), set())
+        trials |= {(cell.labels["attack"], cell.labels["seed"], str(cell.tuned))} if cell.role != RESULT else set()
+    for (rule, dataset, model), trials in tried.items():
+        theirs = shipped.trials[(shipped.trials["dataset"] == dataset) & (shipped.trials["model"] == model)]
+        runs = len(theirs[["attack", "seed"]].drop_duplicates())
+        if len(trials) < runs * max(len({candidate for *_, candidate in trials}), 1):
+            raise refusal(", ".join(matrix.tuned), f"some trials of {rule} on {dataset} are left out")
+
+
 def _one_facet(cells: pd.DataFrame, axes: list[str]) -> pd.DataFrame:
     """With each value of the other axes, which all describe the attackers, as an attack of its own."""
     for axis in axes:
@@ -75,6 +109,7 @@ def placed(
     """The table of `place`, the folder that it was written to, and how many of the rule's cells failed."""
     shipped = load_shipped(on)
     study = load_study(bundled_studies()[on], _entries(rule, settings))
+    require_same_tuning(study, shipped)
     check_study(study, load=True, rehearse_users=True)
     require_same_settings(study, shipped)
     attacks = {cell.labels["attack"] for cell in study.cells if cell.role != TRIAL}
@@ -108,6 +143,6 @@ def place(
         `fljax.report.standings`, with the column `source`: `shipped` or `this run`.
 
     Raises:
-        InputError: Before anything trains, if any setting, the data or the engine differs from the shipped cells'.
+        InputError: Before anything trains, if a setting, the tuning, the data or the engine is not the shipped cells'.
     """
     return placed(rule, on, out, settings)[0].numbers

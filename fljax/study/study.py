@@ -3,13 +3,14 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fljax.backend import start_jax
+from fljax.data.reading import InMemory
 from fljax.errors import InputError, suggest
 from fljax.files import runs_folder
 from fljax.study import robustfl, yaml_file
@@ -43,6 +44,8 @@ class Study:
     """The study of which the overrides only select a part."""
     retuned: "Callable[[Mapping[Cell, Cell]], Study] | None" = None
     """With `tune.under`: the study in which each of these cells takes the candidate of the trial that it maps to."""
+    tuning: Plain = field(default_factory=dict)
+    """The values of each key of `tune:`, after any overrides."""
 
 
 def bundled_studies() -> dict[str, Path]:
@@ -64,6 +67,7 @@ def _locate(source: str | os.PathLike[str]) -> Path:
 
 def _plain(value: object, text: type[str] = str) -> Any:
     """NumPy's values as Python's, and paths and strings as `text`."""
+    value = InMemory.around(value)
     if isinstance(value, Mapping):
         return {key: _plain(item, text) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic):
@@ -130,7 +134,7 @@ def _load(settings: Plain, given: Mapping[str, object], name: str, origin: str, 
     def expand(matrix: Matrix, points: Iterable[Point] | None = None) -> Study:
         found = _distinct(points or matrix.expand(resolver), matrix.tuned, resolver, datasets)
         axes = label(list(found), list(found.values()), list(matrix.axes), matrix.tuned)
-        study = Study(name, origin, list(found), axes, execution, plugins)
+        study = Study(name, origin, list(found), axes, execution, plugins, tuning=matrix.tuning)
 
         def retuned(winners: Mapping[Cell, Cell]) -> Study:
             trials = [point._replace(role=TRIAL) for cell, point in found.items() if cell.role != RESULT]

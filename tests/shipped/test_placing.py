@@ -83,6 +83,13 @@ def test_what_is_left_out_is_left_out_for_every_rule(runs):
     [
         (["median", "rounds=4"], "rounds differs: it is 4 here, and 3 there"),
         (["median", "clients.lr=0.5"], "clients.lr differs"),
+        (["median", "clients.lr=0.05"], "it tries 0.05 here, and 0.0001, 0.05 there"),
+        (["{name: median, clients.lr: 0.05}"], "sets it, and the other rules had it chosen"),
+        (["median", "tune.under.seed=1"], "tuning of under.seed differs"),
+        (["median", "tune.under.attack=gaussian"], "tuning of under.attack differs"),
+        (["median", "tune=null", "clients.lr=0.05"], "it tries nothing here"),
+        (["trimmed_mean", "tune.aggregator.f=[0, 1]"], "tuning of aggregator.f differs"),
+        (["median", "exclude=[{attack: sign_flip}]"], "some trials of median on tiny are left out"),
         (["median", "clients.momentum=0"], "it is 0.0 here, and the default there"),
         (["median", "clients.batch_size=64"], "it is the default here, and 16 there"),
         (["{name: median, clients.epochs: 2}"], "clients.epochs differs"),

@@ -16,7 +16,12 @@ from fljax.study.start import with_shared_prefix
 from fljax.study.validation import unquoted
 
 MAX_CELLS = 100_000
-_LISTS = (".pre", ".attacks", "model.hidden", "dataset.image_shape", "dataset.drop", "dataset.categorical")
+_LISTS = (
+    ".pre",
+    ".attacks",
+    "model.hidden",
+    *(f"dataset.{key}" for key in ("image_shape", "drop", "keep", "categorical", "missing")),
+)
 """The endings of the keys whose one value is a list."""
 _THRESHOLD = "eval.lifespan_threshold"
 
@@ -65,6 +70,11 @@ class Matrix:
             raise InputError(f"exclude: with tune.under, it cannot name the tuned key {both[0]}. Remove either.")
         axes, trials = ({path: _values(value) for path, value in own.items()} for own in (axes | tune, trials))
         return cls(settings, axes, exclude, {}, tuple(tune), trials)
+
+    @property
+    def tuning(self) -> Plain:
+        """The candidates of each tuned key, and the values of `under.attack` and `under.seed`."""
+        return {path: self.axes[path] for path in self.tuned} | {f"under.{k}": own for k, own in self.trials.items()}
 
     def override(self, overrides: Mapping[str, object]) -> "Matrix":
         """A key that is an axis gets the given value or list, and any other key that is given a list becomes one."""
