@@ -53,7 +53,7 @@ def _parts(cell: Cell) -> list[Configured[PyTree]]:
 def _trace(part: Configured[Hostable], cell: Cell, anew: bool) -> list[host.Trial]:
     """Trace the component, or `anew` a copy that JAX has not seen. Returns its trial calls, if it runs on the host."""
     settings, task = cell.settings, abstract_task(cell)
-    fresh = Configured(copy.copy(part.component), part.options) if anew else part
+    fresh: Configured[PyTree] = Configured(copy.copy(part.component), part.options) if anew else part
     if part.component.kind != "attack":
         settings = settings.model_copy(update={"data_attack": None, "training": (), "update_attack": None})
     elif not (settings.update_attack and Input.DEFENCE in settings.update_attack.needs):
