@@ -19,7 +19,7 @@ import pandas as pd
 import psutil
 
 from fljax.data.reading import Reading
-from fljax.data.tables import read_table
+from fljax.data.tables.reading import read_table
 
 T = TypeVar("T")
 BLOCK = 10_000

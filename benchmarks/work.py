@@ -48,7 +48,13 @@ STUDY: dict[str, Any] = {
     "server": {"root_size": 0, "anchor_size": 0},
     "eval": {"every": 30},
     "matrix": {
-        "aggregator": ["fedavg", "trimmed_mean", "median", "krum", {"name": "geometric_median", "start": "zero", "iterations": 3, "nu": 0.1}],
+        "aggregator": [
+            "fedavg",
+            "trimmed_mean",
+            "median",
+            "krum",
+            {"name": "geometric_median", "start": "zero", "iterations": 3, "nu": 0.1},
+        ],
         "attack": ["none", "ipm", "alie", {"name": "mimic", "index": 0}],
     },
 }

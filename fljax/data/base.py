@@ -6,20 +6,27 @@ import hashlib
 import itertools
 import json
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, overload
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
+from fljax.data.examples import NAMES, Examples, Parts, held_out
 from fljax.data.forms import Form, Kind, Pixels
 from fljax.data.images import pixels
 from fljax.data.images.augmentation import Augmentation, check_policy
-from fljax.data.labels import clean_client_ids, clean_labels, hold_out, topics
+from fljax.data.labels import clean_client_ids, clean_labels, listing, topics
 from fljax.data.reading import Reading
-from fljax.errors import InputError
+from fljax.data.repeats import distinctive, originals, row_hashes
+from fljax.data.tables import Columns, fitting
+from fljax.errors import InputError, plain_name
 from fljax.registry import Component, Registry
+
+PART_OF = 0.9
+"""A set that has this share of its examples in another is part of that."""
 
 
 @dataclass(frozen=True)
@@ -64,12 +71,14 @@ class DatasetInfo:
 
 
 class Dataset:
-    """Labelled images, cleaned into read-only uint8 NHWC arrays and int32 labels 0..C-1.
+    """Labelled images or rows of features, cleaned into read-only arrays and int32 labels 0..C-1.
 
-    `fljax.load_dataset` reads tables and text into this class too. Its `form` then says what the arrays hold.
+    Images become uint8 NHWC, and rows are encoded as a table's. `fljax.load_dataset` reads files and text into this
+    class too. Its `form` says what the arrays hold.
 
     Args:
-        x_train: Images as NHWC, NCHW or NHW: integers in 0..255, uint16, or floats in [0, 1] or 0..255.
+        x_train: Images as NHWC, NCHW or NHW: integers in 0..255, uint16, or floats in [0, 1] or 0..255. Or an `(N, D)`
+            array or DataFrame of features.
         y_train: Labels: whole numbers, names or one-hot rows.
         x_test: Test images. Without them, a fifth of each class is held out.
         y_test: Test labels.
@@ -79,8 +88,17 @@ class Dataset:
         augmentation: The policy that applies when a study turns augmentation on.
         x_val: Validation images, on which `val_accuracy` is then measured.
         y_val: Validation labels.
+        published: Keep the split as it is. Otherwise copies of test examples are taken out of the training set.
     """
 
+    name: str
+    class_names: tuple[str, ...]
+    augmentation: Augmentation
+    x_train: np.ndarray
+    y_train: np.ndarray
+    x_test: np.ndarray
+    y_test: np.ndarray
+    client_ids: np.ndarray | None
     x_val: np.ndarray | None = None
     y_val: np.ndarray | None = None
     remarks: tuple[str, ...] = ()
@@ -102,6 +120,7 @@ class Dataset:
         augmentation: Augmentation = "shift",
         x_val: ArrayLike | None = None,
         y_val: ArrayLike | None = None,
+        published: bool = False,
     ) -> None:
         check_policy(augmentation)
         if (x_test is None) != (y_test is None):
@@ -110,27 +129,24 @@ class Dataset:
             raise InputError("give both x_val and y_val, or neither.")
         given = {"train": (x_train, y_train), "test": (x_test, y_test), "val": (x_val, y_val)}
         parts: dict[str, Any] = {part: pair for part, pair in given.items() if part == "train" or pair[0] is not None}
-        images = pixels.clean_images({f"x_{part}": x for part, (x, _) in parts.items()})
-        labels, self.class_names = clean_labels({f"y_{part}": y for part, (_, y) in parts.items()}, class_names)
-        for part, x, y in zip(parts, images, labels, strict=True):
+        inputs = _inputs({f"x_{part}": x for part, (x, _) in parts.items()})
+        labels, classes = clean_labels({f"y_{part}": y for part, (_, y) in parts.items()}, class_names)
+        for part, x, y in zip(parts, inputs, labels, strict=True):
             _check_lengths(part, x, y)
-        if x_val is not None:
-            self.x_val, self.y_val = _read_only(images.pop()), _read_only(labels.pop())
-        owners = None if client_ids is None else clean_client_ids(client_ids, len(labels[0]))
+        parts = {part: Examples(x, y) for part, x, y in zip(parts, inputs, labels, strict=True)}
+        if client_ids is not None:
+            parts["train"] = parts["train"]._replace(clients=clean_client_ids(client_ids, len(labels[0])))
+        rows = isinstance(inputs[0], pd.DataFrame)
         if x_test is None:
-            held = hold_out(labels[0])
-            images, labels = [images[0][~held], images[0][held]], [labels[0][~held], labels[0][held]]
-            owners = None if owners is None else clean_client_ids(owners[~held], len(labels[0]))
-        self.x_train, self.x_test = map(_read_only, images)
-        self.y_train, self.y_test = map(_read_only, labels)
-        self.client_ids = None if owners is None else _read_only(owners)
-        self.name = name
-        self.augmentation = augmentation
+            parts |= held_out(parts["train"], "rows" if rows else "images", None if published else originals)
+        made = table_dataset(parts, classes, name) if rows else assembled(None, parts, classes, name)
+        made = made if published or len(inputs) == 1 else apart(made)
+        vars(self).update(vars(made), augmentation=augmentation, federated=rows and made.federated)
 
     @classmethod
     def encoded(
         cls,
-        form: Form,
+        form: Form | None,
         x_train: np.ndarray,
         y_train: np.ndarray,
         x_test: np.ndarray,
@@ -144,7 +160,7 @@ class Dataset:
         """A dataset of any kind, from arrays that a reader has cleaned. They are not copied.
 
         Args:
-            form: What an example is.
+            form: What an example is; None for images, whose statistics are then the training set's.
             x_train: Stored examples, as `form.encode` makes them.
             y_train: `(N,)` classes from 0; or for next-token prediction `(N, L)` tokens, -1 where none is scored.
             x_test: Stored test examples.
@@ -155,7 +171,7 @@ class Dataset:
             remarks: Sentences that say how it was read.
         """
         self = cls.__new__(cls)
-        self.x_train, self.x_test = (_read_only(np.asarray(x, form.dtype)) for x in (x_train, x_test))
+        self.x_train, self.x_test = (_read_only(np.asarray(x, (form or Pixels).dtype)) for x in (x_train, x_test))
         self.y_train, self.y_test = (_read_only(np.asarray(y, np.int32)) for y in (y_train, y_test))
         self.client_ids = None if client_ids is None else _read_only(clean_client_ids(client_ids, len(y_train)))
         self.name, self.class_names, self.augmentation = name, tuple(class_names), "shift"
@@ -181,7 +197,7 @@ class Dataset:
     @property
     def form(self) -> Form:
         """What an example is."""
-        return self._form or Pixels(self.mean, self.std, self.input_shape)
+        return self._form or Pixels(self.mean, self.std, self.input_shape, self._paper)
 
     @property
     def info(self) -> DatasetInfo:
@@ -213,6 +229,15 @@ class Dataset:
     def _statistics(self) -> tuple[np.ndarray, np.ndarray]:
         return pixels.channel_statistics(self.x_train)
 
+    @functools.cached_property
+    def _paper(self) -> float:
+        return pixels.paper_colour(self.x_train)
+
+    @functools.cached_property
+    def hashes(self) -> np.ndarray:
+        """64 bits for each training example."""
+        return row_hashes(self.x_train)
+
     @property
     def mean(self) -> np.ndarray:
         """Each channel's mean over the training set, in [0, 1] units."""
@@ -235,6 +260,93 @@ class Dataset:
     def val_digest(self) -> str | None:
         """The SHA-256 of the validation data, if there are any. They change `val_accuracy` and no other result."""
         return None if self.x_val is None else _hashed("", self.x_val, self.y_val)
+
+
+def _inputs(parts: Mapping[str, Any]) -> list[Any]:
+    """Rows of features as data frames, or else images."""
+    first = parts["x_train"]
+    if not isinstance(first, pd.DataFrame) and pixels.as_numbers("x_train", first).ndim != 2:
+        return pixels.clean_images(parts)
+    frames = []
+    for name, x in parts.items():
+        x = x if isinstance(x, pd.DataFrame) else pixels.as_numbers(name, x)
+        if np.shape(x)[1:] != np.shape(first)[1:]:
+            raise InputError(f"x_train has rows of {np.shape(first)[1]:,} features, but {name} has shape {x.shape}.")
+        frames.append(pd.DataFrame(x).rename(columns=str).reset_index(drop=True).rename_axis("row"))
+    if not isinstance(first, pd.DataFrame) and frames[0].shape[1] in (28 * 28, 32 * 32 * 3):
+        warnings.warn("Flat rows are read as a table. If they are images, reshape them to (N, H, W).", stacklevel=2)
+    return frames
+
+
+def assembled(
+    form: Form | None, parts: Parts, class_names: Sequence[str], name: str, remarks: Sequence[str] = ()
+) -> Dataset:
+    """Split examples, in the form in which they are stored, as a dataset."""
+    arrays: tuple[Any, Any, Any, Any] = (*parts["train"][:2], *parts["test"][:2])
+    data = Dataset.encoded(form, *arrays, parts["train"].clients, name, class_names=class_names, remarks=remarks)
+    val: Any = parts.get("val")
+    return _with_arrays(data, x_val=val.inputs, y_val=np.asarray(val.labels, np.int32)) if val else data
+
+
+def table_dataset(
+    parts: Parts,
+    class_names: Sequence[str],
+    name: str,
+    like: Form | None = None,
+    *,
+    categorical: Collection[str] = (),
+    left_out: Mapping[str, str] | None = None,
+) -> Dataset:
+    """Split rows as a dataset, `like` a given form. `left_out` has the columns that are gone, each with the reason."""
+    train: Any = parts["train"]
+    if isinstance(like, Columns):
+        known = {plain_name(column.name) for column in like.columns}
+        form, unused = (
+            like,
+            {name: "new to start_from's model" for name in train.inputs if plain_name(name) not in known},
+        )
+    else:
+        form, unused = fitting.fit(train.inputs, train.labels, categorical)
+    rows = {part: own._replace(inputs=fitting.encoded(form, own.inputs, NAMES[part])) for part, own in parts.items()}
+    return assembled(form, rows, class_names, name, fitting.account(form.columns, {**(left_out or {}), **unused}))
+
+
+def image_dataset(parts: Parts, class_names: Sequence[str], name: str, shape: Sequence[int] | None) -> Dataset:
+    """Split images as a dataset. Given their `shape`, they are rows of pixels, with a pixel's channels together."""
+    if not shape:
+        return assembled(None, parts, class_names, name)
+    images = pixels.clean_images(
+        {f"x_{part}": own.inputs.to_numpy().reshape(-1, *shape) for part, own in parts.items()}
+    )
+    remark = f"Each row's {np.prod(shape):,} values are an image of {' × '.join(map(str, shape))}."
+    parts = {part: own._replace(inputs=x) for (part, own), x in zip(parts.items(), images, strict=True)}
+    return assembled(None, parts, class_names, name, [remark])
+
+
+def apart(data: Dataset) -> Dataset:
+    """With no example in two of its parts, beyond chance. Training gives way to the others, and validation to test."""
+    for own, kept in (("val", "test"), ("train", "test"), ("train", "val")):
+        x, other = getattr(data, f"x_{own}"), getattr(data, f"x_{kept}")
+        if x is None or other is None:
+            continue
+        hashes, theirs = data.hashes if own == "train" else row_hashes(x), row_hashes(other)
+        if not (copies := distinctive(x, hashes, np.isin(hashes, theirs))).any():
+            continue
+        shared = np.isin(theirs, hashes[copies])
+        if max(shared.mean(), copies.mean()) >= PART_OF:
+            raise InputError(
+                f"{shared.sum():,} of the {len(shared):,} {NAMES[kept]} examples are also in the {NAMES[own]} set, so "
+                "a model would be judged on what it was fitted to. Give each set examples of its own."
+            )
+        warnings.warn(
+            f"{copies.sum():,} {NAMES[own]} examples are also in the {NAMES[kept]} set, and are left out.", stacklevel=2
+        )
+        left = np.flatnonzero(~copies)
+        if own == "train":
+            data = subset(data, left, np.arange(len(data.x_test)))
+        else:
+            data = _with_arrays(data, x_val=x[left], y_val=data.y_val[left])  # type: ignore[index]
+    return data
 
 
 def _check_lengths(part: str, images: np.ndarray, labels: np.ndarray) -> None:
@@ -263,16 +375,25 @@ def with_validation(arrays: Mapping[str, Any], validation: Callable[[], Mapping[
     """The dataset of a file's arrays. Only `val_accuracy` needs its validation part, so a faulty one gets a note."""
     whole = Dataset(**arrays, name=name)
     try:
-        if part := validation():
+        if not (part := validation()):
+            return whole
+        with warnings.catch_warnings(action="ignore"):  # how classes are numbered has been said
             labelled = {key: arrays[key] for key in ("y_train", "y_test") if key in arrays} | {"y_val": part["y_val"]}
-            with warnings.catch_warnings(action="ignore"):  # how classes are numbered has been said
-                *_, y_val = clean_labels(labelled, arrays.get("class_names"))[0]
+            (*_, y_val), classes = clean_labels(labelled, arrays.get("class_names"))
+        if classes != whole.class_names:
+            new = map(repr, sorted(set(classes) - set(whole.class_names)))
+            raise InputError(f"it has labels that the training set lacks: {listing(new)}.")
+        if isinstance(whole.form, Columns):
+            x_val = fitting.encoded(
+                whole.form, _inputs({"x_train": arrays["x_train"][:1], "x_val": part["x_val"]})[1], "validation"
+            )
+        else:
             _, x_val = pixels.clean_images({"x_train": whole.x_train[:1], "x_val": part["x_val"]})
-            _check_lengths("val", x_val, y_val)
-            return _with_arrays(whole, x_val=x_val, y_val=y_val)
+        _check_lengths("val", x_val, y_val)
     except InputError as error:
         warnings.warn(f"The validation part of {name} is not used: {error}", stacklevel=2)
-    return whole
+        return whole
+    return apart(_with_arrays(whole, x_val=x_val, y_val=y_val))
 
 
 def require_images(info: DatasetInfo, name: str, key: str) -> None:
@@ -310,7 +431,7 @@ def normalised_by(dataset: Dataset, mean: ArrayLike, std: ArrayLike) -> Dataset:
     """Images as a pretrained model wants them: with its channels, and its statistics in place of their own."""
     shape = (*dataset.input_shape[:2], np.size(mean))
     result = _with_arrays(dataset, **{k: np.broadcast_to(x, (len(x), *shape)) for k, x in _examples(dataset).items()})
-    result._form = Pixels(np.asarray(mean, np.float32), np.asarray(std, np.float32), shape)
+    result._form = Pixels(np.asarray(mean, np.float32), np.asarray(std, np.float32), shape, dataset._paper)
     return result
 
 
@@ -330,7 +451,7 @@ def subset(dataset: Dataset, train: np.ndarray, test: np.ndarray | None) -> Data
 def _with_arrays(dataset: Dataset, **arrays: np.ndarray) -> Dataset:
     result = copy.copy(dataset)
     vars(result).update({name: _read_only(array) for name, array in arrays.items()})
-    for cached in ("digest", "val_digest", "groups", "_statistics"):
+    for cached in ("digest", "val_digest", "groups", "_statistics", "_paper", "hashes"):
         vars(result).pop(cached, None)
     return result
 

@@ -14,7 +14,7 @@ import pooch
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
-from fljax.data.npz import DAMAGED
+from fljax.data.archives import DAMAGED
 from fljax.errors import InputError, plain_name
 from fljax.files import cache_dir, replacing, sha256
 

@@ -1,28 +1,29 @@
 """Examples before they are encoded, and their split, which comes first so that nothing is learned from the test set."""
 
 import warnings
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pandas as pd
 
-from fljax.data.base import Dataset
-from fljax.data.labels import clean_client_ids, clean_labels, hold_out, listing
+from fljax.data.labels import MIN_EXAMPLES, clean_client_ids, clean_labels, listing, place_among_own
 from fljax.errors import InputError
+
+TEST_SHARE = 0.2
+NAMES = {"train": "training", "test": "test", "val": "validation"}
 
 
 class Examples(NamedTuple):
-    inputs: pd.DataFrame
-    """A row for each. The index says where it stands in its file, in units of the index's name."""
+    inputs: Any
+    """Images, or a data frame whose index says where each row stands in its file, in units of the index's name."""
     labels: np.ndarray | None = None
     clients: np.ndarray | None = None
 
     def take(self, chosen: np.ndarray) -> Self:
-        return type(self)(*(None if part is None else part[chosen] for part in self))  # type: ignore[arg-type]
+        return type(self)(*(None if part is None else part[chosen] for part in self))
 
     def without(self, unwanted: np.ndarray, fault: str) -> Self:
-        """The other examples, with a note that these, which have `fault`, are left out."""
+        """The other rows, with a note that these, which have `fault`, are left out."""
         if unwanted.all():
             raise InputError(f"all {len(unwanted):,} rows have {fault}.")
         if not unwanted.any():
@@ -33,45 +34,63 @@ class Examples(NamedTuple):
         return self.take(~unwanted)
 
 
+Parts = dict[str, Examples]
+"""`train`, and any of `test` and `val`."""
+Originals = Callable[[Any], np.ndarray]
+"""Gives each of some inputs the position of the first of which it is a copy."""
+
+
 def split(
-    train: Examples, test: Examples | None, class_names: Sequence[str] | None = None
-) -> tuple[Examples, Examples, tuple[str, ...]]:
-    """Training and test examples, with classes and clients numbered from 0; and the classes' names."""
-    names: tuple[str, ...] = ()
-    if train.labels is not None:
-        parts = {"the training labels": train.labels}
-        if test is not None and test.labels is not None:
-            parts["the test labels"] = test.labels
-            if class_names is None:
-                _check_seen(train.labels, test.labels, test.inputs.index)
-        labels, names = clean_labels(parts, class_names)
-        train, test = train._replace(labels=labels[0]), test and test._replace(labels=labels[-1])
-    if train.clients is not None:
-        train = train._replace(clients=clean_client_ids(train.clients, len(train.inputs)))
-    if test is None:
-        held = hold_out(np.zeros(len(train.inputs)) if train.labels is None else train.labels, "rows", train.clients)
-        train, test = train.take(~held), train.take(held)
-    return train, test, names
+    parts: Parts, originals: Originals, class_names: Sequence[str] | None = None
+) -> tuple[Parts, tuple[str, ...]]:
+    """Rows with a test set, and with classes and clients numbered from 0; and the classes' names."""
+    parts, names = {part: parts[part] for part in NAMES if part in parts}, tuple[str, ...]()
+    if "val" in parts and "test" not in parts:
+        warnings.warn("There is no labelled test set, so the validation set serves as one.", stacklevel=2)
+        parts["test"] = parts.pop("val")
+    if parts["train"].labels is not None:
+        given: dict[str, Any] = {f"the {NAMES[part]} labels": own.labels for part, own in parts.items()}
+        labels, names = clean_labels(given, class_names)
+        parts = {part: own._replace(labels=numbers) for (part, own), numbers in zip(parts.items(), labels, strict=True)}
+    if (train := parts["train"]).clients is not None:
+        parts["train"] = train._replace(clients=clean_client_ids(train.clients, len(train.inputs)))
+    return (parts if "test" in parts else parts | held_out(parts["train"], "rows", originals)), names
 
 
-def _check_seen(train: np.ndarray, test: np.ndarray, where: pd.Index) -> None:
-    trained, tested = np.unique(train).astype(str), test.astype(str)
-    if (unseen := ~np.isin(tested, trained)).any():
-        new, known = (listing(map(repr, np.unique(labels).tolist())) for labels in (tested[unseen], trained))
-        raise InputError(
-            f"the test set has labels that no training row has: {new}, first in {where.name} {where[unseen][0]}. The "
-            f"training labels are {known}. Spell them alike, or remove those rows."
-        )
+def _fifth_of_each(labels: np.ndarray) -> np.ndarray:
+    rng = np.random.RandomState(0)  # NumPy promises that this generator's stream never changes
+    held = np.zeros(len(labels), bool)
+    for label in np.unique(labels):
+        members = rng.permutation(np.flatnonzero(labels == label))
+        held[members[: min(max(round(TEST_SHARE * len(members)), 1), len(members) - 1)]] = True
+    return held
 
 
-def image_dataset(
-    train: Examples, test: Examples, shape: Sequence[int], name: str, class_names: Sequence[str]
-) -> Dataset:
-    """Split examples whose rows are pixels, in reading order with the channels of a pixel together."""
-    assert train.labels is not None and test.labels is not None
-    x_train, x_test = (part.inputs.to_numpy().reshape(-1, *shape) for part in (train, test))
-    numbers = [str(number) for number in range(len(class_names))]
-    data = Dataset(x_train, train.labels, x_test, test.labels, train.clients, name, class_names=numbers)
-    data.class_names, data.federated = tuple(class_names), train.clients is not None
-    data.remarks = (f"Each row's {train.inputs.shape[1]:,} values are an image of {' × '.join(map(str, shape))}.",)
-    return data
+def held_out(examples: Examples, noun: str, originals: Originals | None) -> Parts:
+    """A fifth of each class as the test set, and at least one of two or more. It is the same for every seed of a study.
+
+    Copies stay together, and each client keeps two examples if it has them.
+    """
+    labels = np.zeros(len(examples.inputs)) if examples.labels is None else examples.labels
+    held, first = _fifth_of_each(labels), originals(examples.inputs) if originals else np.arange(len(labels))
+    copies = ""
+    if (held != held[first]).any():
+        distinct, places = np.unique(first, return_inverse=True)
+        held = _fifth_of_each(labels[distinct])[places]
+        copies = f" {len(first) - len(distinct):,} repeat another beyond chance, and stay on its side."
+    if not held.any():
+        raise InputError(f"there is no test set, and no class has two {noun} to make one from. Add {noun}.")
+    if examples.clients is not None:
+        held &= place_among_own(examples.clients, np.argsort(held, kind="stable")) >= MIN_EXAMPLES
+        held &= ~np.isin(first, first[~held])
+        if not held.any():
+            raise InputError(
+                f"there is no test set, and no client has {noun} to spare for one. Give dataset.test, or clients "
+                f"with more than {MIN_EXAMPLES} {noun}."
+            )
+    warnings.warn(
+        f"There is no test set, so {held.sum():,} of the {len(labels):,} {noun} are held out as one: about "
+        f"{TEST_SHARE:.0%} of each class, the same for every seed.{copies}",
+        stacklevel=2,
+    )
+    return {"train": examples.take(~held), "test": examples.take(held)}

@@ -86,6 +86,8 @@ class Pixels(Form):
     mean: ArrayLike
     std: ArrayLike
     shape: tuple[int, ...] = field(default=(), metadata={"static": True})
+    paper: float = field(default=0.0, metadata={"static": True})
+    """What augmentation pads with."""
 
     def decode(self, stored: jax.Array) -> jax.Array:
         return stored.astype(jnp.float32) / 255
@@ -93,7 +95,7 @@ class Pixels(Form):
     def augmented(self, inputs: jax.Array, key: jax.Array, policy: Augmentation | None) -> jax.Array:
         # The minimum keeps the scaling from fusing with the normalisation, which would round apart from attacked cells.
         inputs = jnp.minimum(inputs, 1)
-        return augment(inputs, key, policy) if policy else inputs
+        return augment(inputs, key, policy, self.paper) if policy else inputs
 
     def normalise(self, inputs: jax.Array) -> jax.Array:
         return (inputs - self.mean) * (1 / self.std)

@@ -1,17 +1,18 @@
-"""Labels and client ids, as people have them, into int32 from 0; and the test split, and topics of text."""
+"""Labels and client ids, as people have them, into int32 from 0; and topics of text."""
 
 import unicodedata
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.cluster.vq import kmeans2, vq
 
 from fljax.errors import InputError
 
-TEST_SHARE = 0.2
 MIN_EXAMPLES = 2
 """What a client needs: one to train on and one to evaluate on."""
 TOPICS, _BUCKETS, _SAMPLE = 10, 256, 4096
@@ -26,6 +27,19 @@ def listing(items: Iterable[object], most: int = 10) -> str:
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
 
 
+def folded(name: str) -> str:
+    """A name without what people vary in writing it: case, spaces, a final stop, and a date's midnight."""
+    return "".join(name.casefold().removesuffix(" 00:00:00").split()).removesuffix(".") or name
+
+
+def spelt_as(known: Iterable[str], names: Iterable[str]) -> list[str]:
+    """Each name, or else the only known one that is the same when `folded`."""
+    known, spellings = set(known), defaultdict(list)
+    for name in known:
+        spellings[folded(name)].append(name)
+    return [name if name in known or len(own := spellings[folded(name)]) != 1 else own[0] for name in names]
+
+
 def clean_labels(
     parts: Mapping[str, ArrayLike], class_names: Sequence[str] | None
 ) -> tuple[list[np.ndarray], tuple[str, ...]]:
@@ -33,9 +47,12 @@ def clean_labels(
     arrays = [_vector(name, _from_one_hot(name, _array(name, part))) for name, part in parts.items()]
     if len({array.dtype.kind for array in arrays}) > 1:
         raise InputError(f"of {' and '.join(parts)}, one holds text and the other numbers. Label both alike.")
+    if arrays[0].dtype == object:
+        known = _distinct(arrays[0])
+        arrays[1:] = (_respelt(own, lambda names: spelt_as(known, names)) for own in arrays[1:])
     found = _distinct(np.concatenate(arrays))
     if class_names is None:
-        classes = _classes_found(found, _distinct(arrays[0]))
+        classes = _classes_found(found, arrays)
         names = tuple(map(str, classes))
     else:
         names = tuple(_vector("class_names", _array("class_names", class_names)).astype(str).tolist())
@@ -48,16 +65,23 @@ def clean_labels(
     return [_positions(array, classes) for array in arrays], names
 
 
-def _classes_found(found: list[Label], trained: list[Label]) -> list[Label]:
+def _classes_found(found: list[Label], parts: list[np.ndarray]) -> list[Label]:
     if isinstance(found[0], int) and found[0] < 0 and found != [-1, 1]:
         raise InputError(
             f"the label {found[0]} is negative, which often means 'unlabelled'. Remove those examples, or number the "
             "classes from 0."
         )
-    if unseen := sorted(set(found) - set(trained)):
-        raise InputError(
-            f"the test set has labels that the training set lacks: {listing(map(repr, unseen))}. Label both alike, or "
-            "list every class in class_names."
+    shares = pd.Series(parts[0]).value_counts(normalize=True)
+    if unseen := listing(map(repr, sorted(set(found) - set(shares.index)))):
+        later = pd.Series(np.concatenate(parts[1:]))
+        # New kinds of example are a few among the known. A class under another name takes a known one's place.
+        if later.isin(shares.index).mean() < 0.6 or not shares.index[shares >= 0.1].isin(later).all():
+            raise InputError(
+                f"the test set has labels that the training set lacks: {unseen}. The training labels are "
+                f"{listing(map(repr, _distinct(parts[0])))}. Label both alike, or list every class in class_names."
+            )
+        warnings.warn(
+            f"No training example has these labels of the test set, so no model learns them: {unseen}.", stacklevel=2
         )
     return found
 
@@ -84,11 +108,13 @@ def clean_client_ids(client_ids: ArrayLike, count: int) -> np.ndarray:
 
 def _array(name: str, values: ArrayLike) -> np.ndarray:
     try:
-        array = np.asarray(values)
+        array = np.asarray(values, object if isinstance(values, list) else None)
         if array.dtype == object:
-            if any(value is None or value != value for value in array.flat):
+            if pd.isna(array).any():
                 raise ValueError("some are missing")
-            array = np.asarray(array.tolist())
+            # Names stay objects: at a fixed width, each row would pay for the longest.
+            if pd.api.types.infer_dtype(array.ravel()) != "string":
+                array = np.asarray(array.tolist())
         return np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{name} must hold one number or name for each entry: {error}.") from None
@@ -106,12 +132,12 @@ def _from_one_hot(name: str, array: np.ndarray) -> np.ndarray:
 
 
 def _vector(name: str, array: np.ndarray) -> np.ndarray:
-    """A row, a column or a vector as a vector of int64 or of NFC text."""
+    """A row, a column or a vector as a vector of int64 or of objects that are NFC text."""
     if not array.size or array.ndim not in (1, 2) or array.size not in array.shape:
         raise InputError(f"{name} has shape {array.shape}, but must be a list with one or more entries.")
     array = array.reshape(-1)
-    if array.dtype.kind in "UT":
-        return np.array([unicodedata.normalize("NFC", text) for text in array.tolist()])
+    if array.dtype.kind in "UT" or pd.api.types.infer_dtype(array) == "string":
+        return _respelt(array.astype(object), lambda names: [unicodedata.normalize("NFC", str(name)) for name in names])
     if array.dtype.kind not in "biuf":
         raise InputError(f"{name} must hold whole numbers or names, not {array.dtype.name}.")
     with np.errstate(invalid="ignore"):
@@ -121,15 +147,19 @@ def _vector(name: str, array: np.ndarray) -> np.ndarray:
     return whole
 
 
+def _respelt(names: np.ndarray, spell: Callable[[list[str]], list[str]]) -> np.ndarray:
+    codes, distinct = pd.factorize(names)
+    return np.array(spell(distinct.tolist()), object)[codes]
+
+
 def _distinct(values: np.ndarray) -> list[Label]:
     """The distinct values in order; names that are all numbers sort as numbers."""
-    distinct = np.unique(values).tolist()
+    distinct = sorted(pd.unique(values).tolist())
     return sorted(distinct, key=int) if all(str(value).isdecimal() for value in distinct) else distinct
 
 
 def _positions(values: np.ndarray, distinct: list[Label]) -> np.ndarray:
-    order = np.argsort(distinct)
-    return order[np.searchsorted(distinct, values, sorter=order)].astype(np.int32)
+    return pd.Index(distinct).get_indexer(values).astype(np.int32)
 
 
 def place_among_own(owners: np.ndarray, order: np.ndarray) -> np.ndarray:
@@ -138,33 +168,6 @@ def place_among_own(owners: np.ndarray, order: np.ndarray) -> np.ndarray:
     place = np.empty(len(order), int)
     place[by_owner] = np.arange(len(order)) - np.searchsorted(owners[by_owner], owners[by_owner])
     return place
-
-
-def hold_out(labels: np.ndarray, noun: str = "images", clients: np.ndarray | None = None) -> np.ndarray:
-    """A mask of a fifth of each class, and at least one of two or more. It is the same for every seed of a study.
-
-    Each of the `clients`, which name the examples' owners, keeps two examples if it has them.
-    """
-    rng = np.random.RandomState(0)  # NumPy promises that this generator's stream never changes
-    held = np.zeros(len(labels), bool)
-    for label in np.unique(labels):
-        members = rng.permutation(np.flatnonzero(labels == label))
-        held[members[: min(max(round(TEST_SHARE * len(members)), 1), len(members) - 1)]] = True
-    if not held.any():
-        raise InputError(f"there is no test set, and no class has two {noun} to make one from. Add {noun}.")
-    if clients is not None:
-        held &= place_among_own(clients, np.argsort(held, kind="stable")) >= MIN_EXAMPLES
-        if not held.any():
-            raise InputError(
-                f"there is no test set, and no client has {noun} to spare for one. Give dataset.test, or clients "
-                f"with more than {MIN_EXAMPLES} {noun}."
-            )
-    warnings.warn(
-        f"There is no test set, so {held.sum():,} of the {len(labels):,} {noun} are held out as one: about "
-        f"{TEST_SHARE:.0%} of each class, the same for every seed.",
-        stacklevel=2,
-    )
-    return held
 
 
 def topics(tokens: np.ndarray) -> np.ndarray:

@@ -32,7 +32,7 @@ def _published(name: str, arrays: Arrays, info: DatasetInfo | None, class_names:
         )
     names = class_names or [str(number) for number in range(info.num_classes)]
     try:
-        return Dataset(**arrays, class_names=names)  # type: ignore[arg-type]
+        return Dataset(**arrays, class_names=names, published=True)  # type: ignore[arg-type]
     except InputError as error:
         raise InputError(f"in the files of {name}, {error}") from None
 

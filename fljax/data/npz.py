@@ -2,18 +2,17 @@
 
 import contextlib
 import warnings
-import zipfile
-import zlib
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from fljax.data.archives import opened, read
 from fljax.data.base import Dataset, with_validation
+from fljax.data.federated import User
 from fljax.data.labels import listing
 from fljax.errors import InputError, plain_name
 
-_IMAGES = ("x", "images", "image", "imgs", "data", "inputs")
+_IMAGES = ("x", "images", "image", "imgs", "data", "inputs", "features")
 _LABELS = ("y", "labels", "label", "targets", "target")
 _CLIENTS = ("clientids", "clientid", "clients", "client", "userids", "userid", "users")
 _CLASSES = ("classnames", "classes", "labelnames", "targetnames")
@@ -21,42 +20,31 @@ _TRAIN = ("train", "training", "")
 _TEST = ("test", "testing")
 _VALIDATION = ("val", "valid", "validation")
 
-DAMAGED = (OSError, EOFError, ValueError, NotImplementedError, zipfile.BadZipFile, zlib.error)
-"""What reading a damaged archive raises."""
-
 
 def read_npz(path: Path) -> Dataset:
     """The dataset in an .npz file, under any of the usual spellings of its keys. Pickles are never opened."""
-    with _opened(path) as archive:
+    with opened(path) as archive:
         roles, validation = _roles(list(archive))
-        arrays = {role: _read(archive, key) for role, key in roles.items()}
+        arrays = {role: read(archive, key) for role, key in roles.items()}
 
     def read_validation() -> dict[str, np.ndarray]:
-        with _opened(path) as archive:
-            return {role: _read(archive, key) for role, key in validation.items()}
+        with opened(path) as archive:
+            return {role: read(archive, key) for role, key in validation.items()}
 
     return with_validation(arrays, read_validation, path.stem)
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[np.lib.npyio.NpzFile]:
+def npz_users(file: Path) -> list[User]:
+    """One client's examples, named by its file."""
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            yield archive
-    except InputError:
-        raise
-    except (*DAMAGED, RuntimeError, MemoryError) as error:
-        raise InputError(f"cannot be read as an .npz file ({error}). Save it again with numpy.savez.") from None
-
-
-def _read(archive: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
-    try:
-        return archive[key]
-    except ValueError as error:
-        raise InputError(
-            f"'{key}' holds Python objects or is damaged ({error}). fljax opens no pickle: save images as one numeric "
-            "array, and names with .astype(str)."
-        ) from None
+        with opened(file) as archive:
+            arrays = {key: read(archive, key) for key in archive}
+        roles = _roles(list(arrays))[0]
+        if "x_test" in roles:
+            raise InputError("there is a test set, so it is a whole dataset and no client's share. Name that file.")
+    except InputError as error:
+        raise InputError(f"in {file.name}, {error}") from None
+    return [User(file.stem, arrays[roles["x_train"]], arrays[roles["y_train"]].ravel().tolist())]
 
 
 def _roles(keys: list[str]) -> tuple[dict[str, str], dict[str, str]]:

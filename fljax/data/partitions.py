@@ -1,7 +1,6 @@
 """Ways to divide a training set among clients."""
 
 import heapq
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,8 @@ class Partition(Component):
     """`fn(labels, *, ...)` gives each example's client. A call returns each client's positions into `labels`.
 
     While a client has fewer than two examples, it takes a random one from the client that then has the most. Nothing is
-    drawn again, so this ends after at most two moves a client, however uneven the division.
+    drawn again, so this ends after at most two moves a client, however uneven the division. Clients that the data
+    names keep what they have.
     """
 
     kind = "partition"
@@ -26,7 +26,8 @@ class Partition(Component):
 
     def __call__(self, *data: np.ndarray, **given: Any) -> list[np.ndarray]:
         labels, num_clients = np.asarray(data[0]), given["num_clients"]
-        if len(labels) < MIN_EXAMPLES * num_clients:
+        own = "client_ids" in self.needs
+        if len(labels) < MIN_EXAMPLES * num_clients and not own:
             raise InputError(
                 f"{len(labels):,} training examples are too few for {num_clients:,} clients, each of which needs "
                 f"{MIN_EXAMPLES}. Lower clients.total to {len(labels) // MIN_EXAMPLES:,} or less, "
@@ -35,7 +36,8 @@ class Partition(Component):
         owners = super().__call__(labels, **given)
         order = given["rng"].permutation(len(labels))
         order = order[np.argsort(owners[order], kind="stable")]
-        return _top_up(np.split(order, np.cumsum(np.bincount(owners, minlength=num_clients))[:-1]))
+        shares = np.split(order, np.cumsum(np.bincount(owners, minlength=num_clients))[:-1])
+        return shares if own else _top_up(shares)
 
 
 def _top_up(shares: list[np.ndarray]) -> list[np.ndarray]:
@@ -123,10 +125,5 @@ def natural(labels: np.ndarray, *, num_clients: int, client_ids: np.ndarray | No
         raise InputError(
             f"partition 'natural': the examples left after the root and anchor sets belong to {len(sizes):,} clients, "
             f"but clients.total is {num_clients:,}. Set it to {len(sizes)}."
-        )
-    if short := int(np.sum(sizes < MIN_EXAMPLES)):
-        warnings.warn(
-            f"Partition 'natural': {short:,} of the clients have one example; each takes another from the largest.",
-            stacklevel=2,
         )
     return owners

@@ -1,38 +1,38 @@
 """Rows and numbers from a CSV file, as programs and spreadsheets save it."""
 
-import codecs
-import csv
-import io
-import itertools
+import contextlib
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import NoReturn
 
-import pandas as pd
-
+from fljax import delimited
 from fljax.errors import InputError, plain_name
 from fljax.report.csv_text import unguard
 
 _NOT_MEASURED = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "–", "—", "inf", "infinity")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,3})?", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?P<group>[.,' ])\d{3}((?P=group)\d{3})*(?!(?P=group))([.,]\d+)?")
-_LINE_END = re.compile(r"\r\n?|\n")
-_QUOTED = re.compile(r'(?<![^,;|\s])"(""|[^"])*"')
 _PERCENT_HEADER = re.compile(r"\s*[(\[]?\s*%\s*[)\]]?$")
 
 
 def read_text(path: Path) -> str:
-    """UTF-16 by its byte-order mark, else UTF-8, else Windows-1252."""
-    content = path.read_bytes()
+    with _as_text(path):
+        return "".join(delimited.lines(path))
+
+
+@contextlib.contextmanager
+def _as_text(path: Path) -> Iterator[None]:
     try:
-        return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+        yield
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save the sheet in that encoding, as CSV (UTF-8).") from None
+    except InputError as error:
+        raise InputError(f"{path}{', ' if isinstance(error, delimited.StrayQuote) else ': '}{error}") from None
 
 
 @dataclass
@@ -107,20 +107,10 @@ def read_sheet(path: Path, required: Sequence[str], known: Collection[str], nume
     def column(field: str) -> str:
         return spelling.get(plain_name(_PERCENT_HEADER.sub("", field)), unguard(field.strip()))
 
-    text = read_text(path)
-    if "\0" in text:
-        raise InputError(f"{path} is not a text file. Save the sheet as CSV (UTF-8).")
-
-    def lacking(fields: list[str]) -> list[str]:
-        names = set(map(column, fields))
-        return [name for name in required if name not in names]
-
-    # The delimiter and the header are those of the line that names most of the required columns.
-    top = text.replace('"', "").splitlines()[:100] or [""]
-    delimiter = min(",;\t|", key=lambda sign: min(len(lacking(line.split(sign))) for line in top))
-    records = _records(path, text, delimiter)
-    start, header = min(list(records.items())[:100] or [(1, [])], key=lambda record: len(lacking(record[1])))
-    if missing := lacking(header):
+    with _as_text(path):
+        separator, start, header = delimited.find_header(delimited.head_of(path), required, column)
+        records = {line: fields for line, fields, _ in delimited.records(delimited.lines(path), separator)}
+    if missing := [name for name in required if name not in map(column, header)]:
         raise InputError(
             f"{path}, line {start}: no column {', '.join(missing)}. The header must name {', '.join(required)}."
         )
@@ -130,7 +120,7 @@ def read_sheet(path: Path, required: Sequence[str], known: Collection[str], nume
     in_percent = {name for name, field in zip(columns, header, strict=True) if name in known and "%" in field}
     sheet = Sheet(path, [name for name in columns if name], in_percent, [], set())
     for line, fields in records.items():
-        if line <= start or fields == header or not "".join(fields).strip():
+        if line <= start or fields == header:
             continue
         for place, field in enumerate(fields):
             row_number = place == 0 and field.strip().isdecimal()
@@ -144,19 +134,3 @@ def read_sheet(path: Path, required: Sequence[str], known: Collection[str], nume
         if _NUMBER.fullmatch(figure) and not _GROUPED.fullmatch(figure):
             sheet.decimal_marks |= set(figure) & {".", ","}
     return sheet
-
-
-def _records(path: Path, text: str, delimiter: str) -> dict[int, list[str]]:
-    """The fields of each record, by the line on which it starts."""
-    width = 1 + max(line.count(delimiter) for line in _LINE_END.split(text + "\n" + _QUOTED.sub("", text)))
-    stream = io.StringIO(text, newline="")
-    as_text = dict(dtype=object, keep_default_na=False, skip_blank_lines=False, skipinitialspace=True)
-    try:  # only the Python engine refuses a stray quote
-        table = pd.read_csv(stream, sep=delimiter, names=range(width), engine="python", **as_text)
-    except (pd.errors.ParserError, csv.Error) as error:
-        lines = _LINE_END.split(text[: stream.tell()].rstrip())
-        line = max((number for number, line in enumerate(lines, 1) if line.count('"') % 2), default=len(lines))
-        raise InputError(f"{path}, line {line}: {error}. Check the quotes on that line.") from None
-    rows = table.fillna("").to_numpy().tolist()
-    starts = itertools.accumulate((len(_LINE_END.split(",".join(row))) for row in rows), initial=1)
-    return dict(zip(starts, rows, strict=False))

@@ -24,6 +24,7 @@ from fljax.runner.lockstep import Record, Trajectory, plain
 from fljax.runner.reuse import predecessor
 from fljax.study.cells import Cell
 from fljax.study.execution import Execution
+from fljax.study.seen import trained_on
 
 Summary = Record
 """The content of a cell's summary.json."""
@@ -192,7 +193,7 @@ class Attempt:
         ):
             rows = enumerate(round(share, 6) for share in plain(np.asarray(shares)))
             write_atomically(self.folder.path / name, history.number_table(header, rows))
-        notes = self.cell.source.dataset.notes()
+        notes = self.cell.source.dataset.notes() | trained_on(self.cell)
         write_arrays(self.folder.path / store.MODEL, model_arrays(trajectory.federation, state), notes)
         self._write_backdoor(trajectory.federation, state)
         predecessor.keep(self.folder, state, trajectory.history, self._execution)

@@ -77,6 +77,7 @@ class Cell:
     def hashed(self) -> Plain:
         """The identity, with what only the data can tell: its content, and what is found when the model is built."""
         hashed = {**self.identity, "dataset": {"content": self.source.dataset.digest, "augment": self.augmentation}}
+        hashed["dataset"] |= self.source.corrections(self.settings, self.augmentation)
         hashed |= {START: self.prefix.id} if self.prefix else {}
         if clients := self._clients(hashed.pop("clients", {})):
             hashed["clients"] = clients

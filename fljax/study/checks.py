@@ -25,6 +25,7 @@ from fljax.study.data_checks import (
 )
 from fljax.study.entries import under
 from fljax.study.memory import check_memory
+from fljax.study.seen import check_unseen
 from fljax.study.start import ModelFile
 from fljax.study.study import Study
 
@@ -73,8 +74,7 @@ def _inspection(cell: Cell) -> None:
 
 def _start(cell: Cell) -> None:
     if isinstance(cell.start, ModelFile):
-        names = cell.source.dataset.class_names if cell.source.loaded else None
-        cell.start.check(flat_network(cell.network).whole, names)
+        cell.start.check(flat_network(cell.network).whole, cell.source.dataset if cell.source.loaded else None)
 
 
 def _users_functions(cell: Cell) -> None:
@@ -106,6 +106,7 @@ _CHECKS: list[Check] = [
     ("server", check_sizes, ("dataset", "server", "aggregator")),
     ("attackers", _attackers, ("attack", "attackers", "clients", "rounds")),
     ("partition", check_partition, ("dataset", "model", "partition", "clients", "server")),
+    ("start_from", check_unseen, ("start_from", "dataset", "partition", "clients", "server", "seed")),
     ("aggregator", _defence, ("aggregator", "clients", "server", "dataset", "model", "rounds")),
     ("aggregator", _inspection, ("aggregator", "server", "dataset", "model")),
     ("attack", check_data_attack, ("attack", "dataset", "model", "clients")),

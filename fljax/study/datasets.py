@@ -12,31 +12,37 @@ from pydantic import Field, InstanceOf
 from fljax.attacks.base import DataAttack
 from fljax.data import DATASETS, Augmentation, Dataset, DatasetInfo, describe_dataset, load_dataset, resized
 from fljax.data.base import NamedDataset, normalised_by, subset
-from fljax.data.forms import Pixels
+from fljax.data.forms import Form, Pixels
 from fljax.data.labels import MIN_EXAMPLES
-from fljax.data.loading import file_keys, takes_keys
+from fljax.data.layouts import stem
+from fljax.data.loading import as_written, file_keys, is_table, takes_keys
 from fljax.data.partitions import natural
-from fljax.data.reading import Reading
-from fljax.data.tables.files import is_table, stem
+from fljax.data.reading import InMemory, Reading
 from fljax.data.text.corpus import CLASSIFIED_LENGTH
-from fljax.engine.settings import Clients, Section, Server
-from fljax.errors import InputError
+from fljax.engine.settings import Clients, Section, Server, Settings
+from fljax.errors import InputError, plain_name
 from fljax.models import Preprocessing, default_model, preprocessing
 from fljax.models.network import Network, Precision, build_network
 from fljax.registry import Configured, call_by_name
 from fljax.study.entries import DEFAULT_NAMES, Entry, Live, Resolver, as_mapping, text_or_none, under
 from fljax.study.flat import Plain
+from fljax.study.matrix.paths import START
+from fljax.study.start import ModelFile
 from fljax.study.validation import validate
 
 T = TypeVar("T")
 
 MOST_ANCHOR_PROBABILITIES = 2**23
 """What a client's evidence holds by default, however large the vocabulary."""
+_LATER_KEYS = ("header", "quotes", "decimal", "missing", "keep")
+"""Unless they are given they are no part of a cell's key, which stored studies list."""
 
 
 class _Keys(Section):
-    name: str | InstanceOf[Path] | InstanceOf[Dataset] | InstanceOf[NamedDataset] = "fashion_mnist_small"
-    """A name, `tfds:NAME`, a CSV, TSV or Parquet file, LEAF's JSON, an .npz file or a folder of images."""
+    name: str | InstanceOf[Path] | InstanceOf[Dataset] | InstanceOf[NamedDataset] | InstanceOf[InMemory] = (
+        "fashion_mnist_small"
+    )
+    """A name, `tfds:NAME`, or a file or folder of [data](datasets.md); in Python also a DataFrame."""
     augment: Literal[False, True, Augmentation] = False
     """`true` for the dataset's usual augmentation of client training, or a policy by name."""
     image_size: Annotated[int, Field(ge=1)] | None = None
@@ -71,7 +77,14 @@ def network_for(info: DatasetInfo, model: Entry, precision: Precision) -> Networ
 class LazyDataset:
     """One dataset at one size, as one pretrained model wants it. It is loaded when its content is first asked for."""
 
-    def __init__(self, keys: DatasetKeys, resolver: Resolver, wanted: Preprocessing | None = None) -> None:
+    def __init__(
+        self, keys: DatasetKeys, resolver: Resolver, wanted: Preprocessing | None = None, like: Form | None = None
+    ) -> None:
+        self.like = like
+        """The form of the model that its cells start from."""
+        self.reencoded = False
+        """Whether that has replaced the statistics of its own images."""
+        self._table = keys.name if isinstance(keys.name, InMemory) else None
         self._live = keys.name if isinstance(keys.name, Dataset) else None
         self.image_size = keys.image_size
         self._limits = {"train": keys.train_size, "test": keys.test_size}
@@ -86,6 +99,9 @@ class LazyDataset:
             Reading(**self.reading).allow("a Dataset, which is read already")
             self.name, self.origin = keys.name.name, f"<arrays {keys.name.digest[:16]}>"
             return
+        if self._table:
+            self.name, self.origin, self.takes_keys = self._table.name, repr(self._table), True
+            return
         text = keys.name.name if isinstance(keys.name, NamedDataset) else keys.name
         self.name = self.origin = str(text)
         try:
@@ -94,17 +110,19 @@ class LazyDataset:
             self.takes_keys = takes_keys(self._named)
         except InputError:
             if not self.name.lower().startswith("tfds:"):
-                path = resolver.path(text)
+                path = resolver.path(self.name)
                 self.takes_keys = takes_keys(path)
                 if path.exists():
-                    self.name = path.name if path.is_dir() else stem(path) if is_table(path) else path.stem
+                    self.name = path.name if path.is_dir() else stem(path)
                     self.origin = str(path)
 
-    def _call(self, reader: Callable[..., T]) -> T:
+    def _call(self, reader: Callable[..., T], **more: object) -> T:
         places = {"root": self.root, "base": self._base, "plugins": self._plugins}
         tokenizing = self._tokenizing()
         try:
-            return reader(self.origin, image_size=self.image_size, **places, **self.reading | tokenizing)
+            return reader(
+                self._table or self.origin, image_size=self.image_size, **places | more, **self.reading | tokenizing
+            )
         except InputError as error:
             if tokenizing and "dataset.tokenizer has no effect" in str(error):  # the study did not set that key
                 raise InputError(f"{self.name} holds no text, which the model reads. Choose another model.") from None
@@ -113,7 +131,9 @@ class LazyDataset:
     def _tokenizing(self) -> Plain:
         """The keys that a pretrained text model sets."""
         wanted, own = self._wanted, self.reading
-        if not (wanted and wanted.tokenizer and self.takes_keys) or (is_table(Path(self.origin)) and not own["text"]):
+        if not (wanted and wanted.tokenizer and self.takes_keys):
+            return {}
+        if not own["text"] and ("text" not in self._table.columns if self._table else is_table(Path(self.origin))):
             return {}
         for key in ("tokenizer", "vocab_size"):
             if own[key] is not None:
@@ -133,7 +153,7 @@ class LazyDataset:
 
     @functools.cached_property
     def dataset(self) -> Dataset:
-        data = resized(self._live, self.image_size) if self._live else self._call(load_dataset)
+        data = resized(self._live, self.image_size) if self._live else self._call(load_dataset, like=self.like)
         info = self._limited(data.info)
         if info != data.info:
             train, test = (
@@ -141,7 +161,14 @@ class LazyDataset:
                 for labels, size in ((data.y_train, info.num_train), (data.y_test, info.num_test))
             )
             data = subset(data, train, test)
-        return normalised_by(data, *statistics) if (statistics := self._statistics(info)) else data
+        data = normalised_by(data, *statistics) if (statistics := self._statistics(info)) else data
+        if (
+            isinstance(like := self.like, Pixels)
+            and data.input_shape == like.shape
+            and data.form.notes() != like.notes()
+        ):
+            data, self.reencoded = normalised_by(data, like.mean, like.std), True
+        return data
 
     def _limited(self, info: DatasetInfo) -> DatasetInfo:
         sizes = {"train": info.num_train, "test": info.num_test}
@@ -158,7 +185,8 @@ class LazyDataset:
     @property
     def info(self) -> DatasetInfo:
         """Without loading, if the dataset describes itself."""
-        return self._description if self._named and self._named.describe and not self.loaded else self.dataset.info
+        described = self._named and self._named.describe and not (self.loaded or self.like)
+        return self._description if described else self.dataset.info
 
     @functools.cached_property
     def _description(self) -> DatasetInfo:
@@ -194,11 +222,21 @@ class LazyDataset:
         clients = (
             {"partition": natural.name, "clients": {"total": own} | _at_most(Clients, per_round=own)} if own else {}
         )
-        if images:
+        if images and info.kind == Pixels.kind:
             return clients
         spare, most = max(info.num_train - MIN_EXAMPLES * own, 0), MOST_ANCHOR_PROBABILITIES // info.num_classes
         server = _at_most(Server, root_size=spare // 20, anchor_size=min(spare // 10, most))
         return {"model": default_model(info.kind, info.next_token), "server": server} | clients
+
+    def corrections(self, settings: Settings, augmentation: Augmentation | None) -> Plain:
+        """What a cell's name takes from how the data is used, where the data decide that."""
+        form, single = self.dataset.form, 1 in self._client_sizes and settings.partition.component is natural
+        found = {
+            "paper": getattr(form, "paper", 0) if augmentation else 0,
+            "single_examples": single,
+            "as_start": self.reencoded,
+        }
+        return {key: value for key, value in found.items() if value}
 
     def fits(self, attack: Entry) -> bool:
         """Whether an attack is defined for this kind of data."""
@@ -237,6 +275,8 @@ class StudyDatasets:
     def __init__(self, resolver: Resolver) -> None:
         self._resolver = resolver
         self._sources: dict[tuple[object, ...], LazyDataset] = {}
+        self._is_table = functools.cache(is_table)
+        self._start_file = functools.cache(ModelFile.find)
 
     def complete(self, raw: Plain) -> tuple[Plain, Entry, LazyDataset]:
         """A cell's plain settings with the defaults that its data give, and its dataset as its model wants it."""
@@ -245,8 +285,10 @@ class StudyDatasets:
             wanted = preprocessing(model.configured.component, model.options)
         with under("partition"):
             partition = self._resolver.resolve("partition", raw["partition"]).name if "partition" in raw else None
+        with under(START):
+            start = self._start_file(self._resolver.path(raw[START])) if isinstance(raw.get(START), str) else None
         with under("dataset"):
-            entry, source = self.resolve(raw.get("dataset", DEFAULT_NAMES["dataset"]), wanted)
+            entry, source = self.resolve(raw.get("dataset", DEFAULT_NAMES["dataset"]), wanted, start)
             defaults = source.defaults(partition)
         merged = defaults | raw
         for key, section in defaults.items():
@@ -254,22 +296,45 @@ class StudyDatasets:
                 merged[key] = section | dict(raw.get(key) or {})
         return merged, entry, source
 
-    def resolve(self, value: object, wanted: Preprocessing | None = None) -> tuple[Entry, LazyDataset]:
+    def _is_path(self, name: object) -> bool:
+        """A registered name wins over a folder."""
+        known = [*DATASETS, *(own for own in self._resolver.provided if isinstance(own, NamedDataset))]
+        return isinstance(name, str | Path) and plain_name(str(name)) not in (plain_name(own.name) for own in known)
+
+    def resolve(
+        self, value: object, wanted: Preprocessing | None = None, start: ModelFile | None = None
+    ) -> tuple[Entry, LazyDataset]:
         given = as_mapping("dataset", value)
-        given |= {key: text_or_none(key, given[key]) for key in ("label", "text", "client") if key in given}
-        names_a_column = isinstance(given["name"], str | Path) and is_table(Path(given["name"]))
+        given = as_written(given | {key: text_or_none(key, given[key]) for key in ("label", "client") if key in given})
+        name = given["name"]
+        names_a_column = (
+            self._is_table(self._resolver.path(name)) if self._is_path(name) else isinstance(name, InMemory)
+        )
         label = None if names_a_column else given.pop("label", None)
         keys = validate(DatasetKeys, given)
         typed = [key for key in ("name", "root", "test", "tokenizer") if isinstance(given.get(key), str | Path)]
         keys = keys.model_copy(update={key: given[key] for key in typed})
-        place = keys.name, keys.root, keys.image_size, keys.train_size, keys.test_size, repr(keys.reading), wanted
+        place: tuple[object, ...] = (
+            keys.name,
+            keys.root,
+            keys.image_size,
+            keys.train_size,
+            keys.test_size,
+            repr(keys.reading),
+            wanted,
+        )
+        place += (keys.test, start and start.encoding)
         if place not in self._sources:
-            self._sources[place] = LazyDataset(keys, self._resolver, wanted)
+            self._sources[place] = LazyDataset(keys, self._resolver, wanted, start.form if start else None)
         source = self._sources[place]
         settings = keys.model_dump(include=set(_Keys.model_fields) - {"name", "root"})
         paths = {"root": source.root} | (source.reading if source.takes_keys else {})
-        settings |= {key: str(value) if isinstance(value, Path) else value for key, value in paths.items()}
+        settings |= {key: str(value) if isinstance(value, Path | InMemory) else value for key, value in paths.items()}
         described = {"name": source.origin, **settings}
-        number = self._resolver.number(source.name, id(keys.name)) if isinstance(keys.name, NamedDataset) else ""
-        identity = described | {"name": source.origin + number}
+        live = [
+            id(getattr(own, "table", own)) for own in (keys.name, keys.test) if isinstance(own, NamedDataset | InMemory)
+        ]
+        number = self._resolver.number(source.name, live) if live else ""
+        identity = {key: value for key, value in described.items() if value is not None or key not in _LATER_KEYS}
+        identity["name"] = source.origin + number
         return Entry(source.name, None, settings, described, identity, label, live=Live(number)), source

@@ -283,7 +283,7 @@ def _imports(function: FunctionType, steps: list[dis.Instruction]) -> Iterator[t
             try:
                 yield (
                     f"import {step.argval}",
-                    function.__builtins__["__import__"](step.argval, function.__globals__, None, members, level),
+                    function.__builtins__["__import__"](step.argval, function.__globals__, None, members, level),  # type: ignore[attr-defined]
                 )
             except ImportError:
                 continue

@@ -3,7 +3,7 @@
 import functools
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,10 +14,13 @@ import safetensors.numpy
 from pydantic import Field
 
 from fljax.arrays import read_arrays
+from fljax.data import Dataset
+from fljax.data.forms import Form, Pixels
+from fljax.data.loading import stored_info
 from fljax.engine.settings import Section
 from fljax.engine.task import Layout
 from fljax.errors import Damaged, InputError
-from fljax.files import sha256
+from fljax.files import fingerprint, sha256
 from fljax.study.flat import Plain
 from fljax.study.matrix.paths import START, check_training, dotted, lookup, with_value
 from fljax.study.validation import validate
@@ -83,16 +86,40 @@ class ModelFile:
         status = path.stat()
         return cls(path, _digest(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)))
 
+    @functools.cached_property
+    def notes(self) -> Plain:
+        """What fljax stored with the weights: nothing, if another program wrote them."""
+        return _read(self.path)[1] or {}
+
+    @property
+    def form(self) -> Form | None:
+        """How the model's inputs were encoded."""
+        return stored_info(self.notes).form if "class_names" in self.notes else None
+
+    @functools.cached_property
+    def encoding(self) -> str:
+        return fingerprint(self.form and self.form.notes())
+
     def vector(self, layout: Layout) -> np.ndarray:
         if sha256(self.path) != self.digest:
             raise InputError(f"{self.path} has changed since the study was loaded. Run the study again.")
         return model_vector(self.path, layout)
 
-    def check(self, layout: Layout, class_names: Sequence[str] | None) -> None:
-        """Refuse another model. Other classes may be meant, as in transfer learning."""
+    def check(self, layout: Layout, data: Dataset | None) -> None:
+        """Refuse another model, or inputs and classes that mean something else to it."""
+        if data and self.form and fingerprint(data.form.notes()) != self.encoding and data.form.kind != Pixels.kind:
+            raise InputError(
+                f"{self.path} was trained on another encoding of its inputs: other columns, categories or vocabulary "
+                "than this dataset has, which is encoded already. Name its file, or give a DataFrame."
+            )
         self.vector(layout)
-        stored = (_read(self.path)[1] or {}).get("class_names")
-        if stored and class_names and stored != list(class_names):
+        stored, names = self.notes.get("class_names"), list(data.class_names) if data else None
+        if stored and names and stored != names:
+            if moved := [name for name in names if name in stored and stored.index(name) != names.index(name)]:
+                raise InputError(
+                    f"{self.path} has the class '{moved[0]}' as number {stored.index(moved[0])}, and this dataset as "
+                    f"{names.index(moved[0])}. Give both datasets the same classes."
+                )
             warnings.warn(f"start_from: {self.path} was trained on other classes than this dataset's.", stacklevel=2)
 
 

@@ -85,7 +85,6 @@ def test_class_names_keep_the_numbers_of_absent_classes():
         (dict(x=X / 100), "black and white are unknown"),
         (dict(x=X.astype(int) * 4), "black and white are unknown"),
         (dict(x=np.where(X > 0, X, np.nan)), "NaN"),
-        (dict(x=X.reshape(30, -1)), "Reshape"),
         (dict(x=noise(30, 3, 8, 3)), "could be"),
         (dict(x=noise(30, 8, 8, 5)), "1, 3 or 4 channels"),
         (dict(x=[X[0], X[0, :4]] * 15), "differ in size"),

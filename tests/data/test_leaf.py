@@ -4,8 +4,8 @@ import chex
 import numpy as np
 import pytest
 
-from fljax.data.leaf import is_leaf, read_leaf
-from fljax.data.reading import Reading
+from fljax.data import load_dataset
+from fljax.data.layouts import layout_of
 from fljax.errors import InputError
 from tests.data.support import noise, noted, write
 
@@ -17,8 +17,7 @@ def leaf(**users):
 
 
 def read(folder, files, inner="", **keys):
-    assert is_leaf(write(folder, files) / inner)
-    return noted(read_leaf, folder / inner, Reading(**keys))[0]
+    return noted(lambda: load_dataset(write(folder, files) / inner, **keys))[0]
 
 
 ROWS = np.random.default_rng(0).normal(size=(10, 12)).tolist(), [0, 1] * 5
@@ -64,7 +63,7 @@ def test_sent140(tmp_path):
 
 @pytest.mark.parametrize("names", [("cat/1.png", "meta.json"), ("train/cat/1.png", "train/meta.json"), ("a.png",)])
 def test_a_folder_of_images_is_not_leaf(tmp_path, names):
-    assert not is_leaf(write(tmp_path, dict.fromkeys(names, b"{}")))
+    assert layout_of(write(tmp_path, dict.fromkeys(names, b"{}"))).format == "images"
 
 
 @pytest.mark.parametrize(

@@ -57,15 +57,15 @@ def test_pathological_clients_hold_exactly_that_many_classes(num_clients, held, 
     assert ((table > 0).sum(axis=1) == held).all()
 
 
-def test_natural_follows_the_ids_and_announces_a_top_up():
+def test_natural_gives_each_client_its_own_examples_alone():
     ids = np.array([7, 3, 3, 7, 9, 9, 9, 9])
     assert [sorted(share) for share in divide("natural", 3, LABELS[:8], client_ids=ids)] == [
         [1, 2],
         [0, 3],
         [4, 5, 6, 7],
     ]
-    with pytest.warns(UserWarning, match="1 of the clients have one example"):
-        assert [len(share) for share in divide("natural", 3, LABELS[:7], client_ids=ids[1:])] == [2, 2, 3]
+    shares = PARTITIONS.find("natural")(LABELS[:7], num_clients=3, rng=np.random.default_rng(0), client_ids=ids[1:])
+    assert [sorted(share) for share in shares] == [[0, 1], [2], [3, 4, 5, 6]]
 
 
 @pytest.mark.parametrize(

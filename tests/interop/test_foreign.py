@@ -33,7 +33,7 @@ def read(tmp_path, content, **options):
     "content",
     [
         PLAIN,
-        *(PLAIN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
+        *(PLAIN.encode(encoding) for encoding in ("utf-8-sig", "utf-16")),
         *(PLAIN.replace("\n", end) for end in ("\r\n", "\r", ",,\n", "\n,,,\n\n")),
         *(PLAIN.replace(",", delimiter) for delimiter in (";", "\t", ", ")),
         GERMAN,
@@ -76,8 +76,9 @@ def test_a_csv_as_spreadsheets_save_it(tmp_path, content):
         (PLAIN.replace("mnist,None", "MNIST,None"), "line 3: dataset is 'MNIST', but 'mnist' on line 2"),
         (PLAIN.replace("partition.alpha", "seconds"), "'seconds' differs in every row"),
         (HEADER, "no rows"),
-        ("", "no column dataset"),
-        (b"PK\3\4\0\0", "Save the sheet as CSV"),
+        ("", "it is empty"),
+        (PLAIN.encode("cp1252"), "is not UTF-8 text"),
+        (b"PK\3\4\0\0", "Save it as CSV"),
     ],
 )
 def test_what_is_ambiguous_or_wrong_is_named(tmp_path, content, message):

@@ -14,7 +14,8 @@ import safetensors.numpy
 import fljax
 from fljax.runner.reuse.prefix import prefixes
 from fljax.study.study import load_study
-from tests import tiny
+from fljax.errors import InputError
+from tests import kinds, tiny
 from tests.runner.test_cluster import StandIn, on_stand_in
 from tests.runner.test_recovery import interrupt_in_round
 
@@ -134,3 +135,34 @@ def test_two_shards_at_once_train_the_prefix_once(tmp_path):
     assert [process.wait(240) for process in [subprocess.Popen([*command, f"{n}/2"]) for n in (0, 1)]] == [0, 0]
     records = [json.loads(file.read_text()) for file in tmp_path.glob("out/cells/*/provenance.json")]
     assert [[attempt["outcome"] for attempt in record["attempts"]] for record in records] == [["done"]] * 3
+
+
+def trained_on_a_file(folder, kind):
+    study = kinds.study(folder, kind, rounds=3)
+    results = fljax.run(study, folder / "first")
+    return study | {"start_from": str(results.path / "cells" / results.cells["cell"][0])}
+
+
+@pytest.mark.parametrize("kind", ["table", "text"])
+def test_other_data_is_encoded_as_the_start_was(tmp_path, kind):
+    study = trained_on_a_file(tmp_path, kind)
+    others = kinds.table().assign(dose=lambda rows: rows["dose"] + 30, ward="west")
+    others = others if kind == "table" else kinds.reviews().assign(review=lambda rows: "so so " + rows["review"])
+    others.to_csv(path := tmp_path / "others.csv", index=False)
+    first, warm, cold = (
+        load_study(study, changes).cells[0].source.dataset.form.notes()
+        for changes in (
+            {"start_from": None},
+            {"dataset.name": str(path)},
+            {"dataset.name": str(path), "start_from": None},
+        )
+    )
+    assert first == warm != cold
+
+
+def test_a_start_that_has_trained_on_the_test_rows_is_refused(tmp_path):
+    study = trained_on_a_file(tmp_path, "table")
+    assert list(fljax.run(study, tmp_path / "same", rounds=1).cells["status"]) == ["done"]
+    kinds.table().sort_values("age").to_csv(study["dataset"]["name"], index=False)
+    with pytest.raises(InputError, match="among this cell's test examples"):
+        fljax.run(study, tmp_path / "sorted")

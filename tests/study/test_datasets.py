@@ -53,7 +53,7 @@ def test_a_client_of_one_row_stays_a_client_with_a_note(tmp_path):
     study, rows = by_site(tmp_path), kinds.table()
     rows.loc[:19, "site"] = [f"alone {number}" for number in range(20)]
     rows.to_csv(study["dataset"]["name"], index=False)
-    with pytest.warns(UserWarning, match="20 of the clients have one example"):
+    with pytest.warns(UserWarning, match="20 of 26 clients train on one or two examples"):
         assert checked(study).settings.clients.total == 26
 
 
@@ -70,8 +70,10 @@ def test_the_users_of_a_leaf_file_are_the_clients(tmp_path):
 def test_a_table_of_pixels_takes_its_shape_from_an_override_and_its_rows_are_encoded_alike(tmp_path):
     arrays = tiny.arrays()
     rows = pd.DataFrame(arrays["x_test"].reshape(80, -1)).add_prefix("pixel").assign(digit=arrays["y_test"])
-    rows.to_csv(path := str(tmp_path / "pixels.csv"), index=False)
-    study = {"dataset": {"name": path, "label": "digit", "test": path}, "server": None}
+    rows.to_csv(test := str(tmp_path / "pixels.csv"), index=False)
+    train = pd.DataFrame(arrays["x_train"].reshape(-1, 64)).add_prefix("pixel").assign(digit=arrays["y_train"])
+    train.to_csv(path := str(tmp_path / "train.csv"), index=False)
+    study = {"dataset": {"name": path, "label": "digit", "test": test}, "server": None}
     data = checked(study, **{"dataset.image_shape": [8, 8]}).source.dataset
     np.testing.assert_array_equal(data.x_test, arrays["x_test"])
     np.testing.assert_array_equal(data.form.encode(rows.drop(columns="digit")), arrays["x_test"])

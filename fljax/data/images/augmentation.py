@@ -18,13 +18,14 @@ def check_policy(policy: str) -> None:
         raise InputError(f"unknown augmentation '{policy}'. {suggest(policy, _PADDING)}")
 
 
-def augment(images: jax.Array, key: jax.Array, policy: Augmentation) -> jax.Array:
-    """Pad each image with black, cut a window of its own size at random, and under `crop_flip` mirror half of them.
+def augment(images: jax.Array, key: jax.Array, policy: Augmentation, paper: float = 0.0) -> jax.Array:
+    """Pad each image, cut a window of its own size at random, and under `crop_flip` mirror half of them.
 
     Args:
         images: A batch of NHWC floats in [0, 1].
         key: Each image gets its own draw from it.
         policy: `crop_flip` and `crop` pad by 4 pixels, `shift` by 2. Static under `jit`.
+        paper: The level to pad with; black by default.
     """
     chex.assert_rank(images, 4)
     check_policy(policy)
@@ -35,7 +36,8 @@ def augment(images: jax.Array, key: jax.Array, policy: Augmentation) -> jax.Arra
     def window(image: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
         return jax.lax.dynamic_slice(image, (row, column, jnp.int32(0)), shape)
 
-    images = jax.vmap(window)(jnp.pad(images, ((0, 0), (pad, pad), (pad, pad), (0, 0))), rows, columns)
+    padded = jnp.pad(images, ((0, 0), (pad, pad), (pad, pad), (0, 0)), constant_values=paper)
+    images = jax.vmap(window)(padded, rows, columns)
     if policy == "crop_flip":
         images = jnp.where(jax.random.bernoulli(flip_key, shape=(count, 1, 1, 1)), images[:, :, ::-1], images)
     return images

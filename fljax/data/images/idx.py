@@ -1,12 +1,16 @@
-"""MNIST and Fashion-MNIST. They share file names, so a file is known by the hash of its decompressed bytes."""
+"""IDX files. MNIST and Fashion-MNIST share file names, so theirs are known by the hash of their unpacked bytes."""
 
 import gzip
 import hashlib
+import itertools
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from fljax.data.downloads import Arrays, Remote, download, find_files, reading
+from fljax.data.labels import listing
+from fljax.delimited import MAX_UNPACKED
 from fljax.errors import InputError
 
 _MNIST = "https://storage.googleapis.com/cvdf-datasets/mnist"
@@ -103,9 +107,25 @@ def read_idx(name: str, root: Path | None) -> Arrays:
     return {key: _parse(content) for key, content in contents.items()}
 
 
-def _decompressed(path: Path) -> bytes:
+def read_idx_files(parts: Mapping[str, list[Path]]) -> Arrays:
+    """`x_PART` and `y_PART` of a user's own files."""
+    arrays = {}
+    for part, files in parts.items():
+        with reading(files[0].parent, "IDX files of bytes"):
+            found = sorted((_parse(_decompressed(file, MAX_UNPACKED)) for file in files), key=np.ndim)
+        if [array.ndim > 1 for array in found] != [False, True]:
+            raise InputError(
+                f"its {part} part has {listing(file.name for file in files)}, but needs one file of images and one of "
+                "labels. Keep each dataset in a folder of its own."
+            )
+        arrays[f"y_{part}"], arrays[f"x_{part}"] = found
+    return arrays
+
+
+def _decompressed(path: Path, longest: int = _LONGEST) -> bytes:
     with reading(path, "an IDX file"), path.open("rb") as file:
-        return (gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file).read(_LONGEST)
+        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        return b"".join(itertools.islice(iter(lambda: stream.read(_LONGEST), b""), longest // _LONGEST))
 
 
 def _owner(path: Path, key: str, content: bytes, wanted: str) -> str:
@@ -115,11 +135,13 @@ def _owner(path: Path, key: str, content: bytes, wanted: str) -> str:
             return name
     raise InputError(
         f"{path} is not the published file of {wanted}: it is damaged, edited or of another dataset. Replace the file "
-        "or remove it. Data of your own loads from an .npz."
+        "or remove it. IDX files of your own load from their folder."
     )
 
 
 def _parse(content: bytes) -> np.ndarray:
+    if content[:3] != b"\0\0\x08" or len(content) < 4:
+        raise ValueError("one does not begin as such a file does")
     rank = content[3]
     shape = np.frombuffer(content, ">u4", count=rank, offset=4)
     return np.frombuffer(content, np.uint8, offset=4 + 4 * rank).reshape(shape)

@@ -35,7 +35,7 @@ class Levels(NamedTuple):
 
 def clean_images(parts: Mapping[str, ArrayLike]) -> list[np.ndarray]:
     """The named arrays as uint8 NHWC of one shape, with 1 or 3 channels, sharing no memory with what was given."""
-    arrays = {name: _channels_last(name, _numbers(name, part)) for name, part in parts.items()}
+    arrays = {name: _channels_last(name, as_numbers(name, part)) for name, part in parts.items()}
     sixteen_bit = any(array.dtype.str[1:] == "u2" and array.max() > 255 for array in arrays.values())
     cleaned = [_without_alpha(name, _bytes(name, array, sixteen_bit)) for name, array in arrays.items()]
     if len({array.shape[1:] for array in cleaned}) > 1:
@@ -44,7 +44,7 @@ def clean_images(parts: Mapping[str, ArrayLike]) -> list[np.ndarray]:
     return cleaned
 
 
-def _numbers(name: str, images: ArrayLike) -> np.ndarray:
+def as_numbers(name: str, images: ArrayLike) -> np.ndarray:
     try:
         array = np.asarray(images)
         if array.dtype == object and array.ndim:
@@ -165,3 +165,10 @@ def channel_statistics(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     mean = (shares * levels).sum(axis=1)
     std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(axis=1))
     return mean.astype(np.float32), np.where(std > 0, std, 1).astype(np.float32)
+
+
+def paper_colour(images: np.ndarray) -> float:
+    """The level in [0, 1] that nearly all outermost pixels have, as on scanned paper; or else black."""
+    sample = images[:: max(len(images) // 1000, 1)]
+    counts = np.bincount(np.concatenate([sample[:, [0, -1]].ravel(), sample[:, :, [0, -1]].ravel()]))
+    return float(counts.argmax() / 255) if counts.max() >= 0.9 * counts.sum() else 0.0

@@ -75,7 +75,7 @@ def _read(tfds: ModuleType, builder: "DatasetBuilder", name: str, image_size: in
     files = {part: [(file, f"{part} example {n}") for n, (file, _) in enumerate(rows)] for part, rows in parts.items()}
     arrays = read_images(files, image_size)
     arrays |= {f"y_{part}": np.array([number for _, number in rows]) for part, rows in parts.items()}
-    return Dataset(**arrays, name=name, class_names=builder.info.features[label].names)  # type: ignore[arg-type]
+    return Dataset(**arrays, name=name, published=True, class_names=builder.info.features[label].names)  # type: ignore[arg-type]
 
 
 def _keys(tfds: ModuleType, info: "DatasetInfo") -> tuple[str, str]:

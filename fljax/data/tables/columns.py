@@ -12,8 +12,9 @@ import pandas as pd
 
 from fljax.data.forms import Form, Kind
 from fljax.data.images.pixels import MAX_BYTES
+from fljax.data.labels import spelt_as
 from fljax.data.tables import cells
-from fljax.errors import InputError, optional
+from fljax.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,12 @@ class Column:
         if not self.categories:
             scaled = (cells.numbers(values) - self.mean) / self.deviation
             return np.stack([np.nan_to_num(scaled), np.isnan(scaled)][: self.width], axis=1)
-        encoder = optional("sklearn.preprocessing", "tables").OneHotEncoder(
-            categories=[list(self.categories)], handle_unknown="ignore", dtype=np.uint8
-        )
+        return (self.codes(values)[:, None] == np.arange(len(self.categories))).view(np.uint8)
+
+    def codes(self, values: pd.Series) -> np.ndarray:
+        """Each value's place among the categories, or -1."""
         named = cells.names(values).cat
-        return encoder.fit_transform(named.categories.to_numpy(object)[:, None])[named.codes.to_numpy()].toarray()
+        return pd.Index(self.categories).get_indexer(spelt_as(self.categories or (), named.categories))[named.codes]
 
     def show(self, encoded: np.ndarray) -> str:
         if self.categories:

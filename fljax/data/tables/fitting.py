@@ -2,18 +2,15 @@
 
 import re
 import warnings
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from fljax.data.base import Dataset
-from fljax.data.examples import Examples
 from fljax.data.labels import listing
 from fljax.data.tables import cells
-from fljax.data.tables.columns import Column, Columns
+from fljax.data.tables.columns import Column, Columns, places
 from fljax.errors import InputError, optional, plain_name
 
 MAX_CATEGORIES = 100
@@ -25,31 +22,25 @@ GIVEAWAY = 0.95
 LISTED = 30
 
 
-def table_dataset(
-    train: Examples,
-    test: Examples,
-    name: str,
-    class_names: Sequence[str],
-    *,
-    categorical: Collection[str] = (),
-    left_out: Mapping[str, str] | None = None,
-) -> Dataset:
-    """Split examples as a dataset. `left_out` holds the columns that are gone already, each with the reason."""
-    assert train.labels is not None and test.labels is not None
-    form, unusable = _fit(train.inputs, train.labels, categorical)
-    x_train = form.encode(train.inputs)
+def encoded(form: Columns, frame: pd.DataFrame, part: str) -> np.ndarray:
+    """Rows that the form was not fitted on. A column none of whose values it knows would be all zeros."""
     try:
-        x_test = form.encode(test.inputs)
+        rows = form.encode(frame)
+        for column, place in places(form.columns):
+            if column.categories and len(rows) >= 5 and not rows[:, place].any():
+                known = f"and no row has a category that the model knows, such as '{column.categories[0]}'"
+                values = frame[cells.find_column(column.name, frame)]
+                cells.refuse(values, np.ones(1, bool), f"{known}. Spell them alike, or name the column in dataset.drop")
     except InputError as error:
-        raise InputError(f"among the test rows, {error}") from None
-    remarks = _account(form.columns, {**(left_out or {}), **unusable})
-    return Dataset.encoded(
-        form, x_train, train.labels, x_test, test.labels, train.clients, name, class_names=class_names, remarks=remarks
-    )
+        raise InputError(f"among the {part} rows, {error}") from None
+    return rows
 
 
-def _fit(frame: pd.DataFrame, labels: np.ndarray, categorical: Collection[str]) -> tuple[Columns, dict[str, str]]:
-    """The columns go by name, so that their order in the file changes nothing."""
+def fit(frame: pd.DataFrame, labels: np.ndarray, categorical: Collection[str]) -> tuple[Columns, dict[str, str]]:
+    """The form, and the columns that are of no use, each with the reason.
+
+    They go by name, so that their order in the file changes nothing.
+    """
     sample = np.random.RandomState(0).permutation(len(frame))[:SAMPLE]
     told: dict[Column, float] = {}
     unusable = {}
@@ -67,7 +58,8 @@ def _fit(frame: pd.DataFrame, labels: np.ndarray, categorical: Collection[str]) 
                 stacklevel=2,
             )
         else:
-            column = _numbers(values, distinct) if numeric else _categories(values)
+            values = values if numeric or name in categorical else cells.spelt_alike(values)
+            column = _numbers(values) if numeric else _categories(values)
             told[column] = _information(values.iloc[sample], labels[sample])
     if not told:
         reasons = listing(f"'{name}' is {reason}" for name, reason in unusable.items())
@@ -86,20 +78,11 @@ def _natural_order(name: str) -> tuple[str, str]:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), plain_name(name)), name
 
 
-def _numbers(values: pd.Series, distinct: int) -> Column:
-    name = str(values.name)
-    if distinct == len(values) > cells.FEW and (values % 1 == 0).all():
-        counts_rows = values.max() - values.min() < 2 * len(values) or values.is_monotonic_increasing
-        if counts_rows or re.search(r"(^|[\W_])(id|Id|ID)($|[\W_])|[a-z](Id|ID)$", name):
-            warnings.warn(
-                f"The column '{name}' has another whole number in every row, like an identifier. It is used as a "
-                "number; to leave it out, name it in dataset.drop.",
-                stacklevel=2,
-            )
+def _numbers(values: pd.Series) -> Column:
     scaler = optional("sklearn.preprocessing", "tables").StandardScaler().fit(values.to_numpy()[:, None])
     # A sum's last digits depend on the processor, and a cell's name must not.
     mean, deviation = (float(f"{statistic[0]:.11g}") for statistic in (scaler.mean_, scaler.scale_))
-    return Column(name, None, mean, deviation, bool(values.hasnans))
+    return Column(str(values.name), None, mean, deviation, bool(values.hasnans))
 
 
 def _categories(values: pd.Series) -> Column:
@@ -111,19 +94,7 @@ def _categories(values: pd.Series) -> Column:
             "apart, and the rest count as one.",
             stacklevel=2,
         )
-    note_lookalikes(frequent[:MAX_CATEGORIES], str(values.name))
     return Column(str(values.name), tuple(frequent[:MAX_CATEGORIES]))
-
-
-def note_lookalikes(values: Sequence[str], column: str) -> None:
-    spellings = defaultdict(list)
-    for value in values:
-        spellings[value.casefold().rstrip(".")].append(repr(value))
-    if alike := [" and ".join(own) for own in spellings.values() if len(own) > 1]:
-        warnings.warn(
-            f"In the column '{column}', {listing(alike, 3)} differ only in case or a full stop, yet count apart.",
-            stacklevel=2,
-        )
 
 
 def _information(values: pd.Series, labels: np.ndarray) -> float:
@@ -135,7 +106,7 @@ def _information(values: pd.Series, labels: np.ndarray) -> float:
     return round(optional("sklearn.metrics", "tables").homogeneity_score(labels, pd.factorize(values)[0]), 9)
 
 
-def _account(columns: Sequence[Column], left_out: Mapping[str, str]) -> list[str]:
+def account(columns: Sequence[Column], left_out: Mapping[str, str]) -> list[str]:
     parts = {
         "Numbers, standardised": [column.name for column in columns if not column.categories],
         "With missing numbers, set to the mean and flagged": [column.name for column in columns if column.gaps],

@@ -1,132 +1,214 @@
-"""A table's file as a dataset: which column is the label, the client or the text, and what the others are."""
+"""A table as a dataset: which column is the label, the client or the text, and what the others are."""
 
-import contextlib
 import math
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from fljax.data.base import Dataset
-from fljax.data.examples import Examples, image_dataset, split
+from fljax.data.base import Dataset, apart, image_dataset, table_dataset
+from fljax.data.examples import Examples, Parts, split
+from fljax.data.images.files import read_images
 from fljax.data.labels import listing
-from fljax.data.reading import Reading
-from fljax.data.tables import cells
-from fljax.data.tables.files import is_table, read_frame, stem
-from fljax.data.tables.fitting import note_lookalikes, table_dataset
+from fljax.data.reading import InMemory, Reading, as_list
+from fljax.data.repeats import originals
+from fljax.data.tables import cells, rows
+from fljax.data.tables.classes import check_classes, labels_of
+from fljax.data.tables.sources import Source, Table
 from fljax.data.text.corpus import TEXT, TEXT_KEYS, text_dataset
 from fljax.errors import InputError
 
-MANY_CLASSES = 20
-"""With more than this, a label is suspected of being an amount."""
-
-_KEYS = ("label", "client", "test", "encoding")
+_KEYS = ("label", "client", "test", "encoding", "header", "quotes", "decimal", "missing", "categorical")
 
 
-def read_table(path: Path, reading: Reading) -> Dataset:
-    """A CSV, TSV or Parquet file as a dataset of rows, of text, or of images."""
+def read_table(given: Path | InMemory, reading: Reading, image_size: int | None = None) -> Dataset:
+    """A table as a dataset of rows, of text, or of images."""
+    source = Source(given, reading := _by_convention(given, reading))
     if reading.text is not None:
         reading.allow("text", *_KEYS, "text", *TEXT_KEYS)
     elif reading.image_shape:
         reading.allow("a table of pixels", *_KEYS, "drop", "image_shape")
     else:
-        reading.allow("a table without dataset.text", *_KEYS, "drop", "categorical")
-    roles = {role: name for role in ("label", "text", "client") if (name := getattr(reading, role)) is not None}
-    categorical, dropped = (
-        [keys] if isinstance(keys, str) else keys or [] for keys in (reading.categorical, reading.drop)
-    )
-    frame = read_frame(path, [*roles.values()], [*roles.values(), *categorical], reading.encoding)
-    if not roles.keys() & {"label", "text"}:
-        raise InputError(
-            f"name the column of the classes, as in `dataset: {{name: {path.name}, label: {frame.columns[-1]}}}`. "
-            f"The columns are {listing(frame, 30)}."
-        )
-    roles = {role: cells.find_column(name, frame) for role, name in roles.items()}
-    categorical, dropped = ([cells.find_column(name, frame) for name in names] for names in (categorical, dropped))
-    left_out = {name: f"the {role}" for role, name in roles.items()} | dict.fromkeys(dropped, "dropped")
-    if len(left_out) < len(roles) + len(set(dropped)):
-        raise InputError("a column is named twice among label, text, client and drop. Give each column one role.")
-    inputs = [] if "text" in roles else [name for name in frame if name not in left_out]
-    train, test = _examples(frame, roles, inputs, reading), None
-    if reading.test is not None:
-        words = [name for name in inputs if name in categorical or not cells.holds_numbers(frame[name])]
-        with _test_file(Path(reading.test)) as file:
-            tested = {role: name for role, name in roles.items() if role != "client"}
-            frame = read_frame(file, [*tested.values()], [*tested.values(), *words], reading.encoding)
-            test = _examples(frame, tested, inputs, reading)
-    del frame
-    if train.labels is not None:
-        _check_classes(train.labels, roles["label"])
-    if "text" in roles:
-        data = text_dataset(train, test, stem(path), reading)
-        data.remarks = (f"Columns: {listing(f'{name} ({role})' for name, role in left_out.items())}.", *data.remarks)
+        reading.allow("a table without dataset.text", *_KEYS, "drop", "keep")
+    named = [*as_list(reading.label), *as_list(reading.text), *as_list(reading.client)]
+    table = source.read("train", named, [*named, *as_list(reading.categorical)])
+    roles = _Roles(table.frame, reading, source.name if isinstance(given, InMemory) else given.name)
+    parts = {"train": roles.examples(table, "train")}
+    words = [
+        name
+        for name in roles.inputs
+        if name in roles.categorical or not roles.holds_numbers(parts["train"].inputs, name)
+    ]
+    for part in source.parts.keys() - {"train"}:
+        with source.blaming(part):
+            tested = [*as_list(roles.label), *roles.text]
+            table = source.read(part, [] if roles.may_lack_labels(source, part) else tested, [*tested, *words])
+            if roles.is_unlabelled(table.frame) and roles.may_lack_labels(source, part):
+                warnings.warn(f"The {part} part has no labels, and is not used.", stacklevel=2)
+            else:
+                parts[part] = roles.examples(table, part)
+    del table
+    data = _dataset(parts, roles, source.name, reading, _class_names(given, roles.label), image_size)
+    if parts["train"].clients is not None and roles.client is None:
+        data.remarks += ("Each file is a client. To deal their rows anew, set `partition`.",)
+    return apart(data) if len(parts) > 1 else data
+
+
+def _by_convention(given: Path | InMemory, reading: Reading) -> Reading:
+    """A table in memory that is given no keys has its classes in `label`, and any text in `text`."""
+    if not isinstance(given, InMemory) or reading.label is not None or reading.text is not None:
+        return reading
+    return reading.model_copy(update={key: key for key in ("label", "text") if key in given.columns})
+
+
+def _class_names(given: Path | InMemory, label: str | None) -> Sequence[str] | None:
+    """Those of a Hugging Face dataset's `ClassLabel`."""
+    features = getattr(given.first, "features", {}) if isinstance(given, InMemory) else {}
+    return getattr(features.get(label), "names", None) if isinstance(features, Mapping) else None
+
+
+class _Roles:
+    """What each column of the training rows is."""
+
+    def __init__(self, frame: pd.DataFrame, reading: Reading, name: str) -> None:
+        if reading.label is None and reading.text is None:
+            raise InputError(
+                f"name the column of the classes, as in `dataset: {{name: {name}, label: {frame.columns[-1]}}}`. "
+                f"The columns are {listing(frame, 30)}."
+            )
+
+        def found(names: str | Sequence[str] | None) -> list[str]:
+            return [cells.find_column(name, frame.columns.unique()) for name in as_list(names)]
+
+        self.reading, self.text, self.categorical = reading, found(reading.text), found(reading.categorical)
+        [self.label], [self.client] = (found(name) or [None] for name in (reading.label, reading.client))  # type: ignore[list-item]
+        roles = {"the label": found(reading.label), "the text": self.text, "the client": found(reading.client)}
+        roles["dropped"] = list(dict.fromkeys(found(reading.drop)))
+        self.left_out = {name: role for role, names in roles.items() for name in names}
+        if len(self.left_out) < sum(map(len, roles.values())):
+            raise InputError("a column is named twice among label, text, client and drop. Give each column one role.")
+        if self.text and set(self.categorical) - {self.label}:
+            raise InputError("categorical has no effect on text, unless it names the label. Remove it.")
+        self.inputs = [] if self.text else [name for name in frame.columns.unique() if name not in self.left_out]
+        self.used = {*self.inputs, *self.left_out} - set(roles["dropped"])
+        frame = rows.without_repeats(frame, set(frame) - self.used)
+        self.pictures = next((name for name in self.inputs if _holds_pictures(frame[name])), None)
+        if self.pictures:
+            self.inputs = [self.pictures]
+        elif not reading.image_shape:
+            kept = [*found(reading.keep), *self.categorical]
+            self._leave_out([name for name in self.inputs if name not in kept and rows.numbers_rows(frame[name])])
+
+    def _leave_out(self, numbering: Collection[str]) -> None:
+        for name in numbering:
+            warnings.warn(
+                f"The column '{name}' numbers the rows, like an identifier, so it is left out. If it is an input, name "
+                "it in dataset.keep.",
+                stacklevel=2,
+            )
+        self.inputs = [name for name in self.inputs if name not in numbering]
+        self.left_out |= dict.fromkeys(numbering, "an identifier")
+
+    def holds_numbers(self, frame: pd.DataFrame, name: str) -> bool:
+        return bool(self.reading.image_shape) or (name != self.pictures and cells.holds_numbers(frame[name]))
+
+    def may_lack_labels(self, source: Source, part: str) -> bool:
+        """A test set that the user did not name may be a competition's, whose labels are kept secret."""
+        return part == "test" and self.reading.test is None and self.label is not None
+
+    def is_unlabelled(self, frame: pd.DataFrame) -> bool:
+        try:
+            labels = frame[cells.find_column(str(self.label), frame)]
+        except InputError:
+            return True
+        return bool(cells.names(labels).isin([cells.UNKNOWN, "-1"]).all())
+
+    def examples(self, table: Table, part: str) -> Examples:
+        frame = rows.without_repeats(table.frame, set(table.frame) - self.used)
+
+        def column(name: str) -> pd.Series:
+            return frame[name if name in frame else cells.find_column(name, frame)]
+
+        if self.label:
+            frame = rows.without_totals(frame, str(column(self.label).name))
+        if self.text:
+            first, *rest = (_texts(column(name)) for name in self.text)
+            inputs = (first.str.cat(rest, " ").str.strip() if rest else first).to_frame(TEXT)
+        else:
+            words = as_list(self.reading.missing)
+            inputs = pd.DataFrame(
+                {name: cells.blanked(column(name), words) for name in self.inputs}, frame.index, copy=False
+            )
+        owners = None if table.owners is None else table.owners[: len(frame)]
+        clients = None if part != "train" else _clients(column(self.client)) if self.client else owners
+        examples = Examples(inputs, None, clients)
+        if self.label:
+            examples = labels_of(examples, column(self.label), self.reading.missing, self.label in self.categorical)
+        if self.reading.image_shape:
+            return examples._replace(inputs=_pixels(examples.inputs, self.reading.image_shape))
+        return examples
+
+
+def _dataset(
+    parts: Parts, roles: _Roles, name: str, reading: Reading, class_names: Sequence[str] | None, image_size: int | None
+) -> Dataset:
+    if (labels := parts["train"].labels) is not None:
+        check_classes(labels, str(roles.label))
+    if roles.text:
+        data = text_dataset(parts, name, reading, class_names)
+        columns = listing(f"{name} ({role})" for name, role in roles.left_out.items())
+        data.remarks = (f"Columns: {columns}.", *data.remarks)
         return data
-    train, test, classes = split(train, test)
-    if reading.image_shape:
-        return image_dataset(train, test, reading.image_shape, stem(path), classes)
-    return table_dataset(train, test, stem(path), classes, categorical=categorical, left_out=left_out)
+    if roles.pictures:
+        files = {part: _pictures(own.inputs[roles.pictures]) for part, own in parts.items()}
+        images = read_images(files, image_size)
+        parts = {part: own._replace(inputs=images[f"x_{part}"]) for part, own in parts.items()}
+    if roles.pictures or reading.image_shape:
+        return image_dataset(*split(parts, originals, class_names), name, reading.image_shape)
+    parts, classes = split(parts, _original_rows, class_names)
+    return table_dataset(parts, classes, name, reading.like, categorical=roles.categorical, left_out=roles.left_out)
 
 
-@contextlib.contextmanager
-def _test_file(path: Path) -> Iterator[Path]:
-    try:
-        if not path.exists():
-            raise InputError("it does not exist. Check the path.")
-        if not is_table(path):
-            raise InputError("it must be a CSV, TSV or Parquet file.")
-        yield path
-    except InputError as error:
-        raise InputError(f"in the test file {path}, {error}") from None
+def _original_rows(frame: pd.DataFrame) -> np.ndarray:
+    """Copies of a row may have identifiers of their own."""
+    used = [name for name, column in frame.items() if not rows.is_identifier(column)]
+    return originals(frame[used]) if used else np.arange(len(frame))
 
 
-def _examples(frame: pd.DataFrame, roles: Mapping[str, str], inputs: Collection[str], reading: Reading) -> Examples:
-    def column(name: str) -> pd.Series:
-        return frame[name if name in frame else cells.find_column(name, frame)]
+def _texts(column: pd.Series) -> pd.Series:
+    """A list of words is the text that they spell."""
 
-    if "text" in roles:
-        table = column(roles["text"]).astype("string").fillna("").str.strip().to_frame(TEXT)
-    else:
-        table = pd.DataFrame({name: column(name) for name in inputs}, frame.index, copy=False)
-    examples = Examples(table, None, _clients(column(roles["client"])) if "client" in roles else None)
-    if "label" in roles:
-        named = cells.names(column(roles["label"]))
-        missing = (named == cells.UNKNOWN).to_numpy()
-        examples = examples.without(missing, f"no value in '{named.name}'")._replace(labels=_labels(named[~missing]))
-    if reading.image_shape:
-        return examples._replace(inputs=_pixels(examples.inputs, reading.image_shape))
-    return examples
+    def spelt(cell: object) -> object:
+        if isinstance(cell, list | np.ndarray) and all(isinstance(word, str) for word in cell):
+            return " ".join(cell)
+        if isinstance(cell, list | np.ndarray | dict | bytes):
+            raise InputError(f"the column '{column.name}' holds lists, records or bytes, and no text. Name another.")
+        return cell
+
+    return (column.map(spelt) if column.dtype == object else column).astype("string").fillna("").str.strip()
 
 
 def _clients(column: pd.Series) -> np.ndarray:
-    owners = cells.names(column, missing=[""]).to_numpy(str)  # NA is also Namibia
+    owners = cells.names(column, missing=[""]).to_numpy(object)  # NA is also Namibia
     if nobody := np.sum(owners == cells.UNKNOWN):
         warnings.warn(f"The {nobody:,} rows with no value in '{column.name}' form one client.", stacklevel=2)
     return owners
 
 
-def _labels(named: pd.Series) -> np.ndarray:
-    """Whole numbers if all of them are, and otherwise names."""
-    classes = pd.Series(named.unique(), dtype=object)
-    values = pd.to_numeric(classes.str.replace(",", "."), errors="coerce")
-    if values.isna().any() or (values.abs() > 2**53).any():
-        note_lookalikes(classes.tolist(), str(named.name))
-        return named.to_numpy(str)
-    if (fractional := values % 1 != 0).any():
-        problem = "but labels are classes: fljax has no regression. Sort the values into ranges, or name another column"
-        cells.refuse(named, named.isin(classes[fractional]).to_numpy(), problem)
-    return values.to_numpy(np.int64)[pd.Index(classes).get_indexer(named)]
+def _holds_pictures(column: pd.Series) -> bool:
+    """As Hugging Face stores them: a record with a file's `bytes`, or its `path`."""
+    first = column.iloc[0]
+    return isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first)
 
 
-def _check_classes(labels: np.ndarray, column: str) -> None:
-    classes = np.unique(labels)
-    problem = f"label '{column}' has {len(classes):,} different values in {len(labels):,} rows"
-    remedy = "If it is an amount, sort it into ranges: fljax has no regression."
-    if len(classes) > max(MANY_CLASSES, len(labels) / 2):
-        raise InputError(f"the {problem}, so they are not classes. Name another column. {remedy}")
-    if len(classes) > MANY_CLASSES and labels.dtype.kind == "i" and classes[-1] > len(classes):
-        warnings.warn(f"The {problem}, and each is taken as a class. {remedy}", stacklevel=2)
+def _pictures(column: pd.Series) -> list[tuple[bytes | Path, str]]:
+    def file(cell: object) -> bytes | Path:
+        content = (cell.get("bytes") or Path(cell.get("path") or "")) if isinstance(cell, dict) else cell
+        return content if isinstance(content, bytes | Path) else b""
+
+    return [(file(cell), f"{column.index.name} {place}") for place, cell in column.items()]
 
 
 def _pixels(frame: pd.DataFrame, shape: list[int]) -> pd.DataFrame:

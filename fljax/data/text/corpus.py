@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fljax.data.base import Dataset
-from fljax.data.examples import Examples, split
+from fljax.data.base import Dataset, assembled
+from fljax.data.examples import Examples, Parts, split
 from fljax.data.forms import PADDING
 from fljax.data.images.pixels import MAX_BYTES
 from fljax.data.reading import Reading
+from fljax.data.repeats import original_texts
 from fljax.data.text.tokens import Tokens, padded
 from fljax.data.text.vocabulary import Vocabulary
 from fljax.errors import InputError, plain_name, suggest
@@ -50,30 +51,36 @@ def find_vocabulary(texts: Sequence[str], reading: Reading) -> Vocabulary:
     return Vocabulary.learn(texts, reading.vocab_size or VOCAB_SIZE, characters=plain_name(choice) == "characters")
 
 
-def text_dataset(
-    train: Examples, test: Examples | None, name: str, reading: Reading, class_names: Sequence[str] | None = None
-) -> Dataset:
+def text_dataset(parts: Parts, name: str, reading: Reading, class_names: Sequence[str] | None = None) -> Dataset:
     """Labelled texts are classified. Of others each token is predicted from those before it in the same text."""
-    train, test, classes = split(_filled(train), test and _filled(test), class_names)
-    vocabulary = find_vocabulary(train.inputs[TEXT].tolist(), reading)
-    tokens = [_tokenize(vocabulary, part, TEXT) for part in (train, test)]
-    next_token, longest = train.labels is None, max(map(len, tokens[0]))
+    parts = {part: _filled(own) for part, own in parts.items()}
+    parts, classes = split(parts, lambda inputs: original_texts(inputs[TEXT]), class_names)
+    train, next_token = parts["train"], parts["train"].labels is None
+    like = reading.like if isinstance(reading.like, Tokens) and reading.like.next_token == next_token else None
+    vocabulary = like.vocabulary if like else find_vocabulary(train.inputs[TEXT].tolist(), reading)
+    tokens = {part: _tokenize(vocabulary, own, TEXT) for part, own in parts.items()}
+    form = like or _form(vocabulary, max(map(len, tokens["train"])), next_token, reading)
+    if (needed := 4 * form.length * sum(map(len, tokens.values()))) > MAX_BYTES:
+        raise InputError(f"the padded texts take {needed / 2**30:,.0f} GiB. Lower dataset.max_length.")
+    encoded = {part: _encode(form, own, tokens[part]) for part, own in parts.items()}
+    form = like or replace(form, vocabulary=replace(vocabulary, rare=_rarest(vocabulary, encoded["train"].inputs)))
+    clients = None if train.clients is None else train.clients[encoded["train"].sources]
+    if train.clients is not None and (lost := len(np.setdiff1d(train.clients, clients))):  # type: ignore[arg-type]
+        warnings.warn(f"{lost:,} clients have no text with a token to predict, and are left out.", stacklevel=2)
+    if next_token:
+        classes = tuple(vocabulary.text([token]) for token in range(vocabulary.size))
+    rows = {
+        part: Examples(own.inputs, own.labels, clients if part == "train" else None) for part, own in encoded.items()
+    }
+    return assembled(form, rows, classes, name, _account(form, reading, tokens["train"], tokens["test"]))
+
+
+def _form(vocabulary: Vocabulary, longest: int, next_token: bool, reading: Reading) -> Tokens:
     framing = 0 if next_token else sum(map(len, vocabulary.frame))
     length = reading.max_length or (CONTEXT_LENGTH if next_token else CLASSIFIED_LENGTH)
     if length <= framing:
         raise InputError(f"max_length is {length}, but the tokenizer adds {framing} tokens to each text. Raise it.")
-    form = Tokens(vocabulary, max(1, min(length, longest + framing)), next_token)
-    if (needed := 4 * form.length * sum(map(len, tokens))) > MAX_BYTES:
-        raise InputError(f"the padded texts take {needed / 2**30:,.0f} GiB. Lower dataset.max_length.")
-    fitted, tested = (_encode(form, part, own) for part, own in zip((train, test), tokens, strict=True))
-    form = replace(form, vocabulary=replace(vocabulary, rare=_rarest(vocabulary, fitted.inputs)))
-    clients = None if train.clients is None else train.clients[fitted.sources]
-    if train.clients is not None and (lost := len(np.setdiff1d(train.clients, train.clients[fitted.sources]))):
-        warnings.warn(f"{lost:,} clients have no text with a token to predict, and are left out.", stacklevel=2)
-    if next_token:
-        classes = tuple(vocabulary.text([token]) for token in range(vocabulary.size))
-    remarks = _account(form, reading, *tokens)
-    return Dataset.encoded(form, *fitted[:2], *tested[:2], clients, name, class_names=classes, remarks=remarks)
+    return Tokens(vocabulary, max(1, min(length, longest + framing)), next_token)
 
 
 def _filled(examples: Examples) -> Examples:
@@ -126,11 +133,9 @@ def _rarest(vocabulary: Vocabulary, inputs: np.ndarray) -> tuple[int, ...]:
 def _account(form: Tokens, reading: Reading, train: list[np.ndarray], test: list[np.ndarray]) -> list[str]:
     vocabulary = form.vocabulary
     unknown = np.mean(np.concatenate(test) == vocabulary.unknown)
-    origin = f"{reading.tokenizer or 'words'} of the training text"
-    known = (
-        f"Vocabulary: {vocabulary.size:,} {'tokens, as given' if isinstance(reading.tokenizer, Path) else origin}; "
-        f"{unknown:.1%} of the test text's tokens are unknown."
-    )
+    given = reading.like or isinstance(reading.tokenizer, Path)
+    origin = "tokens, as given" if given else f"{reading.tokenizer or 'words'} of the training text"
+    known = f"Vocabulary: {vocabulary.size:,} {origin}; {unknown:.1%} of the test text's tokens are unknown."
     if unknown > 0.5:
         warnings.warn(f"{known} Raise dataset.vocab_size, or set `tokenizer: characters`.", stacklevel=2)
     if form.next_token:

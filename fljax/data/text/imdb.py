@@ -54,7 +54,7 @@ def read_imdb(root: Path | None, reading: Reading) -> Dataset:
             stacklevel=2,
         )
     train, test = (Examples(part[[TEXT]], np.array(part["label"], str)) for part in (train, test))
-    return text_dataset(train, test, "imdb", reading)
+    return text_dataset({"train": train, "test": test}, "imdb", reading)
 
 
 def _local(root: Path | None) -> Iterator[Path]:

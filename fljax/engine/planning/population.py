@@ -57,7 +57,7 @@ class Population:
         train, held_out = [], []
         for share in shares:
             examples = pool[rng.permutation(share)]
-            kept = max(1, round(EVALUATION_SHARE * len(examples)))
+            kept = min(max(1, round(EVALUATION_SHARE * len(examples))), len(examples) - 1)
             held_out.append(examples[:kept])
             train.append(examples[kept:])
         order = generator(protocol.seed, Stream.IDENTITIES).permutation(protocol.clients.total)

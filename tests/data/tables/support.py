@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from fljax.data.reading import Reading
-from fljax.data.tables import read_table
+from fljax.data.tables.reading import read_table
 from tests.data.support import noted
 
 

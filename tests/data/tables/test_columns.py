@@ -11,7 +11,7 @@ from fljax.errors import InputError
 from tests.data.support import noise
 from tests.data.tables.support import patients, read
 
-TABLE = patients()
+TABLE, OTHERS = patients(), patients(seed=1)
 
 
 def with_test(folder, train, test, **keys):
@@ -51,7 +51,7 @@ def test_the_account_says_how_each_column_is_used(tmp_path):
 @pytest.mark.parametrize(
     ("column", "note"),
     [
-        (np.arange(60), "'extra' has another whole number in every row, like an identifier"),
+        (np.arange(60), "'extra' numbers the rows, like an identifier, so it is left out"),
         ([f"P-{n}" for n in range(60)], "'extra' has another text in nearly every row, like an identifier"),
         (TABLE["outcome"].str.upper(), "may be a copy of it: 'extra'"),
         ((TABLE["outcome"] == "ill") * 10 + TABLE["dose"] / 10, "may be a copy of it: 'extra'"),
@@ -95,7 +95,6 @@ def test_every_client_stays_one(tmp_path):
         (TABLE[["outcome"]].assign(year=1), {}, "no column is left to learn from: 'year' is constant"),
         (TABLE.assign(dose=[*TABLE["dose"][:-1], "about 2"]), {}, "line 61: the column 'dose' holds 'about 2'"),
         (TABLE.assign(dose=[f"{n}%" for n in range(60)]), {}, "holds '.*%', among numbers"),
-        (TABLE.assign(dose=[np.inf, *TABLE["dose"][1:]]), {}, "line 2: the column 'dose' holds 'inf'"),
         (TABLE, {"image_shape": [2, 2]}, "needs 4 columns of pixels, but there are 5"),
         (TABLE, {"test": "nowhere.csv"}, "test file nowhere.csv, it does not exist"),
     ],
@@ -106,10 +105,44 @@ def test_refusals(tmp_path, table, keys, message):
 
 
 def test_a_test_file_must_match(tmp_path):
-    with pytest.raises(InputError, match=r"no training row has: 'ill\.', first in line 3.*'ill', 'well'"):
-        with_test(tmp_path, TABLE, TABLE.replace("ill", "ill."))
+    with pytest.raises(InputError, match=r"the training set lacks: 'sick'. The training labels are 'ill', 'well'"):
+        with_test(tmp_path, TABLE, OTHERS.replace("ill", "sick"))
     with pytest.raises(InputError, match=r"in the test file .*there is no column 'dose'"):
         with_test(tmp_path, TABLE, TABLE.drop(columns="dose"))
+
+
+@pytest.mark.parametrize("spell", [str.upper, " {} ".format, "{}.".format])
+def test_a_test_file_may_spell_labels_and_categories_in_its_own_way(tmp_path, spell):
+    respelt = OTHERS.assign(**{name: OTHERS[name].map(spell, na_action="ignore") for name in ("outcome", "ward")})
+    assert with_test(tmp_path, TABLE, respelt)[0].digest == with_test(tmp_path, TABLE, OTHERS)[0].digest
+
+
+def test_a_few_test_rows_may_have_a_new_class(tmp_path):
+    data, notes = with_test(tmp_path, TABLE, OTHERS.assign(outcome=["new", *OTHERS["outcome"][1:]]))
+    assert data.class_names == ("ill", "new", "well") and "no model learns them: 'new'" in notes
+
+
+@pytest.mark.parametrize("word", ["Infinity", "-inf", "#N/A", "NULL", "<NA>", "?"])
+def test_words_for_a_missing_number(tmp_path, word):
+    assert read(tmp_path, TABLE.astype(object).fillna({"age": word}))[0].digest == read(tmp_path, TABLE)[0].digest
+
+
+def test_a_label_that_may_mean_missing_needs_a_key(tmp_path):
+    regions = TABLE.assign(outcome=["EU", "NA", "SA"] * 20)
+    with pytest.raises(InputError, match=r"line 3: .* holds 'NA', which may be a class or a missing value"):
+        read(tmp_path, regions)
+    assert read(tmp_path, regions, missing="")[0].class_names == ("EU", "NA", "SA")
+    assert read(tmp_path, regions, missing="NA")[0].class_names == ("EU", "SA")
+
+
+def test_row_numbers_are_no_input_unless_they_are_kept(tmp_path):
+    numbered, (clean, _) = TABLE.assign(id=range(101, 161)), read(tmp_path, TABLE)
+    assert read(tmp_path, numbered)[0].digest == clean.digest
+    assert read(tmp_path, numbered, keep="id")[0].input_shape == (clean.input_shape[0] + 1,)
+
+
+def test_a_column_that_stands_twice_counts_once(tmp_path):
+    assert read(tmp_path, TABLE[[*TABLE, "dose"]])[0].digest == read(tmp_path, TABLE)[0].digest
 
 
 def test_codes_in_a_test_file_are_the_training_file_s(tmp_path):
@@ -120,16 +153,16 @@ def test_codes_in_a_test_file_are_the_training_file_s(tmp_path):
 def test_pixels(tmp_path):
     images = noise(20, 5, 6, 3)
     table = pd.DataFrame(images.reshape(20, -1)).add_prefix("pixel").assign(outcome=["cat", "dog"] * 10)
-    data, _ = with_test(tmp_path, table, table.iloc[:4, ::-1], image_shape=[5, 6, 3])
-    chex.assert_trees_all_equal((data.x_train, data.x_test), (images, images[:4]))
+    data, _ = with_test(tmp_path, table[4:], table.iloc[:4, ::-1], image_shape=[5, 6, 3])
+    chex.assert_trees_all_equal((data.x_train, data.x_test), (images[4:], images[:4]))
     assert data.class_names == ("cat", "dog") and data.form.kind == "images"
 
 
 def test_the_stored_form_encodes_raw_rows_as_in_training(tmp_path):
-    data, _ = with_test(tmp_path, TABLE, TABLE[:9])
+    data, _ = with_test(tmp_path, TABLE, OTHERS[:9])
     form = Columns.from_notes(json.loads(json.dumps(data.form.notes())))
     assert form == data.form and hash(form) == hash(data.form)
-    chex.assert_trees_all_equal(form.encode(TABLE[:9]), form.encode(TABLE[:9].to_dict("records")), data.x_test)
+    chex.assert_trees_all_equal(form.encode(OTHERS[:9]), form.encode(OTHERS[:9].to_dict("records")), data.x_test)
     with pytest.raises(InputError, match="no column 'age'"):
         form.encode([{"dose": 1}])
 
