@@ -100,8 +100,13 @@ settings but for the algorithm, and `server.root_size`, `anchor_size` and `buffe
 rule's own or tuned settings do not reach it, so every rule and attack starts from the same model. `fljax.federation`
 trains it anew in each call.
 
-A file's content is part of the cell's name, and its path is not. A model from another seed or partition has trained on
-this cell's evaluation splits, which flatters `val_accuracy` and `worst_client_accuracy`."""
+A file's content is part of the cell's name, and its path is not. A table or a text is encoded with the stored model's
+categories, scales or vocabulary.
+
+A stored model keeps a sample of 1,024 hashes of what it has trained on. It is refused if those include this cell's test
+examples, or the examples that `tune` chooses by. A model that another program or an earlier fljax wrote has no such
+sample, and is not checked. A model from another seed or partition has trained on this cell's evaluation splits, which
+flatters `val_accuracy` and `worst_client_accuracy`."""
 
 LIMITS = f"""\
 ## The file itself

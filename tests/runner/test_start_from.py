@@ -12,9 +12,9 @@ import pytest
 import safetensors.numpy
 
 import fljax
+from fljax.errors import InputError
 from fljax.runner.reuse.prefix import prefixes
 from fljax.study.study import load_study
-from fljax.errors import InputError
 from tests import kinds, tiny
 from tests.runner.test_cluster import StandIn, on_stand_in
 from tests.runner.test_recovery import interrupt_in_round
