@@ -165,7 +165,7 @@ def leaderboard_top() -> pd.DataFrame:
 
 @table
 def shortlist() -> pd.DataFrame:
-    rules = ["centered_clipping", "attention_general", "geometric_median(pre=arc+nnm)", "median", "meamed", "fedavg"]
+    rules = ["centered_clipping", "attention", "geometric_median(pre=arc+nnm)", "median", "meamed", "fedavg"]
     return leaderboard().loc[rules, ["rank", "worst case", "clean cost", "ASR", "FPR"]]
 
 
@@ -221,7 +221,7 @@ def _forms(cells: pd.DataFrame, attacks: list[str], backdoor: str) -> pd.DataFra
                 "ASR": over_seeds(by_seed(met[backdoor], "asr")),
                 "by attackers": _by_count(met[backdoor], "asr"),
             }
-    order = sorted(rows, key=lambda rule: ("fedavg", "median", "attention_general", rule).index(rule))
+    order = sorted(rows, key=lambda rule: ("fedavg", "median", "attention", rule).index(rule))
     return pd.DataFrame(rows).T.loc[order].rename_axis("aggregator")
 
 

@@ -13,7 +13,7 @@ from fljax.aggregators.learned.encoder import SPREAD, Encoder
 from fljax.aggregators.learned.features import pca_features, trainable_tensors
 from fljax.aggregators.learned.fitting import GeneralEncoderFitting, PaperEncoderFitting
 from fljax.aggregators.learned.oddities import oddities, pooled
-from fljax.aggregators.learned.options import GeneralFitting, Recipe
+from fljax.aggregators.learned.options import GeneralFitting, PaperFitting
 from fljax.aggregators.learned.passes import FirstQuery, attend
 from fljax.aggregators.weighting import normalise, valid_median
 from fljax.errors import InputError
@@ -46,7 +46,7 @@ def attention_paper(
     init: FirstQuery = "median_lower",
     components: Count = 10,
     layer_sizes: tuple[Count, ...] | None = None,
-    fit: Recipe = Recipe(),  # noqa: B008
+    fit: PaperFitting = PaperFitting(),  # noqa: B008
 ) -> Aggregate:
     """Weights from attention that is trained, on simulated attacks, to find the mean of the honest updates.
 

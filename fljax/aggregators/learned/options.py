@@ -1,5 +1,7 @@
 """The option `fit` of each attention rule."""
 
+from typing import Literal
+
 from pydantic import BaseModel, ConfigDict
 
 from fljax.options import Count, Fraction, Index, NonNegative, Positive
@@ -9,7 +11,7 @@ Attacks = tuple[str | dict[str, PyTree], ...]
 
 
 class Recipe(BaseModel):
-    """How an encoder is fitted when a study names none. The defaults are those of `attention_paper`."""
+    """How an encoder is fitted when a study names none."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -23,6 +25,13 @@ class Recipe(BaseModel):
     """The loss is L1, plus this times the attackers' weight."""
     evenness: NonNegative = 0.0
     """The loss also has this times the weights' divergence from even ones on the honest clients."""
+
+
+class PaperFitting(Recipe):
+    """How `attention_paper` is fitted."""
+
+    profiles: Literal[False] = False
+    """Its encoder sees principal components alone. The names of stored cells hash this key."""
 
 
 class GeneralFitting(Recipe):
