@@ -1,7 +1,7 @@
 """Rewrite the tables of results in the README and docs from the files in runs/shipped: python scripts/result_tables.py
 
 A table stands between `<!-- table: NAME -->` and `<!-- end -->`, where NAME is one of the functions below or a
-file in runs/shipped/measured.
+file in runs/shipped/measured. docs/learning.png is drawn from the same files.
 """
 
 import functools
@@ -16,6 +16,8 @@ import fljax
 from benchmarks.records import kept, markdown_row
 from fljax.attacks import ATTACKS
 from fljax.report import pairwise, standings, task_means
+from fljax.report.figures.curves import by_round
+from fljax.report.figures.drawing import house_style, rule_styles
 from fljax.report.statistics.intervals import Estimate, bootstrap_interval
 from fljax.report.statistics.pairing import scores
 from fljax.report.statistics.standings import under_worst_attack
@@ -102,12 +104,24 @@ def _holds_from(holds: pd.Series) -> str:
     return str(since.idxmax()) if since.any() else NOTHING
 
 
+def _curves(name: str) -> pd.DataFrame:
+    """Accuracy, with a row for each cell and a column for each evaluated round."""
+    cells = cells_of(name)
+    curves = shipped(name).rounds.pivot(index="cell", columns="round", values="accuracy").reindex(cells["cell"])
+    curves[cells["rounds"].max()] = cells["score"].to_numpy()
+    return curves.bfill(axis=1)
+
+
+def draw_learning(path: Path) -> None:
+    cells, history = cells_of("findings"), {"accuracy": _curves("findings")}
+    with house_style():
+        by_round(cells, "mean of 2 tasks", history, rule_styles(cells), ("accuracy",)).savefig(path, dpi=110)
+
+
 @table
 def findings_rounds() -> pd.DataFrame:
     cells, rows = cells_of("findings"), []
-    curves = shipped("findings").rounds.pivot(index="cell", columns="round", values="accuracy").reindex(cells["cell"])
-    curves[cells["rounds"].max()] = cells["score"].to_numpy()
-    curves = curves.bfill(axis=1).set_axis(pd.MultiIndex.from_frame(cells[["attack", "aggregator", "dataset", "seed"]]))
+    curves = _curves("findings").set_axis(pd.MultiIndex.from_frame(cells[["attack", "aggregator", "dataset", "seed"]]))
     for attack in cells["attack"].unique():
         own = curves.xs(attack)
         order = own.iloc[:, -1].groupby("aggregator").mean().sort_values(ascending=False).index
@@ -316,3 +330,4 @@ def rewritten() -> dict[Path, str]:
 if __name__ == "__main__":
     for page, text in rewritten().items():
         page.write_text(text, encoding="utf-8")
+    draw_learning(ROOT / "docs" / "learning.png")
