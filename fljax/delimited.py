@@ -93,6 +93,12 @@ def plain(field: str) -> str:
     return plain_name(unicodedata.normalize("NFKC", field))
 
 
+def _numbered(rows: list[list[str]], width: int) -> bool:
+    """Whether all rows have this width, and begin with a number of their own. R writes no name above those."""
+    numbers = {row[0] for row in rows if len(row) == width and row[0].isdecimal() and row[-1].strip()}
+    return len(numbers) == len(rows) > 2
+
+
 def find_header(head: list[str], wanted: Iterable[str], name: Callable[[str], str] = plain) -> Header:
     """The first full line that names the most wanted columns, under the separator that makes the rows most like it."""
     names = set(map(name, wanted))
@@ -103,12 +109,19 @@ def find_header(head: list[str], wanted: Iterable[str], name: Callable[[str], st
     def filled(fields: list[str]) -> int:
         return sum(map(bool, fields))
 
+    def comment(fields: list[str]) -> bool:
+        return bool(names) and "".join(fields).startswith("#")
+
     found: dict[tuple[int, bool, float, bool, int], Header] = {}
     for separator, quotes in itertools.product(SEPARATORS, (True, False)):
         rows = {line: fields for line, fields, _ in records(head, separator, quotes, strict=False)} or {1: []}
         usual = statistics.median(map(filled, rows.values()))
-        line, fields = max(rows.items(), key=lambda row: (matches(row[1]), 2 * filled(row[1]) > usual))
-        alike = statistics.mean(len(other) == len(fields) for start, other in rows.items() if start >= line)
+        line, fields = max(
+            rows.items(), key=lambda row: (matches(row[1]), 2 * filled(row[1]) > usual, not comment(row[1]))
+        )
+        below = [other for start, other in rows.items() if start > line]
+        fields = ["", *fields] if _numbered(below, len(fields) + 1) else fields
+        alike = statistics.mean(len(other) == len(fields) for other in (fields, *below))
         if (quotes or not any('"' in field for field in fields)) and (separator != " " or alike >= 0.9):
             rank = matches(fields), len(fields) > 1, alike, separator != " ", len(fields)
             found.setdefault(rank, Header(separator, line, fields))

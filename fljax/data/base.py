@@ -22,6 +22,7 @@ from fljax.data.labels import clean_client_ids, clean_labels, listing, topics
 from fljax.data.reading import Reading
 from fljax.data.repeats import distinctive, originals, row_hashes
 from fljax.data.tables import Columns, fitting
+from fljax.data.tables.rows import row_numbers
 from fljax.errors import InputError, plain_name
 from fljax.registry import Component, Registry
 
@@ -275,7 +276,10 @@ def _inputs(parts: Mapping[str, Any]) -> list[Any]:
         frames.append(pd.DataFrame(x).rename(columns=str).reset_index(drop=True).rename_axis("row"))
     if not isinstance(first, pd.DataFrame) and frames[0].shape[1] in (28 * 28, 32 * 32 * 3):
         warnings.warn("Flat rows are read as a table. If they are images, reshape them to (N, H, W).", stacklevel=2)
-    return frames
+    numbering = row_numbers(
+        frames[0], frames[0].columns.drop_duplicates(keep=False), "give a DataFrame as the dataset, with `keep`"
+    )
+    return [frame.drop(columns=numbering, errors="ignore") for frame in frames]
 
 
 def assembled(

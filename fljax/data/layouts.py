@@ -31,7 +31,7 @@ _PARTS = {
     "val": "val|valid|validation|dev|eval",
 }
 _ABOUT = re.compile(
-    r"(readme|licen[cs]e|notice|citation|dataset_infos?|dataset_dict|state|meta(data)?|index)(\..*)?|.*\.names",
+    r"(readme|licen[cs]e|notice|citation|dataset_infos?|dataset_dict|state|meta(data)?|index|sample_?submission)(\..*)?|.*\.names",
     re.IGNORECASE,
 )
 """Files that describe data."""
@@ -94,9 +94,11 @@ def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def layout_of(path: Path) -> Layout | None:
-    """None for a file of no known format."""
+    """None for a file of another format. One whose suffix names none, as in `kddcup.data_10_percent`, is a table."""
     if not os.path.isdir(path):
-        return Layout(own, {"train": [path]}) if (own := format_of(path)) else None
+        suffix = Path(path.name.removesuffix(".gz")).suffix
+        own = format_of(path) or (None if re.fullmatch(r"\.[a-zA-Z0-9]{1,7}", suffix) else "separated")
+        return Layout(own, {"train": [path]}) if own else None
     found: dict[Format, list[Path]] = defaultdict(list)
     for file in _files(path):
         if file.suffix.lower() in IMAGES and file.parent != path:

@@ -169,6 +169,10 @@ def _find(given: object, base: Path, plugins: Iterable[Component]) -> Source:
     """A registered dataset, a path that exists, or the name of a TensorFlow dataset."""
     if isinstance(given := InMemory.around(given), InMemory):
         return given
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(
+            f"a dataset is a name, a path or a DataFrame, and no {type(given).__name__}. Arrays go to fljax.Dataset."
+        )
     name = str(given)
     if name.lower().startswith(TFDS_PREFIX):
         return name[len(TFDS_PREFIX) :].strip()
@@ -219,9 +223,10 @@ def _read(path: Path | InMemory, image_size: int | None, reading: Reading) -> Da
         )
     if layout.format in TABULAR:
         return read_table(path, reading, image_size)
-    _refuse_idle_keys(path, reading)
     if layout.format == "images":
+        reading.allow(f"{path.name}, which holds no table and is read as a folder of images")
         return read_folder(path, image_size)
+    _refuse_idle_keys(path, reading)
     if layout.format == "idx":
         return Dataset(**read_idx_files(layout.parts), name=stem(path), published=True)  # type: ignore[arg-type]
     if _is_whole(path, layout):

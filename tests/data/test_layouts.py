@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from scipy import sparse
 
 from fljax.data import Dataset, load_dataset
 from fljax.errors import InputError
@@ -57,6 +58,7 @@ def test_a_table_in_memory_is_its_file(tmp_path):
 def test_parts_are_found_by_their_names(tmp_path):
     whole = digest(TRAIN, test=TEST)
     assert digest({"train": Arrow(TRAIN), "test": Arrow(TEST)}) == whole
+    assert digest({"train": Arrow(TRAIN), "test": Arrow(TEST), "unsupervised": Arrow(TEST)}) == whole
     shards = {"data/train-00000-of-00002": TRAIN[:25], "data/train-00001-of-00002": TRAIN[25:], "data/Test": TEST}
     (tmp_path / "README.md").write_text("About these rows.")
     assert digest(saved(tmp_path, **shards)) == whole
@@ -97,6 +99,14 @@ def test_arrays_of_features_are_a_table():
     rows = np.random.default_rng(0).normal(50, 9, (40, 3))
     data = Dataset(rows, LABELS)
     assert data.form.kind == "tables" and data.digest == digest(pd.DataFrame(rows).assign(outcome=LABELS))
+    assert Dataset(sparse.csr_array(rows), LABELS).digest == data.digest
+    assert Dataset(np.column_stack([rows, np.arange(0, 400, 10)]), LABELS).digest == data.digest
+
+
+@pytest.mark.parametrize(("source", "cause"), [(TRAIN[:0], "no rows"), (IMAGES, "Arrays go to fljax.Dataset")])
+def test_what_is_no_table_is_refused(source, cause):
+    with pytest.raises(InputError, match=cause):
+        digest(source)
 
 
 def test_parquet_with_image_bytes(tmp_path):

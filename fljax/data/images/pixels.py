@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
+from scipy import sparse
 
 from fljax.errors import InputError
 
@@ -46,7 +47,7 @@ def clean_images(parts: Mapping[str, ArrayLike]) -> list[np.ndarray]:
 
 def as_numbers(name: str, images: ArrayLike) -> np.ndarray:
     try:
-        array = np.asarray(images)
+        array = np.asarray(images.toarray() if sparse.issparse(images) else images)  # type: ignore[union-attr]
         if array.dtype == object and array.ndim:
             array = np.asarray(array.tolist())
     except (ValueError, TypeError, RuntimeError) as error:

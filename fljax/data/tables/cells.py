@@ -35,6 +35,8 @@ _NUMBER_LIKE = r"(?!(\d+\.){3}\d+$)\W*(\d+|\d{1,3}([.,' ]\d{3})+)([.,]\d+)?([eE]
 def find_column(name: str, columns: Iterable[str]) -> str:
     """The column of this name, or else the only one that differs from it in case and punctuation alone."""
     columns = list(columns)
+    if name not in columns and re.fullmatch(r"-\d+", name):  # which would be taken for the column without the sign
+        raise InputError(f"columns are named, and not counted from the end. The last is '{columns[-1]}'.")
     alike = [column for column in columns if plain_name(column) == plain_name(tidy(name))]
     if name not in columns and len(alike) != 1:
         shown = columns[:50]
@@ -55,7 +57,9 @@ def names(cells: pd.Series, missing: Iterable[str] = MISSING) -> pd.Series:
     try:
         codes, distinct = pd.factorize(cells, use_na_sentinel=False)
     except TypeError:
-        raise InputError(f"the column '{cells.name}' holds lists or records. Name it in dataset.drop.") from None
+        raise InputError(
+            f"the column '{cells.name}' holds lists or records. Name it in dataset.drop, or give each value a column."
+        ) from None
     spelt = pd.Series([tidy(value) for value in distinct], dtype=object)
     spelt = spelt.mask(spelt.isin(missing) | pd.isna(distinct), UNKNOWN)
     return pd.Series(pd.Categorical(spelt).take(codes), cells.index, name=cells.name)
@@ -121,11 +125,8 @@ def numbers(cells: pd.Series) -> np.ndarray:
                 commas[codes],
                 "where the comma may mark decimals or thousands. Name the decimal mark in dataset.decimal",
             )
-        if (
-            wrong := (
-                parsed.isna() & ~texts.isin(_NO_NUMBER) & ~texts.map(folded).isin(list(map(folded, _NO_AMOUNT)))
-            ).to_numpy()
-        ).any():
+        gaps = texts.isin(_NO_NUMBER) | texts.map(folded).isin(list(map(folded, _NO_AMOUNT)))
+        if (wrong := (parsed.isna() & ~gaps).to_numpy()).any():
             remedy = "Write a bare number, or name the word in dataset.missing, or the column in dataset.categorical"
             refuse(cells, wrong[codes], f"among numbers. {remedy}")
         values = parsed.to_numpy(np.float64)[codes]

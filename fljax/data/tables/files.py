@@ -1,11 +1,11 @@
-"""A table's file as a data frame, by one call of pandas for each format. The index holds each row's line."""
+"""A table's file as a data frame, by one library call for each format. The index holds each row's line."""
 
 import contextlib
-import io
+import json
 import lzma
 import re
 import tarfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -75,16 +75,20 @@ def _read_parquet(path: Path, wanted: Sequence[str]) -> pd.DataFrame:
 
 def _read_records(path: Path, wanted: Sequence[str], encoding: str | None) -> pd.DataFrame:
     """JSON Lines, or one JSON list of records."""
-
-    def read(text: str, lines: bool) -> pd.DataFrame:
-        return pd.read_json(
-            io.StringIO(text), lines=lines, dtype=False, convert_axes=False, convert_dates=False, precise_float=True
-        )
-
-    head = "".join(delimited.head_of(path, encoding))
-    if head.lstrip().startswith("["):
-        return regular(read("".join(delimited.lines(path, encoding)), lines=False))
+    head = delimited.head_of(path, encoding)
+    if "".join(head).lstrip().startswith("["):
+        return regular(pd.DataFrame(json.loads("".join(delimited.lines(path, encoding)))))
     for name in wanted:
-        find_column(name, regular(read(head, lines=True)).columns)
-    filled = {number: line for number, line in enumerate(delimited.lines(path, encoding), 1) if line.strip()}
-    return regular(read("".join(filled.values()), lines=True), pd.Index(list(filled), name="line"))
+        find_column(name, _json_lines(head).columns)
+    return _json_lines(delimited.lines(path, encoding))
+
+
+def _json_lines(lines: Iterable[str]) -> pd.DataFrame:
+    records = {}
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                records[number] = {**json.loads(line)}
+        except (ValueError, TypeError):
+            raise InputError(f"line {number} is not a JSON record. Each line must be one, in braces.") from None
+    return regular(pd.DataFrame(records.values()), pd.Index(list(records), name="line"))

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -99,17 +99,9 @@ class _Roles:
             self.inputs = [self.pictures]
         elif not reading.image_shape:
             kept = [*found(reading.keep), *self.categorical]
-            self._leave_out([name for name in self.inputs if name not in kept and rows.numbers_rows(frame[name])])
-
-    def _leave_out(self, numbering: Collection[str]) -> None:
-        for name in numbering:
-            warnings.warn(
-                f"The column '{name}' numbers the rows, like an identifier, so it is left out. If it is an input, name "
-                "it in dataset.keep.",
-                stacklevel=2,
-            )
-        self.inputs = [name for name in self.inputs if name not in numbering]
-        self.left_out |= dict.fromkeys(numbering, "an identifier")
+            numbering = rows.row_numbers(frame, (name for name in self.inputs if name not in kept), "set dataset.keep")
+            self.inputs = [name for name in self.inputs if name not in numbering]
+            self.left_out |= dict.fromkeys(numbering, "an identifier")
 
     def holds_numbers(self, frame: pd.DataFrame, name: str) -> bool:
         return bool(self.reading.image_shape) or (name != self.pictures and cells.holds_numbers(frame[name]))

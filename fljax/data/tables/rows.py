@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import pandas as pd
@@ -41,7 +41,18 @@ def without_totals(frame: pd.DataFrame, label: str) -> pd.DataFrame:
     return frame
 
 
-def numbers_rows(column: pd.Series) -> bool:
+def row_numbers(frame: pd.DataFrame, names: Iterable[str], remedy: str) -> list[str]:
+    """Those of the named columns that are left out since they number the rows. Each gets a note."""
+    found = [name for name in names if _numbers_rows(frame[name])]
+    for name in found:
+        warnings.warn(
+            f"The column '{name}' numbers the rows, like an identifier, so it is left out. To use it, {remedy}.",
+            stacklevel=2,
+        )
+    return found
+
+
+def _numbers_rows(column: pd.Series) -> bool:
     """Whether a column only tells its rows apart. In a table that is sorted by class, it would give the label away."""
     if column.dtype.kind not in "iuf" or len(column) <= cells.FEW:
         return False
@@ -49,7 +60,7 @@ def numbers_rows(column: pd.Series) -> bool:
     if not (values % 1 == 0).all():
         return False
     steps = np.diff(values)
-    if max(np.mean(steps == 1), np.mean(steps == -1)) >= 0.9 and len(np.unique(values)) > len(values) / 10:
+    if np.mean(steps == (np.median(steps) or np.nan)) >= 0.9 and len(np.unique(values)) > len(values) / 10:
         return True
     dense = np.ptp(values) < 2 * len(values)
     return bool(dense or _ID.search(str(column.name))) and len(np.unique(values)) == len(values)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -55,6 +56,8 @@ class Source:
     def read(self, part: str, wanted: Sequence[str], as_text: Collection[str]) -> Table:
         own = self.parts[part]
         if isinstance(own, pd.DataFrame):
+            if own.empty:
+                raise InputError("it has no rows.")
             return Table(regular(own))
         if len(own) == 1:
             return Table(read_frame(own[0], wanted, as_text, self.reading))
@@ -93,14 +96,16 @@ def _aligned(frame: pd.DataFrame, columns: pd.Index, first: str) -> pd.DataFrame
 def _parts(given: Path | InMemory) -> dict[str, pd.DataFrame | list[Path]]:
     if isinstance(given, InMemory):
         tables = given.table if isinstance(given.table, Mapping) else {"train": given.table}
-        parts = {
-            part_named(name): own if isinstance(own, pd.DataFrame) else own.to_pandas() for name, own in tables.items()
-        }
-        if "train" not in parts or None in parts or len(parts) < len(tables):
+        named = {part: name for name in tables if (part := part_named(name))}
+        unused = [name for name in tables if name not in named.values()]
+        if "train" not in named or (unused and "test" not in named) or any(map(part_named, unused)):
             raise InputError(
                 f"its splits are {listing(tables)}. Keep one named train, and at most a test and a validation."
             )
-        return parts  # type: ignore[return-value]
+        if unused:
+            warnings.warn(f"These splits are not used: {listing(unused)}.", stacklevel=2)
+        frames = {part: tables[name] for part, name in named.items()}
+        return {part: own if isinstance(own, pd.DataFrame) else own.to_pandas() for part, own in frames.items()}
     if not given.exists():
         raise InputError("it does not exist. Check the path.")
     if not (layout := layout_of(given)) or layout.format not in TABULAR:

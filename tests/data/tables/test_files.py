@@ -27,6 +27,9 @@ def lines(*parts):
 
 
 SAME = {
+    "no suffix": CLEAN,
+    "under comments.csv": f"# made by us, in 2024\n# columns: {HEADER}\n{CLEAN}",
+    "write.table of R.txt": patients().to_csv(sep=" ", index_label=False, quoting=csv.QUOTE_NONNUMERIC),
     "semicolons.csv": TABLE.to_csv(index=False, sep=";"),
     "decimal commas.csv": TABLE.to_csv(index=False, sep=";", decimal=","),
     "quoted decimal commas.csv": TABLE.to_csv(index=False, decimal=","),
@@ -77,6 +80,16 @@ def test_a_table_without_a_header(tmp_path, separator):
     data, clean = read(tmp_path, rows, "rows.data", label="3", header=False)[0], read(tmp_path, table)[0]
     assert len(data.x_train) + len(data.x_test) == 60 and data.y_train.tolist() == clean.y_train.tolist()
     np.testing.assert_array_equal(np.sort(data.x_train, axis=1), np.sort(clean.x_train, axis=1))
+
+
+def test_a_column_is_not_counted_from_the_end(tmp_path):
+    with pytest.raises(InputError, match="The last is '5'"):
+        read(tmp_path, lines(*ROWS), label="-1", header=False)
+
+
+def test_a_faulty_json_line_is_named(tmp_path):
+    with pytest.raises(InputError, match="line 61 is not a JSON record"):
+        read(tmp_path, patients().to_json(orient="records", lines=True) + "{oops\n", "rows.jsonl")
 
 
 def test_a_lone_quote_swallows_no_row(tmp_path):
