@@ -79,12 +79,13 @@ def centered_clipping(
     differences, and so are equal. Needs n > 2f; the analysis also assumes client momentum.
 
     Departures: the authors' τ is a constant, 100 in units of summed gradients. Updates are far shorter, so that would
-    clip nothing.
+    clip nothing. The whole median distance is too wide: attackers then push v far enough to lengthen the next round's
+    distances, and the radius runs away.
 
     Reference: Karimireddy, He and Jaggi, ICML 2021.
 
     Args:
-        tau: τ, the radius; by default the median of ‖xᵢ − v‖ in each iteration.
+        tau: τ, the radius; by default half the median of ‖xᵢ − v‖ in each iteration.
         iterations: The number of iterations in a round.
 
     Examples:
@@ -98,7 +99,8 @@ def centered_clipping(
 @functools.partial(jax.jit, static_argnames="iterations")
 def _recentre(updates: jax.Array, centre: jax.Array, valid: jax.Array, tau: float | None, iterations: int) -> Aggregate:
     def step(centre: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
-        move = clipped_average(updates - centre, valid, radius(updates - centre, valid, tau))
+        limit = radius(updates - centre, valid, None) / 2 if tau is None else tau
+        move = clipped_average(updates - centre, valid, limit)
         return centre + move.update, move.weights
 
     centre, weights = jax.lax.scan(step, centre, length=iterations)

@@ -47,11 +47,11 @@ def test_a_clipping_rule_clips_at_any_scale(name):
     np.testing.assert_allclose(steps, steps[0], rtol=1e-3)
 
 
-def test_the_default_radius_is_the_median_of_the_valid_lengths():
+def test_the_default_radius_follows_the_median_of_the_valid_lengths():
     x = np.array([[1], [-2], [3], [50], [np.nan]], np.float32)
     assert aggregators.static_clipping(x).updates[:, 0].tolist() == [1, -2, 2.5, 2.5, 0]
     assert aggregators.norm_clipping(x).update.item() == pytest.approx(1)
-    assert aggregators.centered_clipping(x + 7, state=jnp.full(1, 7.0)).update.item() == pytest.approx(8)
+    assert aggregators.centered_clipping(x + 7, state=jnp.full(1, 7.0)).update.item() == pytest.approx(7 + 2.25 / 4)
 
 
 def test_dnc_finds_the_attacker_that_a_further_one_hides():
