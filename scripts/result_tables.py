@@ -179,7 +179,7 @@ def leaderboard_top() -> pd.DataFrame:
 
 @table
 def shortlist() -> pd.DataFrame:
-    rules = ["centered_clipping", "attention", "geometric_median(pre=arc+nnm)", "median", "meamed", "fedavg"]
+    rules = ["centered_clipping", "attention", "geometric_median", "median", "meamed", "fedavg"]
     return leaderboard().loc[rules, ["rank", "worst case", "clean cost", "ASR", "FPR"]]
 
 
