@@ -287,6 +287,7 @@ class StudyDatasets:
             partition = self._resolver.resolve("partition", raw["partition"]).name if "partition" in raw else None
         with under(START):
             start = self._start_file(self._resolver.path(raw[START])) if isinstance(raw.get(START), str) else None
+            start = start if start and start.form else None  # another program's file has no encoding to follow
         with under("dataset"):
             entry, source = self.resolve(raw.get("dataset", DEFAULT_NAMES["dataset"]), wanted, start)
             defaults = source.defaults(partition)

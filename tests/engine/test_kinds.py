@@ -137,7 +137,7 @@ def test_val_accuracy_is_of_the_same_honest_clients_with_and_without_an_attack()
 
 def test_val_accuracy_is_of_the_validation_part_where_there_is_one():
     arrays = tiny.arrays()
-    x_val, y_val = arrays["x_test"][:30], np.random.default_rng(0).integers(0, 4, 30)
+    x_val, y_val = arrays["x_test"][:30] ^ 1, np.random.default_rng(0).integers(0, 4, 30)
     federation = fljax.federation(tiny.study(dataset=fljax.Dataset(**arrays, x_val=x_val, y_val=y_val)))
     state = federation.init()
     expected = np.mean(logits_of(federation, state, x_val / 255).argmax(1) == y_val)

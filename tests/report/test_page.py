@@ -70,7 +70,8 @@ def test_the_page_is_self_contained_and_labels_stay_text(folder):
     assert not page.tags & {"script", "link", "i", "b"}
     assert {*LABELS, "<script>title</script>"} <= set(page.texts)
     files = {link for link in page.links if not link.startswith(("#", "data:image/png"))}
-    assert {path for path in folder.parent.rglob("*") if path.is_file()} == {folder / f for f in {*files, "index.html"}}
+    written = {*files, "index.html", ".written.json"}
+    assert {path for path in folder.parent.rglob("*") if path.is_file()} == {folder / name for name in written}
     assert all(re.fullmatch(r"(tables|figures)/[a-z_0-9]+\.[a-z]+", name) for name in files)
     for kind in ("heat_map", "learning", "class_mix", "worst_case", "asr", "backdoor", "weights"):
         assert (folder / f"figures/{kind}.pdf").read_bytes().startswith(b"%PDF")
