@@ -86,7 +86,7 @@ def test_a_stateful_method_inside_another_needs_its_state():
         checked(aggregator=forgetful)
     with pytest.raises(InputError, match="'copying' calls attack 'mimic' without its state"):
         checked(attack=copying)
-    checked(attack=lambda updates: jax.tree.map(np.negative(1).__mul__, forgetful(updates)))
+    checked(attack=lambda updates: jax.tree.map(lambda leaf: -leaf, forgetful(updates)))
     mine = Aggregator(careful, flat=True, init=lambda updates: aggregators.centered_clipping.initial_state(updates))
     runs = [tiny.simulate(aggregator=rule) for rule in (mine, {"name": "centered_clipping", "tau": 0.1})]
     np.testing.assert_allclose(runs[0].state.model, runs[1].state.model, atol=1e-6)
