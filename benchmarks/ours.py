@@ -55,7 +55,7 @@ def _dataset(model: str, count: int) -> fljax.Dataset:
             table[:10].to_csv(Path(folder, "test.csv"), index=False)
             return load_dataset("train.csv", base=Path(folder), label="y", test="test.csv")
     x, y = work.images_for(model, count)
-    return fljax.Dataset(x, y, x[:10], y[:10])
+    return fljax.Dataset(x, y, x[:10], y[:10], published=True)
 
 
 def training(
@@ -165,7 +165,7 @@ def study(settings: dict[str, Any], examples: int | None = None) -> dict[str, An
     """A whole study, stored as usual. With `examples`, on that many random images."""
     if examples:
         x, y = work.images_for("mlp", examples)
-        settings = {**settings, "dataset": fljax.Dataset(x, y, x[:1000], y[:1000])}
+        settings = {**settings, "dataset": fljax.Dataset(x, y, x[:1000], y[:1000], published=True)}
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         start = time.perf_counter()
         cells = fljax.run(settings, folder).cells

@@ -124,7 +124,7 @@ def rates(models: list[str], precisions: list[str], examples: int, seconds: floa
         for model in models:
             if (kind := model in work.SMALL) not in data:
                 x, y = work.images_for(model, examples)
-                data[kind] = {"name": fljax.Dataset(x, y, x[:10], y[:10]), "augment": True}
+                data[kind] = {"name": fljax.Dataset(x, y, x[:10], y[:10], published=True), "augment": True}
             for precision in precisions if time.monotonic() < deadline else ():
                 study = load_study("paper", {"dataset": data[kind], "model": model, "precision": precision})
                 tasks[model, precision] = allocation, cells = allocate(study.execution, study.cells), study.cells

@@ -72,7 +72,10 @@ def dataset(data: str, folder: Path) -> dict[str, object]:
     random, labels = np.random.default_rng(0), np.arange(6000) % 10
     if data == "images":
         images = random.integers(0, 256, (6000, 32, 32, 3), np.uint8)
-        return {"name": fljax.Dataset(images, labels, images[:2000], labels[:2000]), "augment": "crop_flip"}
+        return {
+            "name": fljax.Dataset(images, labels, images[:2000], labels[:2000], published=True),
+            "augment": "crop_flip",
+        }
     if data == "tables":
         table, keys = pd.DataFrame(random.normal(size=(6000, 100)).round(2)).add_prefix("x"), {}
     else:

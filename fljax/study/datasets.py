@@ -110,7 +110,7 @@ class LazyDataset:
             self.takes_keys = takes_keys(self._named)
         except InputError:
             if not self.name.lower().startswith("tfds:"):
-                path = resolver.path(self.name)
+                path = resolver.path(text)  # type: ignore[arg-type]
                 self.takes_keys = takes_keys(path)
                 if path.exists():
                     self.name = path.name if path.is_dir() else stem(path)

@@ -79,7 +79,8 @@ def test_huge_valid_rows(rule, run, size):
 @pytest.mark.parametrize("rule", [*RULES, *STEPS], ids=name)
 def test_a_hundred_clients(rule):
     f = 1 if rule.name in ("mda", "smea") else 20
-    call = jax.jit(lambda x, given: rule(x, f=f, **given, **inspecting(rule, 300)))
+    dense = {"share": 1.0} if rule.name == "sparsefed" else {}
+    call = jax.jit(lambda x, given: rule(x, f=f, **dense, **given, **inspecting(rule, 300)))
     result = call(1 + 0.1 * rows(100, 300), supplied(rule, 100, 300))
     assert is_finite(result)
     assert np.ptp(result[0]) < 1

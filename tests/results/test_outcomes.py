@@ -153,7 +153,7 @@ def test_a_running_study_is_reported_with_its_rounds_so_far(tmp_path, monkeypatc
 
     def watched(attempt, state, records):
         checkpoint(attempt, state, records)
-        if attempt.cell.settings.seed == 2 and len(records) == 4:
+        if attempt.cell.settings.seed == 2 and len(records) == 4 and not attempt.cell.settings.clean:
             results = fljax.load(tmp_path)
             seen.extend([list(results.states().values()), list(results.cells["rounds"]), len(results.rounds)])
             seen.append(results.report().exists())

@@ -117,7 +117,7 @@ def test_candidates_share_lanes_and_one_compilation_and_a_diverged_one_loses(tmp
 def test_a_cell_measured_on_other_validation_data_or_on_none_is_no_candidate(tmp_path):
     def study(count, **more):
         arrays = tiny.arrays()
-        validation = {"x_val": arrays["x_test"][:count], "y_val": arrays["y_test"][:count]}
+        validation = {"x_val": arrays["x_test"][:count] ^ 1, "y_val": arrays["y_test"][:count]}
         np.savez(tmp_path / "own.npz", **arrays, **validation)
         return tiny.study(dataset=tmp_path / "own.npz", **more)
 

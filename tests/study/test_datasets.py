@@ -129,6 +129,7 @@ def test_what_does_not_fit_the_data_is_refused(tmp_path, kind, overrides, messag
 def test_a_stored_model_predicts_raw_examples_as_its_evaluation_did(tmp_path, kind):
     study, raw = kinds.study(tmp_path, kind), kinds.KINDS[kind][0]()[:60]
     raw.to_csv(tmp_path / "test.csv", index=False)
+    kinds.KINDS[kind][0]()[60:].to_csv(study["dataset"]["name"], index=False)
     study["dataset"]["test"] = str(tmp_path / "test.csv")
     [cell] = fljax.run(study, tmp_path / "out").cells.itertuples()
     for file in tmp_path.glob("*.csv"):
