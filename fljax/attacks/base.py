@@ -186,7 +186,7 @@ class DataAttack(Attacker):
         arrays = dataset.x_train, dataset.y_train, dataset.x_test, dataset.y_test
         chosen = call_by_name(self.withhold, self.parse_options(options), *arrays)
         train, test = (np.arange(len(y), dtype=np.int32)[own] for y, own in zip(arrays[1::2], chosen, strict=True))
-        if not (len(train) and len(test)):
+        if not len(test) or (Input.WITHHELD in self.needs and not len(train)):
             raise InputError(f"{self} withholds {len(train)} training examples and tests {len(test)}. It needs both.")
         return train, test
 
@@ -303,7 +303,7 @@ def data_attack(fn: Function | None = None, /, **settings: Any) -> object:
               when all have trained, with this round's.
             - `withhold`: `withhold(x_train, y_train, x_test, y_test, *, ...) -> (train, test)`, masks or positions in
               a dataset's NumPy arrays. The clients lose the first, which the attack gets as `withheld`, and ASR is
-              measured on the second alone.
+              measured on the second alone. The first may be empty, for a backdoor that is tested on one class.
             - `aim`: `aim(x_train, y_train, *, ...) -> int`, a dataset's `target_label`, where that option is None.
             - `kinds`: the kinds of data that it fits, of `images`, `tables` and `text`; by default all.
             - `host`: True to give it and its trigger NumPy arrays.

@@ -8,7 +8,7 @@ import numpy as np
 
 from fljax.data.labels import MIN_EXAMPLES
 from fljax.errors import InputError
-from fljax.options import Count, Positive
+from fljax.options import Count, Fraction, Positive
 from fljax.registry import Component, Registry
 
 
@@ -109,6 +109,22 @@ def pathological(
     owners = np.empty(len(labels), int)
     for label, size, held in zip(classes, sizes, holds.T, strict=True):
         owners[labels == label] = rng.permutation(np.resize(rng.permutation(np.flatnonzero(held)), size))
+    return owners
+
+
+@partition
+def similarity(labels: np.ndarray, *, num_clients: int, rng: np.random.Generator, gamma: Fraction = 0.1) -> np.ndarray:
+    """A share of the data is dealt at random, and the rest is sorted by class and cut into equal parts.
+
+    This is the division of Karimireddy et al. (ICML 2020), which ByzFL calls gamma similarity.
+
+    Args:
+        gamma: The share that is dealt at random. At 0 the data is sorted, and at 1 this is `iid`.
+    """
+    dealt, rest = np.split(rng.permutation(len(labels)), [round(gamma * len(labels))])
+    owners = np.empty(len(labels), int)
+    owners[dealt] = np.arange(len(dealt)) % num_clients
+    owners[rest[np.argsort(labels[rest], kind="stable")]] = np.arange(len(rest)) * num_clients // max(len(rest), 1)
     return owners
 
 

@@ -1,5 +1,6 @@
 """Measuring models: the global one on the test set, and the clients' as evidence for a rule."""
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ import numpy as np
 from fljax import metrics
 from fljax.aggregators import Evidence
 from fljax.engine.objectives import Outcome
-from fljax.engine.planning.population import EVALUATION_SHARE, Population
+from fljax.engine.planning.population import Population
 from fljax.engine.poisoning import Backdoor, Learned, triggered
 from fljax.engine.settings import Protocol
 from fljax.engine.task import Part, Task, chunked
@@ -41,7 +42,8 @@ class Splits(NamedTuple):
     @classmethod
     def blank(cls, protocol: Protocol, num_train: int) -> "Splits":
         server, total = protocol.server, protocol.clients.total
-        most = int(EVALUATION_SHARE * max(num_train - server.anchor_size - server.root_size, 0)) + total
+        dealt = max(num_train - server.anchor_size - server.root_size, 0) * math.ceil(total / protocol.num_shares)
+        most = int(protocol.clients.holdout * dealt) + total
         anchor, held_out, starts = (np.zeros(size, np.int32) for size in (server.anchor_size, most, total + 1))
         return cls(anchor, held_out, starts, np.zeros(total, bool))
 

@@ -32,6 +32,10 @@ class Clients(Section):
     """Clients drawn in each round, without replacement."""
     epochs: Epochs = 1
     """Passes over a client's training data in each round. A part of one is that share of its batches, rounded up."""
+    steps: Annotated[int, Field(ge=1)] | None = None
+    """Local steps in each round, the same for every client, in place of `epochs`."""
+    holdout: float = Field(default=0.2, ge=0, lt=1)
+    """The share of its examples that a client keeps for evaluation, and does not train on."""
     batch_size: int = Field(default=64, ge=1)
     """Examples in a local step."""
     last_batch: Literal["auto", "full", "short"] = "auto"
@@ -54,6 +58,10 @@ class Clients(Section):
         if self.per_round > self.total:
             raise ValueError(f"per_round is {self.per_round}, but total is {self.total}. Lower clients.per_round")
         algorithm, optimizer = self.algorithm.component, self.optimizer.component
+        if self.steps and self.epochs != 1:
+            raise ValueError("steps and epochs each say how long a client trains. Give one of them")
+        if (self.steps or 1) > 1 and self.algorithm().one_batch:
+            raise ValueError(f"steps is {self.steps}, but {algorithm.name} takes one step a round. Change either")
         if self.algorithm().needs_sgd and not (optimizer.builtin and optimizer.name == "sgd"):
             raise ValueError(f"{algorithm.name} is defined for the optimizer sgd, not {optimizer.name}. Change either")
         return self
@@ -66,6 +74,8 @@ class Attackers(Section):
     """The number of malicious clients. If given, count / total takes the place of `fraction`."""
     sampling: Literal["fixed", "random"] = "fixed"
     """`fixed` draws floor(fraction · per_round) attackers in each round; `random` draws from all clients alike."""
+    data: Literal["own", "copied"] = "own"
+    """With `copied`, the honest clients are dealt all the data, and each attacker holds a copy of one's share."""
     start: int = Field(default=1, ge=1)
     """The first round in which they attack. Rounds count from 1."""
     stop: Annotated[int, Field(ge=1)] | None = None
@@ -155,6 +165,11 @@ class Protocol(Section):
         return math.floor(self._share * self.clients.total)
 
     @property
+    def num_shares(self) -> int:
+        """Into how many parts the clients' data is divided."""
+        return self.clients.total - self.num_malicious * (self.attackers.data == "copied")
+
+    @property
     def malicious_per_round(self) -> int:
         """Under fixed sampling."""
         return math.floor(self._share * self.clients.per_round)
@@ -199,8 +214,8 @@ class Settings(Protocol):
     @property
     def root_epochs(self) -> float | None:
         """None if the root run takes as many steps as a client, which makes its update about as long."""
-        by_epochs = not self.trains_root or self.defence.rule.component.root_by_epochs
-        return self.server.root_epochs or (self.clients.epochs if by_epochs else None)
+        by_epochs = self.defence.rule.component.root_by_epochs and not self.clients.steps
+        return self.server.root_epochs or (self.clients.epochs if by_epochs or not self.trains_root else None)
 
     @property
     def attack_needs(self) -> set[str]:

@@ -61,7 +61,8 @@ def round_cost(cell: Cell) -> float:
     """A round's work, roughly, for estimates of time."""
     clients = cell.settings.clients
     examples = cell.source.info.num_train / clients.total * clients.epochs
-    examples = clients.batch_size if clients.algorithm().one_batch else examples
+    if steps := clients.steps or clients.algorithm().one_batch:
+        examples = steps * clients.batch_size
     return clients.per_round * examples * cell.network.activation_bytes(1)
 
 

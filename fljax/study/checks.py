@@ -72,6 +72,14 @@ def _inspection(cell: Cell) -> None:
             rehearse(task, alone, traceable_options(task, alone))
 
 
+def _tunable(cell: Cell) -> None:
+    if cell.tuned and not cell.settings.clients.holdout and cell.source.loaded and cell.source.dataset.x_val is None:
+        raise InputError(
+            f"clients.holdout is 0 and {cell.labels['dataset']} has no validation set, so there is nothing to choose "
+            "by. Raise clients.holdout."
+        )
+
+
 def _start(cell: Cell) -> None:
     if isinstance(cell.start, ModelFile):
         cell.start.check(flat_network(cell.network).whole, cell.source.dataset if cell.source.loaded else None)
@@ -103,9 +111,10 @@ _CHECKS: list[Check] = [
     ("dataset", lambda cell: cell.source.info, ("dataset",)),
     ("model", lambda cell: cell.network, ("dataset", "model", "precision")),
     ("start_from", _start, ("start_from", "dataset", "model")),
-    ("server", check_sizes, ("dataset", "server", "aggregator")),
+    ("server", check_sizes, ("dataset", "server", "aggregator", "clients")),
+    ("tune", _tunable, ("dataset", "clients")),
     ("attackers", _attackers, ("attack", "attackers", "clients", "rounds")),
-    ("partition", check_partition, ("dataset", "model", "partition", "clients", "server")),
+    ("partition", check_partition, ("dataset", "model", "partition", "clients", "attackers", "server")),
     ("start_from", check_unseen, ("start_from", "dataset", "partition", "clients", "server", "seed")),
     ("aggregator", _defence, ("aggregator", "clients", "server", "dataset", "model", "rounds")),
     ("aggregator", _inspection, ("aggregator", "server", "dataset", "model")),

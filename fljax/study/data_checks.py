@@ -71,6 +71,11 @@ def check_sizes(cell: Cell) -> None:
         raise InputError(f"{cell.labels['aggregator']} needs a root update. Set server.root_size above 0.")
     if needs & {Input.EVIDENCE, Input.REPORTED_EVIDENCE, Input.INSPECTOR} and not server.anchor_size:
         raise InputError(f"{cell.labels['aggregator']} needs an anchor set. Set server.anchor_size above 0.")
+    if not cell.settings.clients.holdout and needs & {Input.EVIDENCE, Input.REPORTED_EVIDENCE}:
+        raise InputError(
+            f"{cell.labels['aggregator']} scores each model on its client's evaluation split. "
+            "Set clients.holdout above 0."
+        )
     if unfit := [attack.name for attack in cell.entries["aggregator"].fitted_on if not cell.source.fits(attack)]:
         warnings.warn(
             f"{cell.labels['aggregator']} is fitted without {', '.join(unfit)}, which is not for "

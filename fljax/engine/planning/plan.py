@@ -69,7 +69,7 @@ class _Draws:
         self.attacker = np.full(settings.clients.total, -1, np.int32)
         self.attacker[self.population.malicious] = np.arange(len(self.population.malicious))
         self.one_batch = settings.clients.algorithm().one_batch
-        usual = round(self._lengths(self.sizes, settings.clients.batch_size, settings.clients.epochs).mean())
+        usual = round(self._lengths(self.sizes, settings.clients.batch_size, self.epochs(False)).mean())
         batches = max(-(-len(self.population.root) // settings.root_batch_size), 1)
         self.root_training = settings.root_batch_size, settings.root_epochs or usual / batches
         """The root run's batch size and epochs."""
@@ -78,17 +78,19 @@ class _Draws:
     @staticmethod
     def key(settings: Settings) -> Hashable:
         clients, server = settings.clients, settings.server
-        sizes = clients.total, clients.per_round, clients.batch_size, clients.epochs, clients.last_batch
+        sizes = clients.total, clients.per_round, clients.batch_size, clients.epochs, clients.steps, clients.last_batch
         attackers = settings.num_malicious, settings.malicious_per_round, settings.attackers.sampling
         own = settings.attackers.epochs and not settings.clean and settings.attackers, settings.withholding
         root = server.anchor_size, server.root_size, settings.root_batch_size, settings.root_epochs
-        return settings.seed, settings.partition, sizes, attackers, own, root, clients.algorithm().one_batch
+        dealing = settings.partition, clients.holdout, settings.attackers.data
+        return settings.seed, dealing, sizes, attackers, own, root, clients.algorithm().one_batch
 
     def epochs(self, attacked: bool) -> np.ndarray:
         """Each client's, in a round with or without an attack."""
-        settings = self.settings
+        settings, clients = self.settings, self.settings.clients
+        usual = clients.steps / np.ceil(self.sizes / clients.batch_size) if clients.steps else clients.epochs
         own = settings.attackers.epochs if attacked and not settings.clean else None
-        return np.where(self.attacker >= 0, own or settings.clients.epochs, settings.clients.epochs)
+        return np.where(self.attacker >= 0, own or usual, usual)
 
     def _lengths(self, sizes: ArrayLike, batch_size: int, epochs: ArrayLike) -> np.ndarray:
         return np.minimum(step_counts(sizes, batch_size, epochs), 1 if self.one_batch else sys.maxsize)

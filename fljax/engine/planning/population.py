@@ -9,8 +9,7 @@ from fljax.data import Dataset
 from fljax.data.labels import MIN_EXAMPLES, TOPICS, place_among_own
 from fljax.engine.planning.streams import Stream, generator
 from fljax.engine.settings import Protocol, Server, Settings
-
-EVALUATION_SHARE = 0.2
+from fljax.errors import InputError
 
 
 def server_sets(dataset: Dataset, server: Server) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -23,6 +22,16 @@ def server_sets(dataset: Dataset, server: Server) -> tuple[np.ndarray, np.ndarra
         order = order[np.argsort(place_among_own(dataset.client_ids, order)[order] < MIN_EXAMPLES, kind="stable")]
     anchor, root, rest = np.split(order, np.cumsum([server.anchor_size, server.root_size]))
     return anchor, root, np.sort(rest)
+
+
+def _shares(protocol: Protocol, dataset: Dataset, pool: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+    ids = None if dataset.client_ids is None else dataset.client_ids[pool]
+    try:
+        return protocol.partition(dataset.groups[pool], num_clients=protocol.num_shares, rng=rng, client_ids=ids)
+    except InputError as error:
+        if copies := protocol.clients.total - protocol.num_shares:
+            raise InputError(f"{error} Add the {copies} attackers to that, since their data is copied.") from None
+        raise
 
 
 def _without(taken: np.ndarray, shares: list[np.ndarray]) -> list[np.ndarray]:
@@ -47,20 +56,17 @@ class Population:
     @classmethod
     def draw(cls, protocol: Settings, dataset: Dataset) -> "Population":
         anchor, root, pool = server_sets(dataset, protocol.server)
-        rng = generator(protocol.seed, Stream.PARTITION)
-        shares = protocol.partition(
-            dataset.groups[pool],
-            num_clients=protocol.clients.total,
-            rng=rng,
-            client_ids=None if dataset.client_ids is None else dataset.client_ids[pool],
-        )
+        rng, holdout = generator(protocol.seed, Stream.PARTITION), protocol.clients.holdout
         train, held_out = [], []
-        for share in shares:
+        for share in _shares(protocol, dataset, pool, rng):
             examples = pool[rng.permutation(share)]
-            kept = min(max(1, round(EVALUATION_SHARE * len(examples))), len(examples) - 1)
+            kept = min(max(holdout > 0, round(holdout * len(examples))), len(examples) - 1)
             held_out.append(examples[:kept])
             train.append(examples[kept:])
         order = generator(protocol.seed, Stream.IDENTITIES).permutation(protocol.clients.total)
+        if protocol.attackers.data == "copied":  # the attackers come first in the order, and repeat the last shares
+            owned = (np.argsort(order) - protocol.num_malicious) % len(train)
+            train, held_out = ([shares[number] for number in owned] for shares in (train, held_out))
         withheld = None
         if attack := protocol.withholding:
             withheld = attack.component.withheld(dataset, attack.options)
