@@ -21,7 +21,7 @@ from tests.aggregators.support import STEPS
 from tests.aggregators.test_attention import UNTRAINED as GENERAL
 
 EXEMPT = {"bucketing": ["client order"], "lasa": ["pytree"], "attention": ["pytree"], "krum": ["zero updates"]}
-EXEMPT |= {"attention_paper": ["pytree", "smallest n"], "zeno": ["scale"], "flare": ["scale"]}
+EXEMPT |= {"attention_paper": ["pytree", "smallest n"], "zeno": ["scale"], "flare": ["scale"], "mars": ["pytree"]}
 EXEMPT |= {name: ["blatant attack"] for name in ("fedavg", "rlr", "fldetector", "multi_metrics", "foolsgold")}
 OF_DEFAULTS = ("scale", "attackers' rows", "zero updates", "blatant attack")
 QUICK = {"fedavg", "krum", "centered_clipping", "bucketing", "sign_flip", "neurotoxin", "word_trigger"}

@@ -5,6 +5,7 @@ from fljax.aggregators.base import AGGREGATORS, PRE_AGGREGATORS, Aggregate, Evid
 from fljax.aggregators.clipping import centered_clipping, geometric_median, norm_clipping
 from fljax.aggregators.clustering import clipped_clustering, flame, signguard
 from fljax.aggregators.coordinatewise import meamed, median, trimmed_mean
+from fljax.aggregators.energy import mars
 from fljax.aggregators.fingerprints import deepsight
 from fljax.aggregators.inspection import flare, zeno
 from fljax.aggregators.inspector import Inspector
@@ -13,6 +14,7 @@ from fljax.aggregators.neighbours import bulyan, krum, monna, multi_krum
 from fljax.aggregators.pareto import fedpareto, fedpareto_verified
 from fljax.aggregators.preaggregation import arc, bucketing, nnm, static_clipping
 from fljax.aggregators.prediction import fldetector
+from fljax.aggregators.relative import scope
 from fljax.aggregators.screening import alignins, multi_metrics
 from fljax.aggregators.similarity import fltrust, foolsgold
 from fljax.aggregators.sparse import lasa, sparsefed
@@ -52,6 +54,7 @@ __all__ = [
     "geometric_median",
     "krum",
     "lasa",
+    "mars",
     "mda",
     "meamed",
     "median",
@@ -62,6 +65,7 @@ __all__ = [
     "norm_clipping",
     "pre_aggregator",
     "rlr",
+    "scope",
     "signguard",
     "smea",
     "sparsefed",

@@ -10,6 +10,7 @@ from tests import tiny
 pytestmark = pytest.mark.slow
 INSPECTING = ["zeno", "flare", {"name": "deepsight", "samples": 8, "min_cluster_size": 2}]
 OTHERS = ["multi_metrics", "alignins", "lasa", "sparsefed", {"name": "fldetector", "start": 2}, "clipped_clustering"]
+OTHERS += ["mars", "scope"]
 
 
 @pytest.mark.parametrize("rule", [*INSPECTING, *OTHERS], ids=str)
