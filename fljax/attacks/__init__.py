@@ -1,6 +1,8 @@
 """Attacks: pure functions over stacked updates, or over one batch of a malicious client."""
 
 from fljax.attacks.base import ATTACKS, Attacked, attack, data_attack
+from fljax.attacks.camouflage import three_dfed
+from fljax.attacks.contrastive import chameleon
 from fljax.attacks.crafted import alie, ipm, mimic, min_max, min_sum
 from fljax.attacks.fake import mpaf, poisonedfl
 from fljax.attacks.fang import fang_krum, fang_trimmed_mean
@@ -24,6 +26,7 @@ __all__ = [
     "attack",
     "badnets",
     "blended",
+    "chameleon",
     "constrain_and_scale",
     "data_attack",
     "dba",
@@ -49,5 +52,6 @@ __all__ = [
     "pgd",
     "poisonedfl",
     "sign_flip",
+    "three_dfed",
     "word_trigger",
 ]
