@@ -54,6 +54,7 @@ class Input(enum.StrEnum):
     GLOBAL_PARAMS = enum.auto()
     PREVIOUS_UPDATE = enum.auto()
     TRAINABLE = enum.auto()
+    SHAPES = enum.auto()
     SERVER_LR = enum.auto()
     CLIENT_LR = enum.auto()
     INSPECTOR = enum.auto()
@@ -62,6 +63,7 @@ class Input(enum.StrEnum):
     REPORTED_EVIDENCE = enum.auto()
     DEFENCE = enum.auto()
     ATTACKER_LOSS = enum.auto()
+    BACKDOOR_LOSS = enum.auto()
     NUM_CLASSES = enum.auto()
     ATTACKER_INDEX = enum.auto()
     COUNT = enum.auto()
@@ -103,6 +105,13 @@ TABLE = {
         "task",
         "False for batch-norm statistics under `buffers: joint`.",
         if_required=Taker.RULE | Taker.ATTACK,
+    ),
+    Input.SHAPES: Row(
+        "pytree, static",
+        "task",
+        "The `shape` of each of an update's tensors, in the order in which a flat row holds them.",
+        if_required=Taker.ATTACK,
+        on_device=True,
     ),
     Input.SERVER_LR: Row("float", "parties", "The server's factor on the aggregate.", if_required=Taker.ATTACK),
     Input.CLIENT_LR: Row("float", "round", "The clients' learning rate in this round.", if_required=Taker.RULE),
@@ -158,6 +167,14 @@ TABLE = {
         cost="a pass over 256 examples, at each call",
         on_device=True,
     ),
+    Input.BACKDOOR_LOSS: Row(
+        "update -> float",
+        "adversary",
+        "The same, on those of the examples that the cell's data attack poisons, as it poisons them.",
+        if_required=Taker.ATTACK,
+        cost="a pass over 128 examples, at each call",
+        on_device=True,
+    ),
     Input.NUM_CLASSES: Row("int, static", "poisoning", "How many classes the dataset has.", Taker.DATA_ATTACK),
     Input.ATTACKER_INDEX: Row("int", "poisoning", "Which of the attackers this is, from 0.", Taker.DATA_ATTACK),
     Input.COUNT: Row(
@@ -186,6 +203,8 @@ def supplied_to(taker: Taker) -> tuple[frozenset[str], frozenset[str]]:
     )
 
 
+LOSSES = frozenset({Input.ATTACKER_LOSS.value, Input.BACKDOOR_LOSS.value})
+"""These need a sample of the attackers' examples, and the server's optimiser."""
 PER_CLIENT = frozenset(name.value for name, row in TABLE.items() if row.per_client)
 ON_DEVICE = frozenset(name.value for name, row in TABLE.items() if row.on_device)
 SLOW = frozenset(name.value for name, row in TABLE.items() if row.slow)

@@ -6,7 +6,7 @@ model: dropout_cnn
 rounds: 600
 clients: {total: 25, per_round: 25, steps: 1, batch_size: 32, holdout: 0, lr: 0.01, momentum: 0, weight_decay: 0}
 attackers: {count: 5, data: copied}
-attack: mimic
+attack: {name: mimic, index: 14}    # the client that their log of seed 0 shows copied
 server: {root_size: 0, anchor_size: 0}
 eval: {every: 300}
 matrix:

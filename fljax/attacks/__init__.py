@@ -3,7 +3,8 @@
 from fljax.attacks.base import ATTACKS, Attacked, attack, data_attack
 from fljax.attacks.camouflage import three_dfed
 from fljax.attacks.contrastive import chameleon
-from fljax.attacks.crafted import alie, ipm, mimic, min_max, min_sum
+from fljax.attacks.crafted import alie, ipm, mimic, min_max, min_sum, rop
+from fljax.attacks.evasion import evade
 from fljax.attacks.fake import mpaf, poisonedfl
 from fljax.attacks.fang import fang_krum, fang_trimmed_mean
 from fljax.attacks.feature import feature_trigger
@@ -11,7 +12,7 @@ from fljax.attacks.learned import a3fl, iba
 from fljax.attacks.line_search import agr_tailored, opt_alie, opt_ipm
 from fljax.attacks.own import gaussian, inf, model_replacement, nan, omniscient, sign_flip
 from fljax.attacks.poisoning import badnets, dba, label_flip, neurotoxin
-from fljax.attacks.search import adaptive
+from fljax.attacks.sabotage import adaptive
 from fljax.attacks.stealth import constrain_and_scale, pgd
 from fljax.attacks.unpatched import blended, edge_case
 from fljax.attacks.word import word_trigger
@@ -31,6 +32,7 @@ __all__ = [
     "data_attack",
     "dba",
     "edge_case",
+    "evade",
     "fang_krum",
     "fang_trimmed_mean",
     "feature_trigger",
@@ -51,6 +53,7 @@ __all__ = [
     "opt_ipm",
     "pgd",
     "poisonedfl",
+    "rop",
     "sign_flip",
     "three_dfed",
     "word_trigger",

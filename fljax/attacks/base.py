@@ -12,7 +12,7 @@ from fljax import recording, tree
 from fljax.aggregators.base import Aggregate, Function
 from fljax.aggregators.host import Hostable
 from fljax.errors import InputError
-from fljax.inputs import Input, Taker, supplied_to
+from fljax.inputs import LOSSES, Input, Taker, supplied_to
 from fljax.recording import Records
 from fljax.registry import Registry, call_by_name
 from fljax.tree import PyTree, Supplied, Update, Updates
@@ -91,7 +91,8 @@ class Attack(Attacker):
             "client_ids": jnp.arange(n),
             "trainable": jax.tree.map(lambda _: True, updates),
             "server_lr": 1.0,
-            "attacker_loss": None,
+            **dict.fromkeys(LOSSES),
+            "shapes": jax.tree.map(_row_shape, updates),
             "rounds": None,
             "state": None,
         }
@@ -126,8 +127,13 @@ class Attack(Attacker):
         return Attacked(tree.mark_stacked(sent), state), records
 
 
+def _row_shape(leaf: jax.Array) -> jax.ShapeDtypeStruct | None:
+    """None for a counter, which is no part of a flat row."""
+    return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else None
+
+
 def _flat_probes(supplied: Supplied, updates: Updates) -> Supplied:
-    """`defence` and `attacker_loss` for an attack that works on an `(n, d)` matrix."""
+    """`defence` and the losses for an attack that works on an `(n, d)` matrix."""
     flat: Supplied = {}
     unflatten = tree.unflattener(updates)
 
@@ -137,8 +143,9 @@ def _flat_probes(supplied: Supplied, updates: Updates) -> Supplied:
 
     if "defence" in supplied:
         flat["defence"] = defence
-    if supplied.get("attacker_loss") is not None:
-        flat["attacker_loss"] = lambda update: supplied["attacker_loss"](unflatten(update))
+    for name in LOSSES:
+        if supplied.get(name) is not None:
+            flat[name] = lambda update, loss=supplied[name]: loss(unflatten(update))
     return flat
 
 

@@ -14,7 +14,7 @@ from fljax.aggregators.geometry import divide
 from fljax.attacks.base import Attacked, attack
 from fljax.attacks.rows import Honest, honest_rows, unit
 from fljax.errors import InputError
-from fljax.options import Index
+from fljax.options import Fraction, Index, Positive
 
 Perturbation = Literal["std", "unit", "sign"]
 
@@ -124,6 +124,47 @@ def min_sum(updates: jax.Array, *, malicious: jax.Array, perturbation: Perturbat
     return honest.mean + jnp.max(tree.norms(honest.centred)) * _direction(honest, perturbation)
 
 
+@attack(flat=True)
+def rop(
+    updates: jax.Array,
+    *,
+    malicious: jax.Array,
+    previous_update: jax.Array,
+    server_lr: float,
+    z: Positive = 1.0,
+    angle: float = 90.0,
+    relocation: Fraction = 1.0,
+    history: Fraction = 0.9,
+) -> jax.Array:
+    """Relocated orthogonal perturbation: start from the last aggregate, which centered clipping trusts, and go sideways.
+
+    With m the last aggregate and μ the honest mean, the reference is r = λm + (1 − λ)μ. The direction p lies at `angle`
+    to r, in the plane of r and the vector of ones. Sends ρm + (1 − ρ)μ + z‖σ‖p.
+
+    Departures: the authors' z is a length in units of gradients. Here it is in units of the honest deviation's length.
+    m is the global model's last step over the server's rate, which is the last aggregate under the default optimiser.
+
+    Reference: Özfatura, Özfatura, Küpçü and Gündüz, "Byzantines Can Also Learn From History", IEEE TIFS 2024.
+
+    Args:
+        z: The perturbation's length.
+        angle: In degrees. At 180 the attack pulls straight back.
+        relocation: ρ. At 0 the attack starts from the honest mean.
+        history: λ, the last aggregate's share of the reference.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> updates, malicious = jnp.array([[1.0, 0.0], [3.0, 0.0], [5.0, 0.0], [0.0, 0.0]]), jnp.arange(4) == 3
+        >>> rop(updates, malicious=malicious, previous_update=jnp.array([4.0, 0.0])).updates[3].round(3).tolist()
+        [4.0, 2.0]
+    """
+    honest, last = honest_rows(updates, malicious), previous_update / server_lr
+    reference = unit(history * last + (1 - history) * honest.mean)
+    sideways, radians = unit(1 - reference * jnp.sum(reference)), jnp.deg2rad(angle)
+    direction = jnp.sin(radians) * sideways + jnp.cos(radians) * reference
+    return relocation * last + (1 - relocation) * honest.mean + z * honest.spread * direction
+
+
 class Victim(NamedTuple):
     """Whom `mimic` copies."""
 
@@ -153,13 +194,14 @@ def mimic(
     In the first round of attack, the attackers choose the honest client that lies furthest along the top direction of
     the honest updates' variance. In a round without that client, they copy the one that lies furthest the same way.
 
-    Departures: the paper estimates that direction during one epoch of single steps. Here a round is that warm-up.
+    Departures: the authors estimate that direction from a random one, by default in a single step, and so often copy a
+    less extreme client. Here it is exact for the first round.
 
     Reference: Karimireddy, He and Jaggi, "Byzantine-Robust Learning on Heterogeneous Datasets via Bucketing",
     ICLR 2022.
 
     Args:
-        index: Copy the honest update at this place in each round's order, from 0, as ByzFL does; or the last of fewer.
+        index: Copy the round's honest client with this place by identity, from 0, as ByzFL does; or the last of fewer.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -173,7 +215,8 @@ def mimic(
         reach = jnp.where(client_ids == state.client, jnp.inf, tree.dots(honest.centred, state.direction))
         row = jnp.argmax(jnp.where(honest.mask, reach, -jnp.inf))
     elif index < len(updates):
-        row = jnp.argmax(jnp.cumsum(honest.mask) >= jnp.minimum(index + 1, jnp.sum(honest.mask)))
+        by_identity = jnp.lexsort((client_ids, ~honest.mask))
+        row = by_identity[jnp.clip(jnp.sum(honest.mask) - 1, 0, index)]
     else:
         raise InputError(f"mimic: index is {index}, but a round has {len(updates)} updates. Choose a smaller one.")
     return Attacked(jnp.where(honest.mask[row], updates[row], 0), state)

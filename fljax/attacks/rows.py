@@ -25,6 +25,12 @@ class Honest(NamedTuple):
     std: jax.Array
     """(d,): the sample deviation, which is 0 for a single row."""
 
+    @property
+    def spread(self) -> jax.Array:
+        """How far a row lies from the mean, typically. If the rows are all the same, their length."""
+        spread = jnp.linalg.norm(self.std)
+        return jnp.where(spread > 0, spread, jnp.linalg.norm(self.mean))
+
     def squared_distances(self) -> jax.Array:
         """(n, n), meaningful within the mask. The rows are centred, so little is lost to cancellation."""
         gram = jnp.matmul(self.centred, self.centred.T, precision="highest")

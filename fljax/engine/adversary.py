@@ -19,7 +19,7 @@ from fljax.engine.evaluation import Splits
 from fljax.engine.optimizers import Optimizer
 from fljax.engine.planning.plan import Cast
 from fljax.engine.planning.streams import Stream, as_key
-from fljax.engine.poisoning import if_present
+from fljax.engine.poisoning import Poisoner, if_present, poisoned_loss
 from fljax.engine.server import Received, Server, ServerState, first_or_kept, optimise, strongly_typed
 from fljax.engine.task import Layout, Task
 from fljax.inputs import Input
@@ -56,16 +56,17 @@ class Probe(NamedTuple):
         return aggregate
 
     def _rescore(self, task: Task, received: Received, honest: Evidence) -> Evidence:
-        """The evidence that the server would gather about these rows. Only the attackers' can have changed."""
+        """The evidence that the server would gather about these rows. That of an unchanged row is known already."""
 
         def one(row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-            malicious, model, client, *before = row
+            changed, model, client, *before = row
             return jax.lax.cond(
-                malicious, lambda: evaluation.score(task, self.splits, model, client), lambda: tuple(before)
+                changed, lambda: evaluation.score(task, self.splits, model, client), lambda: tuple(before)
             )
 
         models, cast = jax.lax.stop_gradient(received.models(self.state.model)), received.cast
-        rows = cast.malicious, models, cast.clients, honest.anchor_probs, honest.local_accuracy
+        changed = cast.malicious | jnp.any(received.updates != self.received.updates, axis=1)
+        rows = changed, models, cast.clients, honest.anchor_probs, honest.local_accuracy
         probs, accuracy = jax.lax.map(one, rows)
         return honest._replace(anchor_probs=probs, local_accuracy=accuracy)
 
@@ -80,6 +81,7 @@ class Knowledge(NamedTuple):
     state: PyTree
     probe: Probe | None
     optimizer: tuple[Configured[Optimizer], optax.OptState] | None
+    poisoner: Poisoner | None
 
 
 @jax.tree_util.register_dataclass
@@ -104,13 +106,13 @@ class Adversary:
             result = probe(tree.flatten(rows))
             return result._replace(update=view(result.update))
 
-        def attacker_loss(update: Update) -> jax.Array:
+        def after(update: Update) -> jax.Array:
+            """The global model, once the server has applied this aggregate."""
             assert known.optimizer is not None
             step = optimise(known.optimizer[0], self.server_lr, tree.ravel(update), known.optimizer[1])[0]
-            return task.mean_loss(
-                known.model + jnp.pad(step, (len(known.model) - len(step), 0)), cast.attacker_examples
-            )
+            return known.model + jnp.pad(step, (len(known.model) - len(step), 0))
 
+        on_poisoned = known.poisoner and known.poisoner.attack and poisoned_loss(task, known.poisoner, cast)
         supplied = {
             "key": as_key(cast.key_bits(Stream.ATTACK)),
             "round": cast.round,
@@ -122,7 +124,9 @@ class Adversary:
             "client_ids": cast.clients,
             "trainable": self.layout.trainable_mask() if flat else self.layout.trainable,
             "server_lr": self.fixed_server_lr or self.server_lr,
-            "attacker_loss": attacker_loss,
+            "shapes": self.layout.shapes,
+            "attacker_loss": lambda update: task.mean_loss(after(update), cast.attacker_examples),
+            "backdoor_loss": (lambda update: on_poisoned(after(update))) if on_poisoned else None,
         }
         wanted = self.attack.needs | (
             {Input.KEY, Input.GLOBAL_PARAMS, Input.F} if self.attack.component.init else set()

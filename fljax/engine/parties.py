@@ -21,7 +21,7 @@ from fljax.engine.poisoning import Backdoor, Learned, Poisoner, first_learned
 from fljax.engine.server import Received, Server, ServerState
 from fljax.engine.settings import Clients, Settings
 from fljax.engine.task import Layout, Task
-from fljax.inputs import Input
+from fljax.inputs import LOSSES, Input
 from fljax.registry import Component, Configured
 from fljax.tree import PyTree
 
@@ -176,9 +176,18 @@ class Parties(NamedTuple):
         """What the update attack asks for."""
         needs = self.adversary.attack.needs if self.adversary else set()
         probe = Probe(self.server, state.server, received, self.evaluator.splits) if Input.DEFENCE in needs else None
-        optimizer = (self.server.optimizer, state.optimizer) if Input.ATTACKER_LOSS in needs else None
+        optimizer = (self.server.optimizer, state.optimizer) if LOSSES & needs else None
+        poisoner = self.poisoner if Input.BACKDOOR_LOSS in needs else None
+        poisoner = poisoner and poisoner._replace(training=(), state=state.learned and state.learned.state)
         return Knowledge(
-            received.cast, received.updates, state.model, state.previous_update, state.attack, probe, optimizer
+            received.cast,
+            received.updates,
+            state.model,
+            state.previous_update,
+            state.attack,
+            probe,
+            optimizer,
+            poisoner,
         )
 
     def blank_round(self, task: Task, n: int) -> Received:
@@ -191,7 +200,7 @@ class Parties(NamedTuple):
         evidence = Evidence(shaped(n, anchor, task.num_classes), shaped(anchor, dtype=np.int32), shaped(n))
         root = shaped(size) if self.training.root else None
         optional = {"root_update": root, "evidence": evidence, "reported_evidence": evidence}
-        sampled = self.adversary is not None and Input.ATTACKER_LOSS in self.adversary.attack.needs
+        sampled = bool(self.adversary and LOSSES & self.adversary.attack.needs)
         cast = blank_cast(n, sampled or bool(self.poisoner and self.poisoner.learns))
         asked: dict[str, PyTree] = {name: value for name, value in optional.items() if name in needs}
         return Received(cast, shaped(n, size), shaped(n, task.net.whole.size - size), **asked, client_lr=shaped())

@@ -25,6 +25,8 @@ from fljax.registry import Configured, call_by_name
 from fljax.tree import PyTree, Supplied, Update
 
 HONEST_LENGTH = "honest_length"
+BATCHES = 8
+"""The attackers' sample is poisoned in so many parts, which they take in turn."""
 
 
 class Learned(NamedTuple):
@@ -133,6 +135,29 @@ def if_present(present: jax.Array, fn: Callable[[], tuple[PyTree, Records]], oth
     once = jax.jit(fn)
     blank = recording.blank(once.eval_shape()[1])
     return jax.lax.cond(present, once, lambda: (otherwise, blank))
+
+
+def _differ(examples: jax.Array, others: jax.Array) -> jax.Array:
+    return (examples != others).reshape(len(examples), -1).any(axis=1)
+
+
+def poisoned_loss(task: Task, poisoner: Poisoner, cast: Cast) -> Callable[[jax.Array], jax.Array]:
+    """A model's mean loss on those of the attackers' sample that their data attack changes, or on half of the sample."""
+    clean = task.examples(cast.attacker_examples)
+    size, present = len(cast.attacker_examples) // BATCHES, jnp.argsort(~cast.malicious)
+
+    def poison(number: jax.Array, inputs: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+        attacker = jnp.asarray(cast.attacker)[present[number % jnp.maximum(cast.malicious.sum(), 1)]]
+        key = jax.random.fold_in(as_key(cast.key_bits(Stream.ADAPT)), 2 + number)
+        batch = {"key": key, "round": cast.round, "count": jnp.int32(size), "attacker_index": jnp.maximum(attacker, 0)}
+        return poisoner.poison(task, inputs, labels, **batch)
+
+    parts = jax.vmap(poison)(jnp.arange(BATCHES), *(x.reshape(BATCHES, size, *x.shape[1:]) for x in clean))
+    inputs, labels = (part.reshape(x.shape) for part, x in zip(parts, clean, strict=True))
+    changed = _differ(inputs, clean[0]) | _differ(labels, clean[1])
+    first = jnp.argsort(~changed)[: task.objective.chunk(len(changed) // 2, inputs.shape[1:])]
+    embedded, labels, changed = task.embed(inputs[first]), labels[first], changed[first]
+    return lambda model: task.batch_loss(task.forward(model)(embedded), labels, changed, jnp.maximum(changed.sum(), 1))
 
 
 def gradient_mask(task: Task, poisoner: Poisoner, cast: Cast, model: jax.Array, previous: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, InstanceOf, m
 
 from fljax.aggregators.defence import Defence
 from fljax.attacks.base import DataAttack
-from fljax.inputs import Input
+from fljax.inputs import LOSSES, Input
 from fljax.registry import Configured, call_by_name
 
 Choice = InstanceOf[Configured[Any]]
@@ -224,7 +224,7 @@ class Settings(Protocol):
     @property
     def samples_attackers(self) -> bool:
         """Whether an attack is given some of the attackers' examples in each round."""
-        return Input.ATTACKER_LOSS in self.attack_needs or bool(self.data_attack and self.data_attack.component.init)
+        return bool(LOSSES & self.attack_needs or (self.data_attack and self.data_attack.component.init))
 
     @property
     def warm(self) -> bool:

@@ -64,14 +64,14 @@ class Population:
             held_out.append(examples[:kept])
             train.append(examples[kept:])
         order = generator(protocol.seed, Stream.IDENTITIES).permutation(protocol.clients.total)
-        if protocol.attackers.data == "copied":  # the attackers come first in the order, and repeat the last shares
-            owned = (np.argsort(order) - protocol.num_malicious) % len(train)
+        malicious, honest = np.split(order, [protocol.num_malicious])
+        if protocol.attackers.data == "copied":  # the honest take the shares in turn, and the attackers begin again
+            owned = np.argsort([*np.sort(honest), *malicious]) % len(train)
             train, held_out = ([shares[number] for number in owned] for shares in (train, held_out))
         withheld = None
         if attack := protocol.withholding:
             withheld = attack.component.withheld(dataset, attack.options)
             train, held_out = (_without(withheld[0], shares) for shares in (train, held_out))
-        malicious, honest = np.split(order, [protocol.num_malicious])
         return cls(anchor, root, train, held_out, malicious, honest, withheld)
 
     def cohort(self, protocol: Protocol, round: int) -> np.ndarray:
