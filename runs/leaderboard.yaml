@@ -1,14 +1,14 @@
-# Every rule against every attack, on images, a table and text that come with fljax. It needs the extras `text` and `sklearn`.
+# Every rule against the worst attacks, on images, a table and text that come with fljax. It needs the extras `text` and `sklearn`.
 # docs/leaderboard.md has its results, and `fljax place` adds a rule to them.
-rounds: 20
+rounds: 100
 clients: {total: 22, per_round: 11, epochs: 0.5, batch_size: 32}    # 11 are the fewest with which bulyan allows two attackers
 attackers: {count: 4}
 server: {root_size: 128}
-eval: {every: 20}
+eval: {every: 100}
 execution: {keep_state: false}
 tune:
-  clients.lr: [0.03, 0.1, 0.3, 1]
-  under: {attack: [none, sign_flip, ipm, alie], seed: [0, 10, 20]}
+  clients.lr: [0.01, 0.03, 0.1, 0.3, 1, 3]
+  under: {attack: [sign_flip], seed: [0, 10, 20]}
 matrix:
   dataset: [fashion_mnist_small, landsat, {name: glosses, vocab_size: 1000, max_length: 24}]
   model: [{name: mlp, hidden: [16]}, {name: bag, width: 8}]
@@ -40,6 +40,8 @@ matrix:
     - clipped_clustering
     - fldetector
     - deepsight
+    - mars
+    - scope
     - fltrust
     - zeno
     - flare
@@ -47,50 +49,26 @@ matrix:
     - fedpareto_verified
     - attention
     - attention_paper
-    - {name: trimmed_mean, pre: [nnm]}
     - {name: trimmed_mean, pre: [arc, nnm]}
-    - {name: median, pre: [arc, nnm]}
-    - {name: geometric_median, pre: [arc, nnm]}
     - {name: krum, pre: [arc, nnm]}
     - {name: median, pre: [bucketing]}
   attack:
     - none
-    - sign_flip
-    - omniscient
-    - gaussian
-    - nan
-    - inf
-    - label_flip
-    - mimic
     - ipm
-    - alie
-    - min_max
-    - min_sum
     - fang_krum
-    - fang_trimmed_mean
     - mpaf
     - poisonedfl
-    - opt_ipm
-    - opt_alie
-    - agr_tailored
     - adaptive
     - badnets
-    - dba
-    - blended
-    - edge_case
-    - neurotoxin
-    - pgd
-    - model_replacement
-    - constrain_and_scale
-    - a3fl
-    - iba
     - feature_trigger
     - word_trigger
+    - {name: badnets, then: evade, label: badnets + evade}
+    - {name: feature_trigger, then: evade, label: feature_trigger + evade}
+    - {name: word_trigger, then: evade, label: word_trigger + evade}
   seed: [1, 2, 3]
 exclude:
   - {dataset: [fashion_mnist_small, landsat], model: bag}
   - {dataset: glosses, model: mlp}
-  - dataset: [landsat, glosses]
-    attack: [badnets, dba, blended, edge_case, neurotoxin, pgd, model_replacement, constrain_and_scale, a3fl, iba]
+  - {dataset: [landsat, glosses], attack: badnets}
   - {dataset: [fashion_mnist_small, glosses], attack: feature_trigger}
   - {dataset: [fashion_mnist_small, landsat], attack: word_trigger}

@@ -136,7 +136,7 @@ def rop(
     relocation: Fraction = 1.0,
     history: Fraction = 0.9,
 ) -> jax.Array:
-    """Relocated orthogonal perturbation: start from the last aggregate, which centered clipping trusts, and go sideways.
+    """Relocated orthogonal perturbation: go sideways from the last aggregate, which centered clipping trusts.
 
     With m the last aggregate and μ the honest mean, the reference is r = λm + (1 − λ)μ. The direction p lies at `angle`
     to r, in the plane of r and the vector of ones. Sends ρm + (1 − ρ)μ + z‖σ‖p.

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from fljax import tree
+from fljax.aggregators.geometry import divide
 from fljax.attacks.base import Attacked, attack
 from fljax.attacks.rows import DefenceFn, Honest, honest_rows, unit
 from fljax.attacks.search import FAR, Knows, Line, Loss, Memory, as_known, if_attacking, search
@@ -39,8 +40,8 @@ PROBES = (
 
 STEPS = 4
 """Gradients of the patch's cost in each round."""
-KEPT = 0.9
-"""The share of the patch that a round starts from, so that what the backdoor does not need fades."""
+FADING = 0.1
+"""At least this share of the patch is dropped in each round, so that what the backdoor does not need fades."""
 CLEAN_WEIGHT, SURE = 2.0, 0.05
 """The backdoor's loss counts by its square root, which keeps pressing until the loss is as low as `SURE`."""
 SIDEWAYS = 0.03
@@ -53,10 +54,17 @@ class Plot(NamedTuple):
     memory: Memory
     patch: jax.Array
     """What would have to be added to the global model to plant the backdoor."""
+    mean: jax.Array
+    """The honest mean that it was to be added to."""
+
+    def lacking(self, aggregate: jax.Array) -> jax.Array:
+        """The patch, less the share of it that this aggregate has brought about."""
+        passed = divide(jnp.vdot(aggregate - self.mean, self.patch, precision="highest"), jnp.sum(self.patch**2))
+        return (1 - jnp.clip(passed, FADING, 1)) * self.patch
 
 
 def _plot(updates: jax.Array) -> Plot:
-    return Plot(Memory.empty(), jnp.zeros_like(updates[0]))
+    return Plot(Memory.empty(), jnp.zeros_like(updates[0]), jnp.zeros_like(updates[0]))
 
 
 def _cost(attacker_loss: Loss, backdoor_loss: Loss, mean: jax.Array) -> Loss:
@@ -125,6 +133,8 @@ def evade(
     attacker_loss: Loss | None,
     backdoor_loss: Loss | None,
     state: Plot,
+    server_lr: float,
+    previous_update: jax.Array | None = None,
     key: jax.Array | None = None,
     knows: Knows = "all",
     budget: Count = 20,
@@ -134,9 +144,10 @@ def evade(
     It follows any data attack, as in `{name: word_trigger, then: evade}`. Named alone in a study, it follows `badnets`.
     The attackers know what they know under `adaptive`.
 
-    They keep a patch p: what the model lacks in order to have the backdoor. Each round takes three gradient steps on it,
-    which lower the loss on their poisoned examples and keep that on their clean ones. Then they search for the rows
-    that bring the aggregate nearest to μ + p, where μ is the honest mean. They try these, each at many strengths:
+    They keep a patch p: what the model lacks in order to have the backdoor. Each round drops the share of it that
+    got through, and takes three gradient steps that lower the loss on their poisoned examples and keep that on their
+    clean ones. Then they search for the rows that bring the aggregate nearest to μ + p, where μ is the honest mean.
+    They try these, each at many strengths:
 
     - their trained updates, scaled about μ, or clamped to a few honest deviations in each coordinate;
     - μ plus the patch, which may be clamped, reduced to its signs, or brought to an honest update's length;
@@ -168,13 +179,14 @@ def evade(
         if backdoor_loss is None or attacker_loss is None:
             patch = honest_rows(seen, ~malicious).mean - honest.mean
         else:
-            patch = _improved(KEPT * state.patch, _cost(attacker_loss, backdoor_loss, honest.mean), honest.spread)
+            lacking = state.lacking(state.mean if previous_update is None else previous_update / server_lr)
+            patch = _improved(lacking, _cost(attacker_loss, backdoor_loss, honest.mean), honest.spread)
 
         def gain(rows: jax.Array) -> jax.Array:
             return _closeness(defence(rows).update - honest.mean, patch, honest.spread)
 
         lines = _lines(seen, malicious, honest, patch)
         sent, memory = search(gain, lines, PROBES, seen, malicious, state.memory, budget)
-        return Attacked(sent, Plot(memory, patch))
+        return Attacked(sent, Plot(memory, patch, honest.mean))
 
     return if_attacking(malicious, attacked, Attacked(updates, state))

@@ -125,7 +125,7 @@ def search(
     memory: Memory,
     budget: int,
 ) -> tuple[jax.Array, Memory]:
-    """The round's rows of greatest `gain`, in `budget` evaluations. `probes` are lines and strengths, the best first."""
+    """The round's rows of greatest `gain`, in `budget` evaluations. `probes` name lines and strengths, in order."""
 
     def whole(line: Line) -> Line:
         return lambda strength: tree.where(malicious, line(strength).astype(updates.dtype), updates)

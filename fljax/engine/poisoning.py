@@ -142,7 +142,7 @@ def _differ(examples: jax.Array, others: jax.Array) -> jax.Array:
 
 
 def poisoned_loss(task: Task, poisoner: Poisoner, cast: Cast) -> Callable[[jax.Array], jax.Array]:
-    """A model's mean loss on those of the attackers' sample that their data attack changes, or on half of the sample."""
+    """A model's mean loss on the examples that the data attack changes, up to half of the attackers' sample."""
     clean = task.examples(cast.attacker_examples)
     size, present = len(cast.attacker_examples) // BATCHES, jnp.argsort(~cast.malicious)
 
