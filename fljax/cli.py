@@ -132,6 +132,7 @@ def place(
     ] = None,
 ) -> None:
     """Train one rule's cells of the leaderboard, and show its place among the shipped rows."""
+    from fljax.report.tables.standings import verdict
     from fljax.shipped.placing import placed
 
     entry = rule if rule.endswith(".py") else _overrides([f"aggregator={rule}"])["aggregator"]
@@ -139,6 +140,8 @@ def place(
     [(_, text)] = table.parts
     print(f"\n{table.caption}\n")
     _show(["aggregator", *text.columns], text.itertuples(), numbers=1)
+    for row in table.numbers.query("source != 'shipped'").itertuples():
+        print(f"\n{verdict(row, table.numbers['rank'].count())}")
     print(f"\nWrote {folder / table.name}.csv, .md and .tex.")
     if failed:
         print(f"{failed} cells failed. The same command tries them again.", file=sys.stderr)

@@ -205,6 +205,8 @@ def supplied_to(taker: Taker) -> tuple[frozenset[str], frozenset[str]]:
 
 LOSSES = frozenset({Input.ATTACKER_LOSS.value, Input.BACKDOOR_LOSS.value})
 """These need a sample of the attackers' examples, and the server's optimiser."""
+ANCHORED = frozenset({Input.EVIDENCE, Input.REPORTED_EVIDENCE, Input.INSPECTOR})
+"""These need the anchor set."""
 PER_CLIENT = frozenset(name.value for name, row in TABLE.items() if row.per_client)
 ON_DEVICE = frozenset(name.value for name, row in TABLE.items() if row.on_device)
 SLOW = frozenset(name.value for name, row in TABLE.items() if row.slow)

@@ -1,8 +1,8 @@
 # The mimic experiment of Karimireddy, He and Jaggi (ICLR 2022). docs/reproduced.md has their figures beside fljax's.
 # Their radius and smoothing are in units of gradients, so here they are multiplied by the rate.
-plugins: [plugins/papers_models.py]
+plugins: [plugins/bucketing_model.py]
 dataset: mnist
-model: dropout_cnn
+model: bucketing_cnn
 rounds: 600
 clients: {total: 25, per_round: 25, steps: 1, batch_size: 32, holdout: 0, lr: 0.01, momentum: 0, weight_decay: 0}
 attackers: {count: 5, data: copied}
@@ -22,6 +22,3 @@ matrix:
     - {<<: *rfa, pre: [bucketing]}
     - {<<: *clip, pre: [bucketing]}
   seed: [1]
-exclude:
-  - partition: iid
-    aggregator: [fedavg(pre=bucketing), median(pre=bucketing), geometric_median(pre=bucketing), centered_clipping(pre=bucketing)]

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, InstanceOf, m
 
 from fljax.aggregators.defence import Defence
 from fljax.attacks.base import DataAttack
-from fljax.inputs import LOSSES, Input
+from fljax.inputs import ANCHORED, LOSSES, Input
 from fljax.registry import Configured, call_by_name
 
 Choice = InstanceOf[Configured[Any]]
@@ -210,6 +210,11 @@ class Settings(Protocol):
     def trains_root(self) -> bool:
         """Whether the server trains on its root set. A rule whose `root_update` has a default can do without."""
         return Input.ROOT_UPDATE in self.defence.needs and self.server.root_size > 0
+
+    @property
+    def uses_server_data(self) -> bool:
+        """Whether the rule reads the root or the anchor set, or is fitted on the latter."""
+        return self.trains_root or bool(self.defence.needs & ANCHORED or self.defence.rule.component.prepare)
 
     @property
     def root_epochs(self) -> float | None:

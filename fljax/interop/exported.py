@@ -12,7 +12,7 @@ from fljax.results.columns import CELL_COLUMNS, CHOSEN, FACT_COLUMNS, FIGURES, S
 from fljax.study.flat import ROUNDS_AXIS
 
 _LABELS = ("dataset", "model", "aggregator", "attack")
-_FLAGS = ("clean", "backdoor", "reference", "seen_in_fitting")
+_FLAGS = ("clean", "backdoor", "reference", "seen_in_fitting", "server_data")
 _KNOWN = (*CELL_COLUMNS, *FACT_COLUMNS, "round", CHOSEN)
 _COUNTS = {"num_classes": 2, "f": 0, "attack_start": 1, "attack_stop": 1, "attack_every": 1, "eval_every": 1}
 """The facts that are whole numbers, with the least of each."""

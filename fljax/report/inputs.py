@@ -21,7 +21,7 @@ class StudyData:
         facts: `FACT_COLUMNS`, indexed by cell. `clean`: there is no attack. `backdoor`: the attack has a trigger.
             `reference`: the aggregator is a reference line, not a competitor. `seen_in_fitting`: whether a learned rule
             was fitted on the cell's attack; None for other rules. `error`: why the cell failed or diverged.
-            `environment`: versions, commit and device in one line.
+            `environment`: versions, commit and device in one line. `server_data`: the rule reads the server's examples.
         axes: The other axes' columns. NaN there means that the axis does not apply, so the cell is in every facet.
         class_mix: Gives a cell's training examples by client and class.
         client_weights: Gives a cell's `round`, `client`, `malicious` and `weight`, a row per round and client present.

@@ -19,6 +19,7 @@ CLIENT_COLUMNS = ("round", "client", "malicious", "weight", "rejected", "update_
 FACT_COLUMNS = (
     *("num_classes", "f", "clean", "backdoor", "reference", "seen_in_fitting", "error", "environment"),
     *("attack_start", "attack_stop", "attack_every", "eval_every", "lifespan_threshold", "majority_share"),
+    "server_data",
 )
 STATUSES = ("done", "diverged", "failed", "incomplete")
 

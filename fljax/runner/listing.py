@@ -31,6 +31,7 @@ def _entry(cell: Cell) -> Record:
         "clean": settings.clean,
         "backdoor": settings.backdoor,
         "reference": settings.honest_only,
+        "server_data": settings.uses_server_data,
         "seen_in_fitting": seen_in_fitting(cell),
         "majority_share": _majority_share(cell.source.dataset.y_test) if loaded else None,
         **timing(cell.described),

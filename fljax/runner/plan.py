@@ -18,9 +18,9 @@ from fljax.inputs import SLOW, Input
 from fljax.runner import floors
 from fljax.runner.allocation import Allocation, allocate, by_task, occupancy, within_limit
 from fljax.runner.calibration import calibrated, for_timing
+from fljax.runner.costs import round_cost
 from fljax.runner.lockstep import Lockstep, Trajectory
 from fljax.runner.reuse.prefix import prefixes
-from fljax.runner.session import round_cost
 from fljax.study.cells import Cell
 from fljax.study.checks import check_study
 from fljax.study.data_checks import abstract_task

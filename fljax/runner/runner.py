@@ -88,7 +88,8 @@ def _run_checked(
     study = at_chosen_settings(store, study)
     listing, failed = record_study(store, study), []
     if study.retuned and (trials := unsettled(store, [cell for cell in study.cells if cell.role != RESULT])):
-        failed = _after_prefixes(execute, replace(study, name=f"{study.name}, tuning"), store, trials)
+        later = unsettled(store, shard([cell for cell in study.cells if cell.role == RESULT], *part))
+        failed = _after_prefixes(execute, replace(study, name=f"{study.name}, tuning", later=later), store, trials)
         study = at_chosen_settings(store, study)
         listing = record_study(store, study)
     cells = shard([cell for cell in study.cells if cell.role != TRIAL], *part)
@@ -154,6 +155,6 @@ def unsettled(store: Store, cells: Sequence[Cell]) -> list[Cell]:
 
 def _execute_here(study: Study, store: Store, cells: Sequence[Cell]) -> list[Cell]:
     """Bring these cells to an end, and return those that failed."""
-    todo = unsettled(store, cells)
-    say(f"{study.name}: {len(todo)} of {len(cells)} cells to run on {describe_devices()}, in {store.root}")
-    return run_cells(study.execution, store, configs_of(study, store, todo))
+    todo, more = unsettled(store, cells), f"; {len(study.later)} more follow" if study.later else ""
+    say(f"{study.name}: {len(todo)} of {len(cells)} cells to run on {describe_devices()}, in {store.root}{more}")
+    return run_cells(study.execution, store, configs_of(study, store, todo), study.later)

@@ -24,6 +24,7 @@ from fljax.results.store import LOG, CellFolder, Store
 from fljax.runner.allocation import Allocation, by_task
 from fljax.runner.attempt import Attempt, Summary, recorded_conv
 from fljax.runner.calibration import calibrated
+from fljax.runner.costs import cell_cost, round_cost
 from fljax.runner.fitted.preparing import prepared
 from fljax.runner.group import Group, OutOfMemory, SharedFailure
 from fljax.runner.lockstep import Lockstep, Record
@@ -38,10 +39,15 @@ POLL_SECONDS = 1.0
 Rounds = Generator[Lockstep, None, None]
 
 
-def run_cells(execution: Execution, store: Store, configs: Mapping[Cell, Record]) -> list[Cell]:
-    """Train these cells, each stored with its config.json, and return those that failed."""
+def run_cells(
+    execution: Execution, store: Store, configs: Mapping[Cell, Record], later: Sequence[Cell] = ()
+) -> list[Cell]:
+    """Train these cells, each stored with its config.json, and return those that failed.
+
+    The estimate of the time left also covers the cells that will be trained `later`.
+    """
     costs = {cell: round_cost(cell) for cell in configs}
-    with Progress(sum(costs[cell] * cell.settings.rounds for cell in configs)) as progress, _noticing_ctrl_c() as stop:
+    with Progress(sum(map(cell_cost, [*configs, *later]))) as progress, _noticing_ctrl_c() as stop:
         try:
             return _Session(execution, store, progress, stop, configs, costs).run()
         finally:
@@ -55,15 +61,6 @@ def outcome(cell: Cell, summary: Summary, store: Store) -> str:
         return f"{cell}: {metric} {summary['metrics'][metric]:.3f}"
     log = f"; see {store.cell(cell.id).path / LOG}" if summary["status"] == "failed" else ""
     return f"{cell}: {summary['status']}: {summary['error']}{log}"
-
-
-def round_cost(cell: Cell) -> float:
-    """A round's work, roughly, for estimates of time."""
-    clients = cell.settings.clients
-    examples = cell.source.info.num_train / clients.total * clients.epochs
-    if steps := clients.steps or clients.algorithm().one_batch:
-        examples = steps * clients.batch_size
-    return clients.per_round * examples * cell.network.activation_bytes(1)
 
 
 @contextlib.contextmanager

@@ -110,11 +110,11 @@ def placed(
     shipped = load_shipped(on)
     study = load_study(bundled_studies()[on], _entries(rule, settings))
     require_same_tuning(study, shipped)
-    check_study(study, load=True, rehearse_users=True)
     require_same_settings(study, shipped)
     attacks = {cell.labels["attack"] for cell in study.cells if cell.role != TRIAL}
     if attacks.isdisjoint(shipped.cells.query("not clean")["attack"]):
         raise InputError("attack: rules are ranked by their worst case, so keep at least one attack.")
+    check_study(study, load=True, rehearse_users=True)  # last, since it takes longest
     results, cells, failed = run_study(study, out or Path("results", f"placed_on_{on}"))
     axes = shipped.provenance["axes"]
     own = _one_facet(summarised(results).query("cell in @names", local_dict={"names": [c.id for c in cells]}), axes)

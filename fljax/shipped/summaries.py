@@ -17,7 +17,7 @@ from fljax.results.store import Document, Store
 from fljax.results.verification import verify
 from fljax.study.flat import Plain, flatten
 
-FACTS = ["num_classes", "clean", "backdoor", "reference"]
+FACTS = ["num_classes", "clean", "backdoor", "reference", "server_data"]
 DIGITS = 4
 _WHOLE = ("dataset", "model", "attack")
 
@@ -29,8 +29,8 @@ class Shipped:
     Args:
         name: The study's.
         cells: A row per cell in the study's tables, as the functions of `fljax.report` take them. It has the columns of
-            `fljax export` that hold anything, `num_classes`, `clean`, `backdoor`, `reference`, the cell's mean
-            `attacker_weight`, and its `seconds`.
+            `fljax export` that hold anything, `num_classes`, `clean`, `backdoor`, `reference`, `server_data`, the
+            cell's mean `attacker_weight`, and its `seconds`.
         trials: The other cells of a tuned study, with their `val_accuracy`.
         rounds: `cell`, `round`, `accuracy` and `asr` of each evaluation before the last.
         provenance: The study's `axes`; when it was `made`, and in which `environments`; and the `rules` and

@@ -23,7 +23,7 @@ from fljax.engine.rehearsal import rehearse_poisoning, traceable_options
 from fljax.engine.settings import Settings
 from fljax.engine.task import Task, flat_network
 from fljax.errors import InputError
-from fljax.inputs import Input
+from fljax.inputs import ANCHORED, Input
 from fljax.registry import Configured
 from fljax.study.cells import Cell
 from fljax.study.datasets import LazyDataset
@@ -69,7 +69,7 @@ def check_sizes(cell: Cell) -> None:
         )
     if Input.ROOT_UPDATE in cell.settings.defence.required and not server.root_size:
         raise InputError(f"{cell.labels['aggregator']} needs a root update. Set server.root_size above 0.")
-    if needs & {Input.EVIDENCE, Input.REPORTED_EVIDENCE, Input.INSPECTOR} and not server.anchor_size:
+    if needs & ANCHORED and not server.anchor_size:
         raise InputError(f"{cell.labels['aggregator']} needs an anchor set. Set server.anchor_size above 0.")
     if not cell.settings.clients.holdout and needs & {Input.EVIDENCE, Input.REPORTED_EVIDENCE}:
         raise InputError(

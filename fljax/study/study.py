@@ -46,6 +46,8 @@ class Study:
     """With `tune.under`: the study in which each of these cells takes the candidate of the trial that it maps to."""
     tuning: Plain = field(default_factory=dict)
     """The values of each key of `tune:`, after any overrides."""
+    later: Sequence[Cell] = ()
+    """While its trials run, the cells that wait for their outcome."""
 
 
 def bundled_studies() -> dict[str, Path]:

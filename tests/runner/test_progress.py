@@ -9,7 +9,7 @@ from rich.console import Console
 
 import fljax
 from fljax.runner import progress
-from fljax.runner.session import round_cost
+from fljax.runner.costs import round_cost
 from fljax.study.study import load_study
 from tests import tiny
 

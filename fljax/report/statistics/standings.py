@@ -8,6 +8,7 @@ from fljax.report.statistics.intervals import bootstrap_interval
 from fljax.report.statistics.pairing import flag, measured
 
 _TASK = ["dataset", "model"]
+_PASSED_ON = ("source", "server_data")
 
 
 def under_worst_attack(cells: pd.DataFrame) -> pd.DataFrame:
@@ -35,13 +36,28 @@ def _over_attacks(cells: pd.DataFrame, metric: str) -> pd.DataFrame:
     return pd.DataFrame(list(rows.values()), index=list(rows), columns=[metric, f"{metric}_margin"], dtype=float)
 
 
+def _worst_backdoors(cells: pd.DataFrame) -> pd.DataFrame:
+    """`worst_case` of the share of triggered inputs that a rule saves, as ASR. A diverged cell saves none."""
+    columns = {"rank": "asr_rank", "mean": "worst_asr", "margin": "worst_asr_margin", "attack": "worst_backdoor"}
+    lost = cells["status"] == "diverged"
+    saved = cells.assign(accuracy=1 - pd.Series(measured(cells, "asr"), cells.index).mask(lost, 1))
+    saved = saved.assign(status=cells["status"].mask(lost, "done"))
+    if saved["accuracy"].isna().all():
+        return pd.DataFrame(columns=[*columns.values(), "worst_asr_floor"], dtype=float)
+    table = worst_case(saved).set_index("aggregator").assign(mean=lambda own: 1 - own["mean"])
+    floors = _over_attacks(under_worst_attack(saved), "asr_unattacked")["asr_unattacked"]
+    return table[list(columns)].rename(columns=columns).assign(worst_asr_floor=floors)
+
+
 def standings(cells: pd.DataFrame) -> pd.DataFrame:
     """`worst_case`, and beside it each rule's other figures, each followed by its `_margin`.
 
     `behind` is how far its worst case lies below the first rule's, and `clean_cost` how far its accuracy without an
     attack lies below that of the reference rule, or else of `fedavg`; both pair the seeds. `asr` is the mean over the
-    backdoors, and `fpr` over all attacks. `seconds` is the median cell's, where the cells have that column. Cells may
-    also have a `source`, which is passed on.
+    backdoors, and `fpr` over all attacks. `worst_asr` is the ASR of each task's most successful backdoor, where a
+    diverged cell counts as 1. It has a rank of its own, `asr_rank`, and its `worst_asr_floor` is the same triggers' ASR
+    without the attack. `seconds` is the median cell's, where the cells have that column. Cells may also have a `source`
+    and `server_data`, which are passed on.
 
     Args:
         cells: One facet's cells.
@@ -55,8 +71,9 @@ def standings(cells: pd.DataFrame) -> pd.DataFrame:
         _against(under_worst_attack(cells), table["aggregator"].iloc[0], "behind"),
         _against(cells[clean], baseline, "clean_cost"),
         _over_attacks(cells[flag(cells, "backdoor")], "asr"),
+        _worst_backdoors(cells[flag(cells, "backdoor")]),
         _over_attacks(cells[~clean], "fpr"),
-        rules.agg({"seconds": "median", "failed": "sum"} | ({"source": "first"} if "source" in cells else {})),
+        rules.agg({"seconds": "median", "failed": "sum"} | {name: "first" for name in _PASSED_ON if name in cells}),
     ]
     unranked = [rule for rule in rules.groups if rule not in table["aggregator"].tolist()]
     table = table.set_index("aggregator").reindex([*table["aggregator"], *unranked])
