@@ -42,7 +42,7 @@ def prefix_settings(raw: Plain) -> tuple[Plain, list[str]]:
     """The settings of the clean FedAvg run before a cell, and the paths of those that `start_from` itself gives.
 
     Whatever concerns the rule, the attackers or evaluation is at its default, so that cells share the run. So is a
-    setting that `start_from` gives as None.
+    setting that `start_from` gives as None. Attackers with copied data are kept, since they decide who holds what.
     """
     given = dotted(raw[START])
     rounds = validate(Prefix, {"rounds": None} | {key: value for key, value in given.items() if "." not in key}).rounds
@@ -51,6 +51,8 @@ def prefix_settings(raw: Plain) -> tuple[Plain, list[str]]:
         check_training(path)
     sections = {f"{key}.{name}": value for key in ("clients", "server") for name, value in (raw.get(key) or {}).items()}
     settings = {key: raw[key] for key in _TASK if key in raw} | {"rounds": rounds}
+    if isinstance(attackers := raw.get("attackers"), Mapping) and attackers.get("data") == "copied":
+        settings["attackers"] = {key: attackers[key] for key in ("data", "count", "fraction") if key in attackers}
     for path, value in ({path: value for path, value in sections.items() if _inherited(path)} | changes).items():
         settings = settings if value is None else with_value(settings, path, value)
     return settings, list(changes)

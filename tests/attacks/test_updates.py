@@ -103,6 +103,8 @@ def test_mimic_counts_honest_rows_only():
     updates, malicious = random_round()
     np.testing.assert_array_equal(JIT.send(attacks.mimic, updates, malicious, index=1)[6], updates[2])
     np.testing.assert_array_equal(JIT.send(attacks.mimic, updates, malicious, index=9)[6], updates[9])
+    backwards = JIT.send(attacks.mimic, updates, malicious, index=1, client_ids=np.arange(10)[::-1])
+    np.testing.assert_array_equal(backwards[6], updates[8])
     with pytest.raises(InputError, match="index is 10, but a round has 10 updates"):
         attacks.mimic(updates, malicious=malicious, index=10)
 

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from fljax.report import standings
-from fljax.report.tables.standings import standings_table
+from fljax.report.tables.standings import standings_table, verdict
 
 ACCURACY = {
     "oracle": {"none": [0.9, 0.8], "ipm": [0.9, 0.8], "badnets": [0.9, 0.8], "dba": [0.9, 0.8]},
@@ -55,3 +55,22 @@ def test_each_task_has_its_own_attacks():
     table = standings(pd.concat([cells(), other], ignore_index=True)).set_index("aggregator")
     assert table.loc[["steady", "fragile"], "mean"].tolist() == pytest.approx([(0.75 + 0.81) / 2, (0.2 + 0.85) / 2])
     assert table["runs"].tolist() == [4] * 3
+
+
+def test_rules_are_also_ranked_by_their_worst_backdoor():
+    given = cells().assign(asr_unattacked=lambda own: own["attack"].map({"badnets": 0.01, "dba": 0.05}))
+    given["server_data"] = given["aggregator"] == "steady"
+    lost = given.eval("aggregator == 'steady' and attack == 'dba' and seed == 1")
+    given.loc[lost, ["status", "asr"]] = "diverged", None
+    numbers = standings(given)
+    table = numbers.set_index("aggregator")
+    assert table["asr_rank"].dropna().to_dict() == {"steady": 2, "fragile": 1}
+    assert table.loc[["steady", "fragile"], "worst_backdoor"].tolist() == ["dba", "badnets"]
+    figures = table.loc[["steady", "fragile"], ["worst_asr", "worst_asr_floor"]]
+    np.testing.assert_allclose(figures, [[0.5, 0.05], [0.3, 0.01]])
+    [(_, text)] = standings_table(numbers, given).parts
+    assert text["server data"].tolist() == ["yes", "", ""]
+    assert verdict(next(numbers.itertuples()), 2) == (
+        "steady ranks 1 of 2 by worst-case accuracy, with 47.5%. dba hurts it most. "
+        "It ranks 2 by worst-case ASR, with 50.0%. The backdoor that does best against it is dba."
+    )

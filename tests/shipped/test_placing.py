@@ -67,7 +67,8 @@ def test_one_command_trains_only_the_new_rule_and_ranks_it(runs, tmp_path, fljax
     }
     figures = ["mean", "margin", "clean_cost"]
     assert table.loc["middle (yours)", figures].tolist() == pytest.approx(table.loc["'=median", figures], abs=1e-3)
-    assert "middle (yours)" in done.stdout
+    assert f"{table.loc['middle (yours)', 'attack']} hurts it most" in done.stdout
+    assert "; 6 more follow" in done.stderr
 
 
 def test_what_is_left_out_is_left_out_for_every_rule(runs):

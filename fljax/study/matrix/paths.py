@@ -61,7 +61,7 @@ def check_training(path: str) -> None:
     check_path(path)
     if not path.startswith(("clients.", "server.")):
         raise InputError(f"{path} is not a setting of training. Those are under `clients` and `server`.")
-    if path in ("clients.total", "server.root_size", "server.anchor_size"):
+    if path in ("clients.total", "clients.holdout", "server.root_size", "server.anchor_size"):
         raise InputError(f"{path} decides who holds which examples, and so is set for the whole study.")
 
 
