@@ -44,6 +44,9 @@ FADING = 0.1
 """At least this share of the patch is dropped in each round, so that what the backdoor does not need fades."""
 CLEAN_WEIGHT, SURE = 2.0, 0.05
 """The backdoor's loss counts by its square root, which keeps pressing until the loss is as low as `SURE`."""
+REPAIR = 0.2
+"""The share of the clean loss's slope that the patch follows. More spends the attackers' influence on helping the
+model, and with none, what a rule distorts of the patch is never mended."""
 SIDEWAYS = 0.03
 """The weight of an aggregate's departure across the patch, while that is no larger than an honest update's."""
 
@@ -68,8 +71,8 @@ def _plot(updates: jax.Array) -> Plot:
 
 
 def _cost(attacker_loss: Loss, backdoor_loss: Loss, mean: jax.Array) -> Loss:
-    """Of a patch on the honest mean. The clean loss counts without its slope, so that it is kept and not lowered."""
-    slope = jax.grad(attacker_loss)(mean)
+    """Of a patch on the honest mean. The clean loss counts with little of its slope, so that it is only kept."""
+    slope = (1 - REPAIR) * jax.grad(attacker_loss)(mean)
 
     def cost(patch: jax.Array) -> jax.Array:
         disturbance = attacker_loss(mean + patch) - jnp.vdot(slope, patch, precision="highest")

@@ -21,7 +21,7 @@ PROBES = (
     ("drift", 1.0),
     ("drift signs", FAR),
     ("uphill", FAR),
-    ("rescaled", 3.0),
+    ("rescaled", 4.0),
     ("minus mean", 0.7),
     ("uphill signs", 1.2),
     ("minus deviation", 0.7),
@@ -46,8 +46,8 @@ PROBES = (
 )
 """Rules that select by distance have their thresholds near strength 1."""
 
-DRIFT_WEIGHT, REVERSAL_WEIGHT = 4.0, 100.0
-"""Beside the log of the loss. One step up the loss is largely repaired by the next round, but these two add up."""
+DRIFT_WEIGHT, REVERSAL_WEIGHT, UPHEAVAL_WEIGHT = 4.0, 100.0, 1000.0
+"""Beside the log of the loss. One step up the loss is largely repaired by the next round, but these three last."""
 
 
 class Campaign(NamedTuple):
@@ -89,10 +89,12 @@ def _lines(updates: jax.Array, honest: Honest, uphill: jax.Array, drift: jax.Arr
     }
 
 
-def _harm(attacker_loss: Loss, mean: jax.Array, drift: jax.Array, aggregate: jax.Array) -> jax.Array:
-    loss, length = attacker_loss(aggregate), jnp.maximum(jnp.linalg.norm(mean), 1e-15)
-    progress, drifted = tree.dots(jnp.stack([unit(mean), drift]), aggregate) / length
+def _harm(attacker_loss: Loss, honest: Honest, model: jax.Array, drift: jax.Array, aggregate: jax.Array) -> jax.Array:
+    loss, length = attacker_loss(aggregate), jnp.maximum(jnp.linalg.norm(honest.mean), 1e-15)
+    progress, drifted = tree.dots(jnp.stack([unit(honest.mean), drift]), aggregate) / length
+    upheaval = jnp.linalg.norm(aggregate) / (jnp.linalg.norm(model) + length + honest.spread)
     lasting = DRIFT_WEIGHT * jnp.arcsinh(drifted) + REVERSAL_WEIGHT * jnp.clip(-progress, 0, 1)
+    lasting += UPHEAVAL_WEIGHT * jnp.clip(upheaval - 1, 0, 1)
     harm = jnp.log(jnp.maximum(loss, 1e-15)) + lasting
     return jnp.where(jnp.isfinite(loss) & jnp.isfinite(harm), harm, jnp.inf)
 
@@ -126,9 +128,11 @@ def adaptive(
     next round, and the other candidates take turns.
 
     The harm of an aggregate u is ln L(u) + 4·asinh(⟨u, d⟩/‖μ‖) + 100·clip(−⟨u, μ⟩/‖μ‖², 0, 1), where L is the
-    cross-entropy on 256 of the attackers' examples after the server applies u. So the attack reverses training where
-    the rule lets it, and otherwise pushes one way throughout. A loss that is not finite is the greatest harm. In a
-    direct call without `attacker_loss` the harm is ‖u − μ‖, and the outermost honest update stands in for the gradient.
+    cross-entropy on 256 of the attackers' examples after the server applies u. An aggregate that is longer than the
+    model and an honest update together gets up to 1,000 more. So the attack overturns the model or reverses training
+    where the rule lets it, and otherwise pushes one way throughout. A loss that is not finite is the greatest harm. In
+    a direct call without `attacker_loss` the harm is ‖u − μ‖, and the outermost honest update stands in for the
+    gradient.
 
     This attack is fljax's own. It sees how the rule answers in this round, and not whom it will distrust later. A rule
     that withstands it is not thereby proved robust.
@@ -165,7 +169,7 @@ def adaptive(
             aggregate = defence(rows).update
             if attacker_loss is None:
                 return jnp.nan_to_num(jnp.linalg.norm(aggregate - honest.mean), nan=jnp.inf)
-            return _harm(attacker_loss, honest.mean, drift, aggregate)
+            return _harm(attacker_loss, honest, model, drift, aggregate)
 
         lines = _lines(seen, honest, uphill, drift) | {"rescaled": rescaled}
         sent, memory = search(harm, lines, PROBES, seen, malicious, state.memory, budget)

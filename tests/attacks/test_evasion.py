@@ -88,7 +88,7 @@ def test_the_rescaling_leaves_the_function_as_it_is():
         "m": {"w": -1, "b": 0},
         "z": {"w": 0, "b": 0},
     }
-    assert loss(unflatten(tree.ravel(params) * 20**exponents)) == pytest.approx(loss(params), rel=1e-5)
+    assert float(loss(unflatten(tree.ravel(params) * 20**exponents))) == pytest.approx(float(loss(params)), rel=1e-5)
 
 
 @pytest.mark.slow
@@ -124,7 +124,7 @@ def test_the_backdoors_loss_is_that_of_the_poisoned_examples_alone():
     first = cast.attacker_examples.reshape(8, 32)[:, :9].ravel()
     logits = task.forward(model)(task.examples(first)[0].at[:, -4:, -4:].set(1))
     got = poisoned_loss(task, parties.poisoner, cast)(model)
-    assert got == pytest.approx(-jax.nn.log_softmax(logits)[:, 2].mean(), rel=1e-5)
+    np.testing.assert_allclose(got, -jax.nn.log_softmax(logits)[:, 2].mean(), rtol=1e-5)
 
 
 @fljax.aggregator(flat=True, host=True, version=1)
@@ -139,14 +139,15 @@ def nearest_on_host(updates):
     [
         ("meamed", {}),
         (nearest_on_host, {}),
-        ("foolsgold", {"dataset": "landsat", "trigger": "feature_trigger"}),
-        ({"name": "krum", "pre": "bucketing", "f": 1}, {"dataset": "landsat", "trigger": "feature_trigger"}),
+        ("foolsgold", {"dataset": "landsat", "trigger": "feature_trigger", "lr": 0.3}),
+        ({"name": "median", "pre": "bucketing"}, {"dataset": "landsat", "trigger": "feature_trigger", "lr": 0.3}),
     ],
     ids=["coordinates", "host", "stateful", "random"],
 )
 def test_a_backdoor_gets_through_at_little_cost(rule, task, tmp_path):
     attack = {"name": task.get("trigger", "badnets"), "then": "evade"}
     study = FASHION | {"dataset": task.get("dataset", "fashion_mnist_small"), "aggregator": rule}
+    study["clients"] = study["clients"] | {"lr": task.get("lr", 0.1)}
     clean, attacked = fljax.run(study | {"matrix": {"attack": ["none", attack]}}, tmp_path).cells.itertuples()
     assert attacked.asr > 0.9 > 0.2 > attacked.asr_unattacked
     assert attacked.accuracy > clean.accuracy - 0.05

@@ -61,7 +61,7 @@ def test_a_loss_that_is_not_finite_is_the_greatest_harm():
     def breaks_when_near(update):
         return jnp.where((distance(update) > 4) & (distance(update) < 100), jnp.nan, loss(update))
 
-    assert np.isnan(breaks_when_near(outcome(defence("fedavg"), attacker_loss=breaks_when_near, budget=9)))
+    assert np.isnan(breaks_when_near(outcome(defence("fedavg"), attacker_loss=breaks_when_near)))
 
 
 def squashed_mean(rows):
@@ -70,8 +70,8 @@ def squashed_mean(rows):
 
 @pytest.mark.slow
 def test_the_gradient_adds_harm():
-    frozen = outcome(lambda rows: squashed_mean(jax.lax.stop_gradient(rows)), attacker_loss=loss)
-    assert loss(outcome(squashed_mean, attacker_loss=loss)) > 1.001 * loss(frozen)
+    frozen = outcome(lambda rows: squashed_mean(jax.lax.stop_gradient(rows)))
+    assert distance(outcome(squashed_mean)) > 1.001 * distance(frozen)
 
 
 def looping_mean(rows):
