@@ -210,6 +210,7 @@ def sample_cases() -> list[Case]:
         Case("a100", "cnn4", "images", "bfloat16", 40, "patches", "nnm+krum", "neurotoxin"),
         Case("t4", "lenet", "images", "bfloat16", 10, "per_lane", "fedpareto", "gaussian"),
         Case("h100", "mlp", "tables", rule="trimmed_mean", attack="adaptive"),
+        Case("h100", "mlp", rule="krum", attack="evade"),
     ]
 
 

@@ -13,7 +13,7 @@ from fljax.study.study import load_study
 
 ROOT = Path(__file__).parents[2]
 NAMES = sorted(path.stem for path in (runs_folder() / "shipped").glob("*.json"))
-BUNDLED_DATA = ("leaderboard", "backdoors")
+BUNDLED_DATA = ("leaderboard", "backdoors", "evasion", "breakdown")
 
 
 def test_the_tables_in_the_manual_are_made_from_the_shipped_files():
@@ -37,8 +37,15 @@ def test_the_rules_and_settings_are_todays(name):
             assert key.startswith("start_from") or value in shipped.provenance["settings"][key], key
 
 
-def test_the_leaderboard_has_every_rule_and_attack():
+def test_the_leaderboard_has_every_rule_and_both_searches():
     cells = fljax.load_shipped("leaderboard").cells
     assert {rule.name for rule in fljax.aggregators.AGGREGATORS if rule.builtin} - set(cells["aggregator"]) == set()
-    assert {attack.name for attack in fljax.attacks.ATTACKS} <= set(cells["attack"])
     assert cells.groupby("aggregator").size().nunique() == 1
+    for _, attacks in cells.groupby("dataset")["attack"]:
+        assert attacks.eq("adaptive").any() and attacks.str.endswith("evade").any()
+
+
+def test_no_rate_of_the_leaderboard_is_at_an_end_of_its_range():
+    shipped = fljax.load_shipped("leaderboard")
+    tried = shipped.trials["clients.lr"]
+    assert shipped.cells["clients.lr"].between(tried.min(), tried.max(), inclusive="neither").all()
