@@ -7,7 +7,7 @@ server: {root_size: 128}
 eval: {every: 100}
 execution: {keep_state: false}
 tune:
-  clients.lr: [0.01, 0.03, 0.1, 0.3, 1, 3]
+  clients.lr: [0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30]
   under: {attack: [sign_flip], seed: [0, 10, 20]}
 matrix:
   dataset: [fashion_mnist_small, landsat, {name: glosses, vocab_size: 1000, max_length: 24}]
