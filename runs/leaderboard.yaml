@@ -8,7 +8,7 @@ eval: {every: 100}
 execution: {keep_state: false}
 tune:
   clients.lr: [0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30]
-  under: {attack: [sign_flip], seed: [0, 10, 20]}
+  under: {attack: [sign_flip, adaptive], seed: [0, 10, 20]}
 matrix:
   dataset: [fashion_mnist_small, landsat, {name: glosses, vocab_size: 1000, max_length: 24}]
   model: [{name: mlp, hidden: [16]}, {name: bag, width: 8}]
@@ -72,3 +72,6 @@ exclude:
   - {dataset: [landsat, glosses], attack: badnets}
   - {dataset: [fashion_mnist_small, glosses], attack: feature_trigger}
   - {dataset: [fashion_mnist_small, landsat], attack: word_trigger}
+  # Trials under adaptive are slow, and landsat needs them: its best rates under sign_flip are nearly unstable.
+  - {dataset: landsat, attack: sign_flip}
+  - {dataset: [fashion_mnist_small, glosses], attack: adaptive, seed: [0, 10, 20]}

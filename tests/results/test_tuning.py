@@ -169,3 +169,8 @@ def test_a_bad_under_is_refused_before_training(tmp_path, study, message):
     with pytest.raises(fljax.InputError, match=message):
         fljax.run(study, tmp_path)
     assert not list(tmp_path.glob("cells/*"))
+
+
+def test_an_exclusion_may_match_trials_alone():
+    study = under({"attack": ["gaussian"], "seed": [0, 9]}, exclude=[{"attack": "gaussian", "seed": 9}])
+    assert {cell.labels["seed"] for cell in load_study(study).cells if cell.labels["attack"] == "gaussian"} == {0}

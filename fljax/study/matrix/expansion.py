@@ -94,29 +94,30 @@ class Matrix:
                 raise InputError(
                     f"{'matrix' if path in self.axes.keys() - self.tuned else 'tune'}: {path} has no values."
                 )
+        unused_exclusions = set(range(len(self.exclude)))
         if not self.trials:
-            yield from self._points(resolver)
+            yield from self._points(resolver, unused_exclusions)
             return
         pinned = {path: value for path, value in self.pinned.items() if path not in self.trials}
-        trials = replace(self, axes=self.axes | self.trials, pinned=pinned)._points(resolver, whole=False)
+        tried = replace(self, axes=self.axes | self.trials, pinned=pinned)
+        trials = tried._points(resolver, unused_exclusions, whole=False)
         yield from (point._replace(role=TRIAL) for point in trials if point.place.keys() & self.tuned)
         first = replace(self, axes=self.axes | {path: self.axes[path][:1] for path in self.tuned})
-        yield from (point._replace(role=RESULT) for point in first._points(resolver))
+        yield from (point._replace(role=RESULT) for point in first._points(resolver, unused_exclusions))
 
     def retuned(self, resolver: Resolver, point: Point, winner: Point) -> Point:
         """A point of the matrix, with the candidate of another."""
         chosen = {path: winner.place[path] for path in self.tuned if path in winner.place}
         return Point(_Setter(resolver).set_all(point.settings, chosen)[0], point.place | chosen, point.own, RESULT)
 
-    def _points(self, resolver: Resolver, whole: bool = True) -> Iterator[Point]:
-        """If they are the `whole` matrix, every option and exclusion must find a use."""
+    def _points(self, resolver: Resolver, unused_exclusions: set[int], whole: bool = True) -> Iterator[Point]:
+        """Exclusions that match are struck off. After the `whole` matrix, every option and exclusion has had a use."""
         if len(self.axes.get(_THRESHOLD, ())) > 1:
             raise InputError(f"{_THRESHOLD} changes no cell, so it is no axis. Run again with each; nothing retrains.")
         size = math.prod(len(values) for values in self.axes.values())
         if size > MAX_CELLS:
             raise InputError(f"matrix: {size:,} cells are more than the limit of {MAX_CELLS:,}. Split the study.")
         setter = _Setter(resolver)
-        unused_exclusions = set(range(len(self.exclude)))
         for combination in itertools.product(*self.axes.values()):
             point = self._point(setter, dict(zip(self.axes, combination, strict=True)))
             final = self._without_idle_attack(resolver, point)
