@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import fljax
-from benchmarks.records import KEEP_HELP, Row, keep, markdown_row
+from benchmarks.records import KEEP_HELP, Row, keep, kept, markdown_row
 
 BUCKETING = {
     "iid": {"fedavg": 93.5, "krum": 90.7, "median": 91.0, "geometric_median": 93.3, "centered_clipping": 93.4},
@@ -62,4 +62,8 @@ if __name__ == "__main__":
     found = list(rows(asked.folder))
     print(*(markdown_row(row.values()) for row in found), sep="\n")
     if asked.keep:
-        keep("published_figures", found, "python scripts/published_figures.py results")
+        # These studies take hours, so a folder that has some of their cells replaces those rows alone.
+        earlier = kept().get("published_figures", ([], ""))[0]
+        by_cell = {(row["study"], row["cell"]): row for row in earlier + found}
+        by_study = sorted(by_cell.values(), key=lambda row: row["study"])
+        keep("published_figures", by_study, "python scripts/published_figures.py results")

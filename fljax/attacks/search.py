@@ -84,7 +84,8 @@ def _explore(
         wins = value > most
         # Go on after a gain. After a loss look the other way, and after a loss both ways look closer.
         next_stride = jnp.where(wins, 0.7 * stride, jnp.where(stride > 0, -stride, -stride / 2))
-        return *optax.tree.where(wins, (tried, value), (best, most)), jnp.where(step < probes, stride, next_stride)
+        best, most = optax.tree.where(wins, (tried, value), (best, most))
+        return best, most, jnp.where(step < probes, stride, next_stride)
 
     start = memory.winner, jnp.float32(-jnp.inf), jnp.float32(0.3)
     return Memory(jax.lax.fori_loop(0, probes + refinements, evaluate, start)[0], memory.probed + probes - remembered)
@@ -144,4 +145,6 @@ def search(
         lambda choice: gain(rows(choice)).astype(jnp.float32), table, memory, budget - steps - refinements, refinements
     )
     best = rows(memory.winner)
-    return _climb(score_and_gradient, best, honest_rows(updates, malicious).mean, steps) if steps else best, memory
+    if score_and_gradient:
+        best = _climb(score_and_gradient, best, honest_rows(updates, malicious).mean, steps)
+    return best, memory
