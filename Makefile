@@ -31,6 +31,7 @@ docs: $(VENV)/.docs
 	$(BIN)/python scripts/write_methods.py
 	$(BIN)/python scripts/write_study_file.py
 	$(BIN)/python scripts/result_tables.py
+	$(BIN)/python scripts/result_figures.py
 	$(BIN)/mkdocs build
 
 bench: $(VENV)/.base

@@ -1,7 +1,7 @@
 """Rewrite the tables of results in the README and docs from the files in runs/shipped: python scripts/result_tables.py
 
 A table stands between `<!-- table: NAME -->` and `<!-- end -->`, where NAME is one of the functions below or a
-file in runs/shipped/measured. docs/learning.png is drawn from the same files.
+file in runs/shipped/measured.
 """
 
 import functools
@@ -16,8 +16,6 @@ import fljax
 from benchmarks.records import kept, markdown_row
 from fljax.attacks import ATTACKS
 from fljax.report import pairwise, standings, task_means
-from fljax.report.figures.curves import by_round
-from fljax.report.figures.drawing import house_style, rule_styles
 from fljax.report.statistics.intervals import Estimate, bootstrap_interval
 from fljax.report.statistics.pairing import scores
 from fljax.report.statistics.standings import under_worst_attack
@@ -29,6 +27,7 @@ from fljax.report.wording import NOTHING, grid, percent, rule_labels
 ROOT = Path(__file__).parents[1]
 PLACE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 TABLES: dict[str, Callable[[], pd.DataFrame]] = {}
+HEADLINE = ["rank", "worst case", "clean cost", "ASR rank", "worst ASR", "floor", "server data"]
 shipped = functools.cache(fljax.load_shipped)
 
 
@@ -104,7 +103,7 @@ def _holds_from(holds: pd.Series) -> str:
     return str(since.idxmax()) if since.any() else NOTHING
 
 
-def _curves(name: str) -> pd.DataFrame:
+def curves_of(name: str) -> pd.DataFrame:
     """Accuracy, with a row for each cell and a column for each evaluated round."""
     cells = cells_of(name)
     curves = shipped(name).rounds.pivot(index="cell", columns="round", values="accuracy").reindex(cells["cell"])
@@ -112,16 +111,12 @@ def _curves(name: str) -> pd.DataFrame:
     return curves.bfill(axis=1)
 
 
-def draw_learning(path: Path) -> None:
-    cells, history = cells_of("findings"), {"accuracy": _curves("findings")}
-    with house_style():
-        by_round(cells, "mean of 2 tasks", history, rule_styles(cells), ("accuracy",)).savefig(path, dpi=110)
-
-
 @table
 def findings_rounds() -> pd.DataFrame:
     cells, rows = cells_of("findings"), []
-    curves = _curves("findings").set_axis(pd.MultiIndex.from_frame(cells[["attack", "aggregator", "dataset", "seed"]]))
+    curves = curves_of("findings").set_axis(
+        pd.MultiIndex.from_frame(cells[["attack", "aggregator", "dataset", "seed"]])
+    )
     for attack in cells["attack"].unique():
         own = curves.xs(attack)
         order = own.iloc[:, -1].groupby("aggregator").mean().sort_values(ascending=False).index
@@ -157,30 +152,30 @@ def findings_fixed() -> pd.DataFrame:
 
 
 @functools.cache
-def _standings() -> pd.DataFrame:
+def leaderboard_standings() -> pd.DataFrame:
     return standings(cells_of("leaderboard"))
 
 
 def _in_order(found: pd.DataFrame) -> pd.DataFrame:
-    return found.reindex(_standings()["aggregator"])
+    return found.reindex(leaderboard_standings()["aggregator"])
 
 
 @table
 def leaderboard() -> pd.DataFrame:
-    [(_, text)] = standings_table(_standings(), cells_of("leaderboard")).parts
+    [(_, text)] = standings_table(leaderboard_standings(), cells_of("leaderboard")).parts
     return text
 
 
 @table
 def leaderboard_top() -> pd.DataFrame:
-    text = leaderboard()[["rank", "worst case", "clean cost", "ASR"]]
+    text = leaderboard()[HEADLINE]
     return text.loc[[*text.index[:5], "trimmed_mean", "krum", "fedavg", "oracle (reference)"]].drop_duplicates()
 
 
 @table
 def shortlist() -> pd.DataFrame:
-    rules = ["centered_clipping", "attention", "geometric_median", "median", "meamed", "fedavg"]
-    return leaderboard().loc[rules, ["rank", "worst case", "clean cost", "ASR", "FPR"]]
+    rules = ["attention", "sparsefed", "centered_clipping", "geometric_median", "median", "fedavg"]
+    return leaderboard().loc[rules, HEADLINE]
 
 
 @table
@@ -200,6 +195,14 @@ def leaderboard_attacks() -> pd.DataFrame:
 @table
 def leaderboard_backdoors() -> pd.DataFrame:
     return _in_order(means(cells_of("leaderboard").query("backdoor"), "asr", whole))
+
+
+@table
+def evasion() -> pd.DataFrame:
+    cells = cells_of("evasion")
+    rates = means(cells.query("not clean"), "asr", whole)
+    accuracy = means(cells, "score", whole)
+    return rates.assign(**{"clean accuracy": accuracy["none"], "accuracy under evade": accuracy["evade"]})
 
 
 def _by_count(cells: pd.DataFrame, column: str) -> str:
@@ -330,4 +333,3 @@ def rewritten() -> dict[Path, str]:
 if __name__ == "__main__":
     for page, text in rewritten().items():
         page.write_text(text, encoding="utf-8")
-    draw_learning(ROOT / "docs" / "learning.png")
