@@ -17,7 +17,6 @@ import jax
 import fljax
 from benchmarks import work
 from fljax.backend import start_jax
-from fljax.engine.planning.population import EVALUATION_SHARE
 from fljax.engine.planning.timetable import IDLE
 from fljax.inputs import Input
 from fljax.results import store
@@ -87,12 +86,10 @@ def _work(cell: Cell) -> float:
     """A cell's pixels in training, with three in inference counted as one."""
     settings, info = cell.settings, cell.source.info
     pool, clients = info.num_train - settings.server.anchor_size - settings.server.root_size, settings.clients
-    trained = (1 - EVALUATION_SHARE) * pool * clients.epochs * clients.per_round / clients.total
-    inferred = (
-        (1 + settings.backdoor + settings.clean) * info.num_test + EVALUATION_SHARE * pool
-    ) / settings.eval.every
+    trained = (1 - clients.holdout) * pool * clients.epochs * clients.per_round / clients.total
+    inferred = ((1 + settings.backdoor + settings.clean) * info.num_test + clients.holdout * pool) / settings.eval.every
     if settings.defence.needs & {Input.EVIDENCE, Input.REPORTED_EVIDENCE}:
-        inferred += clients.per_round * (settings.server.anchor_size + EVALUATION_SHARE * pool / clients.total)
+        inferred += clients.per_round * (settings.server.anchor_size + clients.holdout * pool / clients.total)
     return settings.rounds * (trained + inferred / 3) * math.prod(info.input_shape[:2])
 
 

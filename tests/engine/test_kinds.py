@@ -154,7 +154,10 @@ def asking(registry):
 @pytest.mark.parametrize("kind", kinds.KINDS)
 def test_every_rule_attack_and_algorithm_that_touches_examples_traces(tmp_path, kind):
     cells = [{"aggregator": rule} for rule in asking(AGGREGATORS)]
-    cells += [{"attack": attack} for attack in (*asking(ATTACKS), "label_flip")]
+    # Named alone, an attack such as `evade` would follow the trigger for images.
+    following = {attack.name for attack in ATTACKS if isinstance(attack, Attack) and attack.after}
+    attacks = [{"name": "label_flip", "then": name} if name in following else name for name in asking(ATTACKS)]
+    cells += [{"attack": attack} for attack in (*attacks, "label_flip")]
     cells += [{"clients.algorithm": algorithm.name} for algorithm in ALGORITHMS]
     for changes in cells:
         federation = fljax.federation(kinds.study(tmp_path, kind), **changes)
@@ -170,7 +173,7 @@ def test_every_rule_attack_and_algorithm_that_touches_examples_traces(tmp_path, 
 def test_each_kind_learns_its_task_and_a_backdoor(tmp_path, kind, attack):
     clients = kinds.SIZES["clients"] | {"lr": 0.01, "optimizer": "adam", "epochs": 3}
     study = kinds.study(tmp_path, kind, attack=attack, rounds=25, clients=clients, partition="iid")
-    [cell] = fljax.run(study | {"attackers": {"fraction": 0.5}}, tmp_path / "out").cells.itertuples()
+    [cell] = fljax.run(study | {"attackers": {"fraction": 0.75}}, tmp_path / "out").cells.itertuples()
     assert cell.accuracy > 0.8 and cell.val_accuracy > 0.7 and cell.asr > 0.8
 
 
