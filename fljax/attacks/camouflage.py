@@ -11,6 +11,7 @@ from fljax.aggregators.geometry import divide
 from fljax.aggregators.weighting import normalise, valid_median
 from fljax.attacks.base import Attacked, attack
 from fljax.attacks.rows import honest_rows
+from fljax.attacks.stealth import update_length
 from fljax.options import Decay, NonNegative, Positive
 from fljax.recording import record
 from fljax.tree import Update, Updates
@@ -35,8 +36,7 @@ def _nothing_planted(updates: Updates, *, key: jax.Array) -> Feedback:
 
 
 def _constrained(loss: jax.Array, *, params: Update, global_params: Update, beta: float) -> jax.Array:
-    distance = tree.safe_sqrt(optax.tree.norm(optax.tree.sub(params, global_params), squared=True))
-    return (1 - beta) * loss + beta * distance
+    return (1 - beta) * loss + beta * update_length(optax.tree.sub(params, global_params))
 
 
 @attack(aliases=["3dfed"], after="badnets", init=_nothing_planted, loss=_constrained)

@@ -17,7 +17,7 @@ from fljax.options import Count, Index, Positive
 from fljax.tree import Update
 
 
-def _length(update: Update) -> jax.Array:
+def update_length(update: Update) -> jax.Array:
     return tree.safe_sqrt(optax.tree.norm(update, squared=True))
 
 
@@ -37,7 +37,7 @@ def _into_ball(
         epsilon = jnp.minimum(honest_length, tree.MAX_NORM) / (optax.tree.size(params) ** 0.5 if norm == "linf" else 1)
     if norm == "linf":
         return optax.tree.add(global_params, optax.tree.clip(update, -epsilon, epsilon))
-    factor = epsilon / jnp.maximum(_length(update), epsilon)
+    factor = epsilon / jnp.maximum(update_length(update), epsilon)
     due = ((step % every == 0) | last) & (factor < 1)
     return optax.tree.where(due, optax.tree.add_scale(global_params, factor, update), params)
 
@@ -93,7 +93,7 @@ def pgd(
 
 
 def _near_the_global_model(loss: jax.Array, *, params: Update, global_params: Update, alpha: float) -> jax.Array:
-    return alpha * loss + (1 - alpha) * _length(optax.tree.sub(params, global_params))
+    return alpha * loss + (1 - alpha) * update_length(optax.tree.sub(params, global_params))
 
 
 @attack(flat=True, after="badnets", loss=_near_the_global_model)
