@@ -36,6 +36,11 @@ def pytest_addoption(parser):
     parser.addoption("--sample", type=int, default=1, metavar="N", help="run one test in N, and those marked optimised")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Bytes stay out of a test's name. An archive's hold the time, so two workers could collect different names."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_collection_modifyitems(config, items):
     """A call form is plumbing that all of a method's cases share, so the further forms take one case of each method."""
     seen = set()
