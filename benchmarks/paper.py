@@ -96,11 +96,11 @@ def _work(cell: Cell) -> float:
 def _timed(allocation: Allocation | None, cells: list[Cell]) -> dict[str, Any]:
     """The real examples a second, on fewer lanes if these do not fit."""
     while allocation:
-        lanes, task, starts, (timetable, *_) = first_round(allocation, cells)
-        if math.isfinite(seconds := round_seconds(lanes, task, starts, timetable)):
+        lanes, task, jobs, (timetable, *_) = first_round(allocation, cells)
+        if math.isfinite(seconds := round_seconds(lanes, task, jobs, timetable)):
             examples = int(timetable.orders[timetable.order[timetable.job != IDLE], -3].sum())
             short = timetable.first_steps(2)
-            first, again = (jax.device_get(lanes.train(task, starts, short)) for _ in range(2))
+            first, again = (jax.device_get(lanes.train(task, jobs, short)) for _ in range(2))
             same = all(a.tobytes() == b.tobytes() for a, b in zip(first, again, strict=True))
             return {"rate": examples / seconds, "cells": allocation.cells, "lanes": allocation.lanes, "same": same}
         allocation = allocation.smaller()
@@ -125,10 +125,10 @@ def rates(models: list[str], precisions: list[str], examples: int, seconds: floa
             for precision in precisions if time.monotonic() < deadline else ():
                 study = load_study("paper", {"dataset": data[kind], "model": model, "precision": precision})
                 tasks[model, precision] = allocation, cells = allocate(study.execution, study.cells), study.cells
-                lanes, task, starts, (timetable, *_) = first_round(allocation, cells)
-                began, lowered = time.monotonic(), lanes.lowered(task, starts, timetable)
+                lanes, task, jobs, (timetable, *_) = first_round(allocation, cells)
+                began, lowered = time.monotonic(), lanes.lowered(task, jobs, timetable)
                 compiling[model, precision] = pool.submit(compile, lowered, COMPILING * (time.monotonic() - began))
-                del task, starts
+                del task, jobs
     found = {}
     for (model, precision), ready in compiling.items():
         if ready.result():

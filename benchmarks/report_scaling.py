@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 import fljax.report
+from fljax.columns import CELL_COLUMNS, FACT_COLUMNS, KEYS, METRICS, ROUND_COLUMNS
 from fljax.report.inputs import StudyData
-from fljax.results.columns import CELL_COLUMNS, FACT_COLUMNS, KEYS, METRICS, ROUND_COLUMNS
 
 RULES = ("fedavg", "trimmed_mean", "krum", "fltrust", "attention")
 ATTACKS = ("none", "sign_flip", "gaussian", "badnets")

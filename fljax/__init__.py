@@ -10,9 +10,17 @@ _MODULES = ("aggregators", "attacks", "check", "data", "metrics", "models", "opt
 _NAMES = {
     "fljax.aggregators": ("Aggregate", "Evidence", "Mixed", "aggregator", "pre_aggregator"),
     "fljax.attacks": ("Attacked", "attack", "data_attack"),
+    "fljax.clients.algorithms": ("client_algorithm",),
+    "fljax.clients.samplers": ("sampler",),
+    "fljax.clients.schedules": ("schedule",),
+    "fljax.clients.transforms": ("client_transform",),
     "fljax.data": ("Dataset", "dataset"),
+    "fljax.data.partitions": ("partition",),
     "fljax.engine.federation": ("Federation",),
+    "fljax.engine.local.program": ("client_optimizer",),
+    "fljax.engine.optimizers": ("server_optimizer",),
     "fljax.errors": ("InputError",),
+    "fljax.example_metrics": ("metric",),
     "fljax.models": ("model",),
     "fljax.recording": ("record",),
     "fljax.results.results": ("Results", "load"),
@@ -43,10 +51,18 @@ if TYPE_CHECKING:
     from fljax.attacks import Attacked as Attacked
     from fljax.attacks import attack as attack
     from fljax.attacks import data_attack as data_attack
+    from fljax.clients.algorithms import client_algorithm as client_algorithm
+    from fljax.clients.samplers import sampler as sampler
+    from fljax.clients.schedules import schedule as schedule
+    from fljax.clients.transforms import client_transform as client_transform
     from fljax.data import Dataset as Dataset
     from fljax.data import dataset as dataset
+    from fljax.data.partitions import partition as partition
     from fljax.engine.federation import Federation as Federation
+    from fljax.engine.local.program import client_optimizer as client_optimizer
+    from fljax.engine.optimizers import server_optimizer as server_optimizer
     from fljax.errors import InputError as InputError
+    from fljax.example_metrics import metric as metric
     from fljax.models import model as model
     from fljax.recording import record as record
     from fljax.results.results import Results as Results

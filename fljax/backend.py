@@ -9,7 +9,6 @@ import warnings
 from pathlib import Path
 
 import jax
-from jax._src.compilation_cache import decompress_executable
 
 from fljax import malloc
 from fljax.files import local_cache_dir
@@ -27,7 +26,8 @@ def start_jax() -> None:
         folder = local_cache_dir() / "compiled"
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            _drop_damaged_programs(folder)
+            # A kill can leave half an entry. JAX then compiles that program again, which is all that is needed.
+            warnings.filterwarnings("ignore", "Error reading persistent compilation cache entry")
             jax.config.update("jax_compilation_cache_dir", str(folder))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         except OSError as error:
@@ -41,19 +41,6 @@ def start_jax() -> None:
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _drop_damaged_programs(folder: Path) -> None:
-    """JAX writes its entries in place and never replaces one, so a kill can leave one that warns for ever."""
-    mark = folder / "checked"
-    checked = mark.stat().st_mtime_ns if mark.exists() else 0
-    mark.touch()
-    for entry in folder.glob("*-cache"):
-        try:
-            if entry.stat().st_ctime_ns >= checked:
-                decompress_executable(entry.read_bytes())
-        except Exception:  # guards JAX's decompressor, whose errors depend on the library that it has found
-            entry.unlink(missing_ok=True)
 
 
 def _has_nvidia_gpu() -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from fljax.data import DATASETS
 from fljax.data.base import NamedDataset
 from fljax.registry import Component
-from fljax.study.entries import KINDS, NO_ATTACK, ORACLE
+from fljax.study.entries import KINDS, NONE, ORACLE
 from fljax.study.flat import compact
 
 TITLES = {
@@ -18,14 +18,17 @@ TITLES = {
     "clients.algorithm": "Client algorithms",
     "clients.optimizer": "Client optimisers",
     "clients.schedule": "Learning-rate schedules",
+    "clients.sampler": "Samplers",
+    "clients.send": "Client transforms",
     "server.optimizer": "Server optimisers",
+    "metrics": "Further metrics",
 }
 _SPECIAL = {
     "dataset": [
         ("tfds:NAME, FILE, FOLDER", "A TensorFlow dataset, or your own images, table, text or LEAF files.", "")
     ],
     "aggregator": [(ORACLE, "FedAvg of the honest clients only: a reference line, not a defence.", "")],
-    "attack": [(NO_ATTACK, "No attack, with the same f and the same schedule.", "")],
+    "attack": [(NONE, "No attack, with the same f and the same schedule.", "")],
 }
 
 

@@ -310,13 +310,15 @@ def list_(
 
 @app.command()
 def check(file: Annotated[Path, typer.Argument(metavar="FILE.py", help="A plugin file.")]) -> None:
-    """Try a file's rules and attacks: jit, client order, invalid rows, the smallest n."""
+    """Try a file's components: jit, client order, invalid rows, the smallest n."""
     from fljax.check import check as check_components
     from fljax.study.plugins import load_plugin
 
     findings = check_components(load_plugin(file).components)
     if not findings:
-        raise InputError(f"{file} defines no rule or attack. Decorate a function with @fljax.aggregator, for one.")
+        raise InputError(
+            f"{file} defines no rule or attack, nor anything else to try. Decorate a function, as with @fljax.attack."
+        )
     _show(["component", "property", "outcome", "detail"], findings)
     if any(finding.outcome == "failed" for finding in findings):
         raise typer.Exit(FAILED)

@@ -1,6 +1,6 @@
 """The table of inputs: all that a rule or an attack can ask for by naming it as a parameter.
 
-The engine computes an input only for a cell that asks for it. A new one is a row here, and a value in its `source`.
+The engine computes an input only for a cell that asks for it. A new one is a row here, and a value in `Round.inputs`.
 """
 
 import enum
@@ -15,19 +15,13 @@ class Taker(enum.Flag):
     ATTACK = enum.auto()
     DATA_ATTACK = enum.auto()
     RULE = AGGREGATOR | PRE_AGGREGATOR
-
-
-NOBODY = Taker(0)
+    ANY = RULE | ATTACK | DATA_ATTACK
 
 
 class Row(NamedTuple):
     type: str
-    source: str
-    """The module of `fljax.engine` that makes it."""
     meaning: str
-    always: Taker = NOBODY
-    if_required: Taker = NOBODY
-    """These get it only in a parameter without a default. New takers go here, so that no option is ever captured."""
+    takers: Taker
     cost: str = ""
     """What asking for it adds to a round, if that is worth a thought."""
     slow: bool = False
@@ -49,7 +43,7 @@ class Input(enum.StrEnum):
     MALICIOUS = enum.auto()
     KEY = enum.auto()
     ROUND = enum.auto()
-    ROUNDS = enum.auto()
+    NUM_ROUNDS = enum.auto()
     STATE = enum.auto()
     GLOBAL_PARAMS = enum.auto()
     PREVIOUS_UPDATE = enum.auto()
@@ -74,66 +68,56 @@ class Input(enum.StrEnum):
 
 
 TABLE = {
-    Input.F: Row("int, static", "parties", "The number of attackers that the rule assumes.", Taker.RULE | Taker.ATTACK),
-    Input.VALID: Row(
-        "(n,) bool", "server", "False for a row with a non-finite entry or a norm above 1e15.", Taker.RULE
-    ),
-    Input.NUM_SAMPLES: Row("(n,)", "planning", "Each client's training examples; 0 for an invalid row.", Taker.RULE),
-    Input.CLIENT_IDS: Row("(n,) int", "planning", "Each row's client.", Taker.RULE, Taker.ATTACK, per_client=True),
-    Input.NUM_CLIENTS: Row("int, static", "parties", "How many clients there are in all.", Taker.RULE),
-    Input.MALICIOUS: Row("(n,) bool", "planning", "The attackers' rows.", Taker.ATTACK),
-    Input.KEY: Row("random key", "planning", "A key for this round, or for a data attack this batch.", ~NOBODY),
-    Input.ROUND: Row("int", "planning", "The round's number, from 1.", Taker.ATTACK | Taker.DATA_ATTACK, Taker.RULE),
-    Input.ROUNDS: Row(
+    Input.F: Row("int, static", "The number of attackers that the rule assumes.", Taker.RULE | Taker.ATTACK),
+    Input.VALID: Row("(n,) bool", "False for a row with a non-finite entry or a norm above 1e15.", Taker.RULE),
+    Input.NUM_SAMPLES: Row("(n,)", "Each client's training examples; 0 for an invalid row.", Taker.RULE),
+    Input.CLIENT_IDS: Row("(n,) int", "Each row's client.", Taker.RULE | Taker.ATTACK, per_client=True),
+    Input.NUM_CLIENTS: Row("int, static", "How many clients there are in all.", Taker.RULE),
+    Input.MALICIOUS: Row("(n,) bool", "The attackers' rows.", Taker.ATTACK),
+    Input.KEY: Row("random key", "A key for this round, or for a data attack this batch.", Taker.ANY),
+    Input.ROUND: Row("int", "The round's number, from 1.", Taker.ANY),
+    Input.NUM_ROUNDS: Row(
         "int, static",
-        "parties",
         "How many rounds the cell has; None in a direct call.",
-        if_required=Taker.AGGREGATOR | Taker.ATTACK,
+        Taker.AGGREGATOR | Taker.ATTACK,
         cost="no going on from a shorter cell",
     ),
     Input.STATE: Row(
         "pytree",
-        "parties",
         "What the function returned last round, or what its `init` made. For a data attack, what `adapt` returned.",
-        Taker.AGGREGATOR | Taker.ATTACK,
-        Taker.DATA_ATTACK,
+        Taker.ANY,
     ),
-    Input.GLOBAL_PARAMS: Row("update", "server", "The global model.", Taker.RULE | Taker.ATTACK),
-    Input.PREVIOUS_UPDATE: Row("update", "server", "The global model's last step.", Taker.ATTACK),
+    Input.GLOBAL_PARAMS: Row("update", "The global model.", Taker.RULE | Taker.ATTACK),
+    Input.PREVIOUS_UPDATE: Row("update", "The global model's last step.", Taker.ATTACK),
     Input.TRAINABLE: Row(
         "update of bool",
-        "task",
         "False for batch-norm statistics under `buffers: joint`.",
-        if_required=Taker.RULE | Taker.ATTACK,
+        Taker.RULE | Taker.ATTACK,
     ),
     Input.SHAPES: Row(
         "pytree, static",
-        "task",
         "The `shape` of each of an update's tensors, in the order in which a flat row holds them.",
-        if_required=Taker.ATTACK,
+        Taker.ATTACK,
         on_device=True,
     ),
-    Input.SERVER_LR: Row("float", "parties", "The server's factor on the aggregate.", if_required=Taker.ATTACK),
-    Input.CLIENT_LR: Row("float", "round", "The clients' learning rate in this round.", if_required=Taker.RULE),
+    Input.SERVER_LR: Row("float", "The server's factor on the aggregate.", Taker.ATTACK),
+    Input.CLIENT_LR: Row("float", "The clients' learning rate in this round.", Taker.RULE),
     Input.INSPECTOR: Row(
         "Inspector",
-        "server",
         "Runs the model that an update describes, on the anchor set or on any inputs.",
-        if_required=Taker.RULE,
+        Taker.RULE,
         cost="a pass over the inputs, at each call",
         slow=True,
         on_device=True,
     ),
     Input.ROOT_UPDATE: Row(
         "update",
-        "round",
         "The update that the server gets by training on its root set, for as many steps as a client.",
         Taker.RULE,
         cost="one more client",
     ),
     Input.EVIDENCE: Row(
         "Evidence",
-        "evaluation",
         "How global model + submitted update behaves.",
         Taker.AGGREGATOR,
         cost="n passes over the anchor set",
@@ -142,7 +126,6 @@ TABLE = {
     ),
     Input.REPORTED_EVIDENCE: Row(
         "Evidence",
-        "evaluation",
         "How the local model behaves, before an attack changed its update.",
         Taker.AGGREGATOR,
         cost="n passes over the anchor set",
@@ -151,7 +134,6 @@ TABLE = {
     ),
     Input.DEFENCE: Row(
         "rows -> Aggregate",
-        "adversary",
         "The cell's real pre-aggregators and rule over their live state, which probing never advances. A verdict "
         "without weights shows as equal weights.",
         Taker.ATTACK,
@@ -161,46 +143,36 @@ TABLE = {
     ),
     Input.ATTACKER_LOSS: Row(
         "update -> float",
-        "adversary",
         "The loss on the attackers' examples after the server applies that aggregate.",
-        if_required=Taker.ATTACK,
+        Taker.ATTACK,
         cost="a pass over 256 examples, at each call",
         on_device=True,
     ),
     Input.BACKDOOR_LOSS: Row(
         "update -> float",
-        "adversary",
         "The same, on those of the examples that the cell's data attack poisons, as it poisons them.",
-        if_required=Taker.ATTACK,
+        Taker.ATTACK,
         cost="a pass over 128 examples, at each call",
         on_device=True,
     ),
-    Input.NUM_CLASSES: Row("int, static", "poisoning", "How many classes the dataset has.", Taker.DATA_ATTACK),
-    Input.ATTACKER_INDEX: Row("int", "poisoning", "Which of the attackers this is, from 0.", Taker.DATA_ATTACK),
-    Input.COUNT: Row(
-        "int", "poisoning", "How many of the batch's examples are real. They come first.", Taker.DATA_ATTACK
-    ),
-    Input.PIXEL_MEAN: Row("(channels,)", "poisoning", "Taken from the images after the attack.", Taker.DATA_ATTACK),
-    Input.PIXEL_STD: Row("(channels,)", "poisoning", "Divides the images after that.", Taker.DATA_ATTACK),
+    Input.NUM_CLASSES: Row("int, static", "How many classes the dataset has.", Taker.DATA_ATTACK),
+    Input.ATTACKER_INDEX: Row("int", "Which of the attackers this is, from 0.", Taker.DATA_ATTACK),
+    Input.COUNT: Row("int", "How many of the batch's examples are real. They come first.", Taker.DATA_ATTACK),
+    Input.PIXEL_MEAN: Row("(channels,)", "Taken from the images after the attack.", Taker.DATA_ATTACK),
+    Input.PIXEL_STD: Row("(channels,)", "Divides the images after that.", Taker.DATA_ATTACK),
     Input.FORM: Row(
         "Form",
-        "task",
         "What an example is, such as a table's columns or a text's vocabulary.",
-        if_required=Taker.DATA_ATTACK,
+        Taker.DATA_ATTACK,
         on_device=True,
     ),
-    Input.WITHHELD: Row(
-        "(k, ...)", "poisoning", "The training inputs that its `withhold` took.", if_required=Taker.DATA_ATTACK
-    ),
+    Input.WITHHELD: Row("(k, ...)", "The training inputs that its `withhold` took.", Taker.DATA_ATTACK),
 }
 
 
-def supplied_to(taker: Taker) -> tuple[frozenset[str], frozenset[str]]:
-    """The names that this kind of function always gets, and those that it gets only without a default."""
-    return (
-        frozenset(name.value for name, row in TABLE.items() if taker in row.always),
-        frozenset(name.value for name, row in TABLE.items() if taker in row.if_required),
-    )
+def supplied_to(taker: Taker) -> frozenset[str]:
+    """The names that this kind of function can ask for."""
+    return frozenset(name.value for name, row in TABLE.items() if taker in row.takers)
 
 
 LOSSES = frozenset({Input.ATTACKER_LOSS.value, Input.BACKDOOR_LOSS.value})

@@ -75,6 +75,13 @@ def collector() -> tuple[int | None, bool]:
     return (sink.rows, True) if sink else (None, False)
 
 
+def as_columns(records: Records, by_rule: bool) -> Records:
+    """What a rule or an attack has recorded, under its names among a round's diagnostics."""
+    if REJECTED in records and not by_rule:
+        raise InputError(f"an attack records '{REJECTED}', which is the name of a rule's verdict. Choose another.")
+    return {name if name == REJECTED else PREFIX + name: value for name, value in records.items()}
+
+
 def merged(first: Records, second: Records) -> Records:
     for name in first.keys() & second.keys():
         raise InputError(f"two of the cell's rules and attacks record '{name.removeprefix(PREFIX)}'. Rename one.")

@@ -1,21 +1,26 @@
 """Components, which are plain functions with a name and options, and the registries that find them by name."""
 
+import copy
 import functools
 import inspect
 import typing
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from fljax.errors import InputError, plain_name, suggest
+from fljax.errors import InputError, explain, plain_name, suggest
 from fljax.options import Option
-from fljax.tree import Supplied
+from fljax.tree import PyTree, Supplied
 
 PLUGIN_PREFIX = "fljax_plugin_"
 """Start of a plugin file's module name. Its components belong to the study that names the file, not to the process."""
+Function = Callable[..., PyTree]
+"""A component's own function, whose signature says what it is given."""
 
 
 class Component:
@@ -36,7 +41,7 @@ class Component:
     supplied: ClassVar[frozenset[str]] = frozenset()
     """Names that the engine always supplies."""
     supplied_if_required: ClassVar[frozenset[str]] = frozenset()
-    """Names supplied only to a parameter without a default. New names go here, so that they capture nobody's option."""
+    """Names that are common as options too, such as a model's `vocab_size`. With a default, they are options."""
 
     def __init__(
         self,
@@ -63,6 +68,11 @@ class Component:
         self.required: set[str] = set()
         for parameter in list(inspect.signature(fn).parameters.values())[self.positional :]:
             self._declare(parameter)
+
+    @classmethod
+    def around(cls, live: Callable[..., Any], name: str) -> Self:
+        """The component for an undecorated object that a study in Python names."""
+        return cls(live, name=name)
 
     def _declare(self, parameter: inspect.Parameter) -> None:
         name, has_default = parameter.name, parameter.default is not parameter.empty
@@ -133,6 +143,48 @@ class Component:
     def __call__(self, *data: Any, **given: Any) -> Any:
         supplied, options = self.split(given)
         return self.fn(*data, **self.asked_for(supplied), **options)
+
+
+class Drawn(Component):
+    """A function that draws clients' numbers in Python. A cell calls it several times, and needs one answer."""
+
+    def draw(self, *data: Any, **given: Any) -> np.ndarray:
+        spare = None if self.builtin else copy.deepcopy((data, given))
+        try:
+            drawn = np.asarray(Component.__call__(self, *copy.deepcopy(data), **given))
+        except InputError:
+            raise
+        except Exception as error:  # from a user's function
+            raise InputError(f"{self} {explain(error)}") from error
+        if spare and not np.array_equal(drawn, Component.__call__(self, *spare[0], **spare[1])):
+            raise InputError(f"{self} gives another answer each time. Take `rng`, and draw all random numbers from it.")
+        return drawn
+
+    @staticmethod
+    def not_clients(drawn: np.ndarray, count: int, num_clients: int) -> str | None:
+        """What keeps an answer from being `count` clients' numbers, if anything does."""
+        if drawn.shape != (count,):
+            return f"an array of shape {drawn.shape}"
+        if count and drawn.dtype.kind not in "iu":
+            return f"values of type {drawn.dtype}, and not whole numbers"
+        outside = drawn[(drawn < 0) | (drawn >= num_clients)]
+        return f"client {outside[0]}, where clients run from 0 to {num_clients - 1}" if len(outside) else None
+
+
+def same_shapes(source: str, new: PyTree, old: PyTree) -> PyTree:
+    """What a user's function has made of `old`, in the same types. Refuses other shapes, which would broadcast."""
+    if (got := jax.tree.map(jnp.shape, new)) != (wanted := jax.tree.map(jnp.shape, old)):
+        raise ValueError(f"{source} must return the shapes it is given, {wanted}, not {got}")
+    return jax.tree.map(lambda x, like: x if is_key(like) else jnp.asarray(x, jnp.result_type(like)), new, old)
+
+
+def is_key(leaf: PyTree) -> bool:
+    return jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
+
+
+def asks_for(fn: Callable[..., Any], name: str) -> bool:
+    """Whether `call_by_name` would pass this name."""
+    return any(p.name == name or p.kind is p.VAR_KEYWORD for p in inspect.signature(fn).parameters.values())
 
 
 def call_by_name(fn: Callable[..., Any], available: Mapping[str, Any], *data: Any) -> Any:

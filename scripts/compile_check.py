@@ -30,7 +30,7 @@ from benchmarks.cards import CARDS
 from benchmarks.records import KEEP_HELP, Row, keep, markdown_row, record
 from fljax.aggregators import AGGREGATORS, PRE_AGGREGATORS
 from fljax.attacks import ATTACKS
-from fljax.engine.local.client import only
+from fljax.engine.stacking import only
 from fljax.engine.task import chunk_size
 from fljax.models import MODELS, default_model
 from fljax.registry import Component
@@ -113,7 +113,7 @@ def federation(case: Case, folder: Path, published: bool, shared: bool) -> fljax
         execution={"lanes": lanes, "conv": case.conv},
     )
     task = dataclasses.replace(made.task, chunk=chunk_size("gpu"))
-    return dataclasses.replace(made, task=task, lanes=dataclasses.replace(made.lanes, differentiable=False))
+    return dataclasses.replace(made, task=task)
 
 
 def stand_in(_: object, shapes: PyTree, *arrays: PyTree, **settings: object) -> PyTree:

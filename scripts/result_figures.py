@@ -6,7 +6,7 @@ from result_tables import ROOT, cells_of, curves_of, leaderboard_standings
 
 from fljax.report.figures.curves import by_round
 from fljax.report.figures.drawing import house_style, line_panels, panels, rule_styles
-from fljax.report.statistics.intervals import bootstrap_interval
+from fljax.report.statistics.intervals import welch_interval
 
 NAMED_BELOW = 85
 """Most rules crowd above this ASR, where their names would not fit."""
@@ -41,7 +41,7 @@ def breakdown() -> Figure:
 
     def line(rule: str) -> pd.DataFrame:
         by_share = cells[cells["aggregator"] == rule].groupby("share")["score"]
-        estimates = {share: bootstrap_interval(seeds, [0] * len(seeds)) for share, seeds in by_share}
+        estimates = {share: welch_interval(seeds, [0] * len(seeds)) for share, seeds in by_share}
         return pd.DataFrame(estimates, ["mean", "margin"]).T
 
     rules = [rule for rule in leaderboard_standings()["aggregator"] if rule in set(cells["aggregator"])]

@@ -16,7 +16,7 @@ import fljax
 from benchmarks.records import kept, markdown_row
 from fljax.attacks import ATTACKS
 from fljax.report import pairwise, standings, task_means
-from fljax.report.statistics.intervals import Estimate, bootstrap_interval
+from fljax.report.statistics.intervals import Estimate, welch_interval
 from fljax.report.statistics.pairing import scores
 from fljax.report.statistics.standings import under_worst_attack
 from fljax.report.tables.formats import text_rows
@@ -44,7 +44,7 @@ def cells_of(name: str) -> pd.DataFrame:
 
 def macro(values: pd.Series) -> Estimate:
     """Of values that are indexed by dataset and seed."""
-    return bootstrap_interval(values, pd.factorize(values.index.get_level_values("dataset"))[0])
+    return welch_interval(values, pd.factorize(values.index.get_level_values("dataset"))[0])
 
 
 def over_seeds(values: pd.Series, signed: bool = False) -> str:

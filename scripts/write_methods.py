@@ -42,8 +42,7 @@ A data attack changes each batch of a malicious client, after augmentation and b
 
 INPUTS = """\
 A function asks for one of these by naming it as a parameter, and the engine computes only what is asked for. An
-"update" is shaped like one client's update: a pytree, or under `flat=True` a vector. A kind marked † gets the input
-only in a parameter without a default, as it will every input of a later release, so that no option is ever captured."""
+"update" is shaped like one client's update: a pytree, or under `flat=True` a vector."""
 
 
 def _text(docstring: str) -> str:
@@ -99,12 +98,12 @@ def _chapter(title: str, opening: str, components: Iterable[Component]) -> list[
 
 
 def _inputs() -> list[str]:
-    def kinds(takers: Taker, mark: str) -> list[str]:
-        return [str(taker.name).lower().replace("pre_", "pre-").replace("_", " ") + mark for taker in takers]
+    def kinds(takers: Taker) -> list[str]:
+        return [str(taker.name).lower().replace("pre_", "pre-").replace("_", " ") for taker in takers]
 
     lines = ["| parameter | type | value | given to | extra cost |", "|---|---|---|---|---|"]
     for name, row in TABLE.items():
-        takers = ", ".join(kinds(row.always, "") + kinds(row.if_required, "†"))
+        takers = ", ".join(kinds(row.takers))
         lines.append(f"| `{name}` | `{row.type}` | {row.meaning} | {takers} | {row.cost} |")
     return ["## Inputs", INPUTS, "\n".join(lines)]
 

@@ -161,7 +161,7 @@ def page() -> str:
     ]
     blocks.append(_table(*_rows(Execution, "execution.")))
     for key, rows in catalogue():
-        if key == "partition" or "." in key:
+        if key in ("partition", "metrics") or "." in key:
             lines = [f"| `{name}` | {summary} | {options} |" for name, summary, options in rows]
             blocks += [f"## {TITLES[key]}", "\n".join([f"| `{key}` | | options |", "|---|---|---|", *lines])]
     return "\n\n".join([*blocks, LIMITS]) + "\n"

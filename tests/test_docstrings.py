@@ -56,5 +56,5 @@ def test_every_argument_is_described():
 
 @pytest.mark.parametrize("name", Input)
 def test_every_input_has_a_row_and_a_source(name):
-    assert TABLE[name].meaning and TABLE[name].always | TABLE[name].if_required
+    assert TABLE[name].meaning and TABLE[name].takers
     assert importlib.util.find_spec(f"fljax.engine.{TABLE[name].source}")

@@ -10,9 +10,11 @@ import yaml
 from flax import nnx
 
 import fljax
+from fljax.engine import teams
 from fljax.engine.federation import federate
 from fljax.engine.local.loops import Lanes
 from fljax.engine.planning.plan import Planner
+from fljax.engine.stages.server import Aggregation
 from fljax.engine.task import Task
 from fljax.runner.lockstep import Lockstep, Trajectory
 from fljax.study.study import load_study
@@ -107,7 +109,7 @@ class Run:
         return self.trajectory.divergence
 
     def round(self):
-        self.lockstep.advance(lambda received: self.sent.append(np.asarray(received.updates[0])))
+        self.sent.append(np.asarray(self.lockstep.advance()[0].updates[0]))
         self.lockstep.read()
 
 
@@ -117,6 +119,18 @@ def simulate(**arguments):
     while run.lockstep.running:
         run.round()
     return run
+
+
+def before_aggregating(monkeypatch, call):
+    """Calls a function with the numbers of a team's round, just before its servers aggregate."""
+    launch = teams.launch
+
+    def watched(task, program, round):
+        if program and isinstance(program[0], Aggregation):
+            call(np.asarray(round.cohort.round).tolist())
+        return launch(task, program, round)
+
+    monkeypatch.setattr(teams, "launch", watched)
 
 
 def result_bits(folder):

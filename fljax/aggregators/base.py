@@ -1,7 +1,8 @@
 """What an aggregator or a pre-aggregator is: its decorator, its result, and what happens around each call."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, overload
 
 import jax
@@ -15,11 +16,8 @@ from fljax.aggregators.preparation import Preparation
 from fljax.errors import InputError
 from fljax.inputs import Input, Taker, supplied_to
 from fljax.recording import Records
-from fljax.registry import Registry
+from fljax.registry import Function, Registry
 from fljax.tree import PyTree, Supplied, Update, Updates
-
-Function = Callable[..., PyTree]
-"""A component's own function, whose signature says what it is given."""
 
 
 class Aggregate(NamedTuple):
@@ -36,16 +34,26 @@ class Aggregate(NamedTuple):
     state: PyTree = None
 
 
-class Mixed(NamedTuple):
-    """A pre-aggregator's result.
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Mixed:
+    """A pre-aggregator's result, which unpacks as `updates, mixing`.
 
     Args:
         updates: The m new rows.
         mixing: A row-stochastic `(m, n)` matrix, or None where rows keep their identity.
+        state: What a stateful pre-aggregator is given next round.
     """
 
     updates: Updates
     mixing: jax.Array | None = None
+    state: PyTree = None
+
+    def __iter__(self) -> Iterator[PyTree]:
+        return iter((self.updates, self.mixing))
+
+    def __getitem__(self, index: int | slice) -> PyTree:
+        return tuple(self)[index]
 
 
 class Evidence(NamedTuple):
@@ -66,6 +74,7 @@ class Rule(Hostable):
     """What aggregators and pre-aggregators share: a condition on n and f, and protection from invalid rows."""
 
     positional = 1
+    _only_for_init: Collection[str] = ()
 
     def __init__(
         self,
@@ -73,6 +82,7 @@ class Rule(Hostable):
         *,
         requires: requirements.Requires = (),
         flat: bool = False,
+        init: Function | None = None,
         _zeroed: bool = True,
         **settings: Any,
     ) -> None:
@@ -80,6 +90,35 @@ class Rule(Hostable):
         self.requires = requires
         self.flat = flat
         self._zeroed = _zeroed  # off for a built-in rule that never reads an invalid row, to save a copy of them all
+        self.init = init
+        if (init is None) == (Input.STATE in self.needs):
+            raise InputError(f"{self}: a stateful rule takes `state` and declares `init=`; this one has only one.")
+
+    def _need_what_init_asks_for(self) -> None:
+        asked_by_init = set(inspect.signature(self.init).parameters) if self.init else set()
+        self._only_for_init = (asked_by_init & self.supplied) - self.needs
+        self.needs |= self._only_for_init
+
+    def asked_for(self, supplied: Mapping[str, PyTree]) -> Supplied:
+        return {name: value for name, value in super().asked_for(supplied).items() if name not in self._only_for_init}
+
+    def initial_state(self, updates: Updates, **given: PyTree) -> PyTree:
+        """The state before the first round."""
+        rows, supplied, options = self._prepare(tree.as_updates(updates), given)
+        return None if self.init is None else self.hook(self.init, {**supplied, **options}, rows)
+
+    def _invoked(self, updates: Updates, given: Supplied, keep: bool) -> tuple[PyTree, Updates, Supplied, Records]:
+        """The function's result, the rows and the supplied values that it was given, and what it has recorded."""
+        rows, supplied, options = self._prepare(updates, given)
+        if self.init is not None and supplied["state"] is None:
+            supplied["state"] = self.hook(self.init, {**supplied, **options}, rows)
+        with recording.collecting(tree.count(rows), keep) as records:
+            result = self.invoke(rows, **self.asked_for(supplied), **options)
+        state = result.state if isinstance(result, Aggregate | Mixed) else None
+        if self.init is not None and jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, supplied["state"]):
+            returned = "Aggregate" if isinstance(self, Aggregator) else "Mixed"
+            raise ValueError(f"{self} must return {returned}(..., state=) with the shapes that `init` gave it")
+        return result, rows, supplied, records
 
     def check(self, n: int, f: int | None, options: Mapping[str, PyTree]) -> None:
         """Refuse n and f that the rule is not defined for. `options` are parsed ones."""
@@ -116,7 +155,7 @@ class Rule(Hostable):
             "num_clients": n,
             "trainable": jax.tree.map(lambda _: True, updates),
             "state": None,
-            "rounds": None,
+            "num_rounds": None,
             **supplied,
             "valid": valid,
             "num_samples": jnp.where(valid, supplied.get("num_samples", 1.0), 0),
@@ -132,35 +171,22 @@ class Aggregator(Rule):
     """A function from stacked updates to one update. See `aggregator`."""
 
     kind = "aggregator"
-    supplied, supplied_if_required = supplied_to(Taker.AGGREGATOR)
+    supplied = supplied_to(Taker.AGGREGATOR)
 
     def __init__(
         self,
         fn: Function,
         *,
-        init: Function | None = None,
         prepare: Preparation | None = None,
         restarts: bool = False,
         _root_by_epochs: bool = False,
         **settings: Any,
     ) -> None:
         super().__init__(fn, **settings)
-        self.init, self.prepare = init, prepare
+        self.prepare = prepare
         self.restarts = restarts or None  # an attribute that is None is no part of a live function's fingerprint
         self.root_by_epochs = _root_by_epochs or None  # for a rule that reads only the root update's direction
-        if (init is None) == (Input.STATE in self.needs):
-            raise InputError(f"{self}: a stateful rule takes `state` and declares `init=`; this one has only one.")
-        asked_by_init = set(inspect.signature(init).parameters) if init else set()
-        self._only_for_init = (asked_by_init & self.supplied) - self.needs
-        self.needs |= self._only_for_init
-
-    def asked_for(self, supplied: Mapping[str, PyTree]) -> Supplied:
-        return {name: value for name, value in super().asked_for(supplied).items() if name not in self._only_for_init}
-
-    def initial_state(self, updates: Updates, **given: PyTree) -> PyTree:
-        """The state before the first round."""
-        rows, supplied, options = self._prepare(tree.as_updates(updates), given)
-        return None if self.init is None else self.hook(self.init, {**supplied, **options}, rows)
+        self._need_what_init_asks_for()
 
     def __call__(self, updates: Updates, **given: PyTree) -> Aggregate:  # type: ignore[override]
         self.require_state(self.init, given)
@@ -168,19 +194,13 @@ class Aggregator(Rule):
 
     def run(self, updates: Updates, given: Supplied, keep: bool = True) -> tuple[Aggregate, Records]:
         """The result, and what the function has recorded. The updates have been through `tree.as_updates`."""
-        rows, supplied, options = self._prepare(updates, given)
-        if self.init is not None and supplied["state"] is None:
-            supplied["state"] = self.hook(self.init, {**supplied, **options}, rows)
-        with recording.collecting(tree.count(rows), keep) as records:
-            result = self.invoke(rows, **self.asked_for(supplied), **options)
+        result, rows, supplied, records = self._invoked(updates, given, keep)
         update, weights, state = result if isinstance(result, Aggregate) else Aggregate(result)
         want, got = jax.tree.map(lambda leaf: leaf.shape[1:], rows), jax.tree.map(jnp.shape, update)
         if want != got:
             raise ValueError(f"{self} must return one update, of shapes {want}, but returned {got}")
         if weights is not None and jnp.shape(weights) != (tree.count(rows),):
             raise ValueError(f"{self} must return one weight per row, but returned shape {jnp.shape(weights)}")
-        if self.init is not None and jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, supplied["state"]):
-            raise ValueError(f"{self} must return Aggregate(..., state=) with the shapes that `init` gave it")
         if self.host:
             update = _straight_through(
                 update, rows, supplied["valid"] / tree.count(rows) if weights is None else weights
@@ -202,22 +222,27 @@ class PreAggregator(Rule):
     """A function from stacked updates to new rows for an aggregator. See `pre_aggregator`."""
 
     kind = "pre-aggregator"
-    supplied, supplied_if_required = supplied_to(Taker.PRE_AGGREGATOR)
+    supplied = supplied_to(Taker.PRE_AGGREGATOR)
+
+    def __init__(self, fn: Function, **settings: Any) -> None:
+        super().__init__(fn, **settings)
+        if self.init:
+            self._need_what_init_asks_for()
 
     def __call__(self, updates: Updates, **given: PyTree) -> Mixed:  # type: ignore[override]
+        self.require_state(self.init, given)
         return self.run(tree.as_updates(updates), given, keep=False)[0]
 
     def run(self, updates: Updates, given: Supplied, keep: bool = True) -> tuple[Mixed, Records]:
         """The result, and what the function has recorded. The updates have been through `tree.as_updates`."""
-        rows, supplied, options = self._prepare(updates, given)
-        with recording.collecting(tree.count(rows), keep) as records:
-            result = self.invoke(rows, **self.asked_for(supplied), **options)
-        mixed, mixing = result if isinstance(result, Mixed) else Mixed(result)
+        result, rows, _, records = self._invoked(updates, given, keep)
+        result = result if isinstance(result, Mixed) else Mixed(result)
+        mixed, mixing = result
         m, n = tree.count(mixed), tree.count(rows)
         if (m != n) if mixing is None else (jnp.shape(mixing) != (m, n)):
             raise ValueError(f"{self} turns {n} rows into {m}, so it must return Mixed(rows, mixing) with ({m}, {n})")
         mixed = tree.with_counters(tree.unflattener(updates)(mixed) if self.flat else mixed, updates, mixing)
-        return Mixed(tree.mark_stacked(mixed), mixing), records
+        return replace(result, updates=tree.mark_stacked(mixed)), records
 
 
 AGGREGATORS: Registry[Aggregator] = Registry("aggregator")
@@ -273,10 +298,10 @@ def pre_aggregator(**settings: Any) -> Callable[[Function], PreAggregator]: ...
 def pre_aggregator(fn: Function | None = None, /, **settings: Any) -> object:
     """Make `fn(updates, *, ...)` a pre-aggregator, which turns the updates into new rows for an aggregator.
 
-    It takes inputs and options as an `aggregator` does, but no state and no evidence.
+    It takes inputs, options and a state as an `aggregator` does, but no evidence.
 
     Args:
         fn: Returns `Mixed`, or bare stacked updates whose rows keep their identity.
-        **settings: Those of `aggregator` but `init`, `prepare` and `restarts`, since a pre-aggregator has no state.
+        **settings: Those of `aggregator` but `prepare` and `restarts`.
     """
     return PRE_AGGREGATORS.decorator(PreAggregator, fn, **settings)

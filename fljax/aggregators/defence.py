@@ -1,6 +1,7 @@
 """A chain of pre-aggregators and the aggregator that ends it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,24 @@ from fljax.registry import Configured
 from fljax.tree import PyTree, Supplied, Updates
 
 
+class _Mixing(NamedTuple):
+    """What the pre-aggregators leave for the rule."""
+
+    rows: Updates
+    supplied: Supplied
+    mixings: list[jax.Array]
+    """The matrices that led from the clients' rows to these."""
+    records: Records
+    states: list[PyTree]
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Defence:
-    """All that the server does to a round's updates. An `f` among a step's options overrides the supplied one."""
+    """All that the server does to a round's updates. An `f` among a step's options overrides the supplied one.
+
+    Its state is the rule's. If a pre-aggregator has one too, it is a list: the rule's, and then each step's.
+    """
 
     rule: Configured[Aggregator]
     pre: tuple[Configured[PreAggregator], ...] = ()
@@ -36,13 +51,17 @@ class Defence:
         """Whether every step works on an `(n, d)` matrix, so that a caller need not build the pytree."""
         return self.rule.component.flat and all(step.component.flat for step in self.pre)
 
-    @property
-    def builtin(self) -> bool:
-        return self.rule.component.builtin and all(step.component.builtin for step in self.pre)
+    def _states(self, state: PyTree) -> list[PyTree]:
+        listed = state is not None and any(step.component.init for step in self.pre)
+        return list(state) if listed else [state, *[None] * len(self.pre)]
 
-    def _mix(self, updates: Updates, supplied: Supplied) -> tuple[Updates, Supplied, list[jax.Array], Records]:
-        """The aggregator's rows, the supplied values for those, the mixing matrices that led there, and the records."""
-        supplied = dict(supplied)
+    def _state(self, states: list[PyTree]) -> PyTree:
+        return states if any(step.component.init for step in self.pre) else states[0]
+
+    def _mix(self, updates: Updates, supplied: Supplied, first: bool = False) -> _Mixing:
+        """Run the pre-aggregators. With `first`, the states are those before the round, and not those after it."""
+        states = self._states(supplied.get("state"))
+        supplied = supplied | {"state": states[0]}
         records: Records = {}
         mixings: list[jax.Array] = []
         for position, step in enumerate(self.pre):
@@ -51,7 +70,12 @@ class Defence:
             own = {name: value for name, value in supplied.items() if name in step.needs or name in ("f", "valid")}
             if "key" in own:
                 own["key"] = jax.random.fold_in(own["key"], position)
-            (updates, mixing), noted = step.component.run(updates, step.keywords(own))
+            if step.component.init:
+                own["state"] = (
+                    step.component.initial_state(updates, **step.keywords(own)) if first else states[position + 1]
+                )
+            mixed, noted = step.component.run(updates, step.keywords(own))
+            (updates, mixing), states[position + 1] = mixed, own.get("state") if first else mixed.state
             records = _joined(records, noted, mixings)
             if mixing is not None:
                 rest: list[Configured[PreAggregator] | Configured[Aggregator]] = [*self.pre[position + 1 :], self.rule]
@@ -66,7 +90,7 @@ class Defence:
                 counts = jnp.matmul(mixing, counts.astype(mixing.dtype), precision="highest")
                 supplied = {name: value for name, value in supplied.items() if name not in PER_CLIENT}
             supplied.update(valid=valid, num_samples=counts)
-        return updates, supplied, mixings, records
+        return _Mixing(updates, supplied, mixings, records, states[1:])
 
     def __call__(self, updates: Updates, **supplied: PyTree) -> Aggregate:
         """The aggregate, with weights over the original rows."""
@@ -74,18 +98,18 @@ class Defence:
 
     def run(self, updates: Updates, supplied: Supplied) -> tuple[Aggregate, Records]:
         """The aggregate, and what the steps have recorded about the original rows."""
-        rows, supplied, mixings, records = self._mix(updates, supplied)
+        rows, supplied, mixings, records, states = self._mix(updates, supplied)
         (update, weights, state), noted = self.rule.component.run(rows, self.rule.keywords(supplied))
         for mixing in reversed(mixings):
             weights = None if weights is None else jnp.matmul(weights, mixing, precision="highest")
         if REJECTED in records and REJECTED not in noted and weights is not None:
             records[REJECTED] |= weights == 0
-        return Aggregate(update, weights, state), _joined(records, noted, mixings)
+        return Aggregate(update, weights, self._state([state, *states])), _joined(records, noted, mixings)
 
     def initial_state(self, updates: Updates, **supplied: PyTree) -> PyTree:
-        """The aggregator's state before the first round."""
-        rows, supplied, *_ = self._mix(updates, supplied)
-        return self.rule.component.initial_state(rows, **self.rule.keywords(supplied))
+        """The state before the first round."""
+        rows, supplied, *_, states = self._mix(updates, supplied, first=True)
+        return self._state([self.rule.component.initial_state(rows, **self.rule.keywords(supplied)), *states])
 
     def check(self, updates: Updates, f: int, num_clients: int, rounds: int | None = None) -> int:
         """Refuse a chain that cannot run on updates of these shapes, or say how many rows reach the aggregator."""

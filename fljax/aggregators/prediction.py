@@ -72,7 +72,7 @@ def fldetector(
     num_samples: jax.Array,
     valid: jax.Array,
     key: jax.Array,
-    rounds: int | None,
+    num_rounds: int | None,
     window: Count = 10,
     start: Index | None = None,
     restart: bool | Literal["auto"] = "auto",
@@ -110,7 +110,7 @@ def fldetector(
         [0.25, 0.25, 0.25, 0.25, 0.0]
     """
     if start is None:
-        start = WAIT if rounds is None else min(WAIT, max(rounds // 4, 1))
+        start = WAIT if num_rounds is None else min(WAIT, max(num_rounds // 4, 1))
     rows, model = jax.lax.stop_gradient((updates, global_params))
     change = jnp.where(state.rounds > 0, model - state.model, 0)
     expected = state.expected + hessian_product(state.model_changes, state.aggregate_changes, change)
@@ -124,7 +124,7 @@ def fldetector(
     testing = (state.rounds >= start) & ~jnp.any(state.banned)
     banned = jnp.where(testing, upper_cluster(scores, seen > 1, key), state.banned)
     record("score", jnp.where(seen > 1, scores, jnp.nan)[client_ids])
-    early = rounds is None or 10 * state.rounds < rounds
+    early = num_rounds is None or 10 * state.rounds < num_rounds
     repays = early | (2 * jnp.sum(state.moved, where=banned) > jnp.sum(state.moved))
     record(RESTART, testing & jnp.any(banned) & (repays if restart == "auto" else restart))
     update, weights, _ = average(updates, num_samples * ~banned[client_ids])

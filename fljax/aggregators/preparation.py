@@ -41,7 +41,7 @@ class KnownAttack(Protocol):
     def probes(self) -> bool: ...
 
 
-class Workshop(Protocol):
+class Simulator(Protocol):
     """A task as its server has it before training: the anchor set, and no client's data."""
 
     outline: Outline
@@ -86,7 +86,7 @@ class Preparation(abc.ABC):
     """Tells apart the files of rules that have the same options."""
 
     @abc.abstractmethod
-    def make(self, workshop: Workshop, attacks: Sequence[KnownAttack], option: Option) -> Product: ...
+    def make(self, simulator: Simulator, attacks: Sequence[KnownAttack], option: Option) -> Product: ...
 
     @abc.abstractmethod
     def load(self, path: Path) -> Product:

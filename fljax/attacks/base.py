@@ -1,6 +1,5 @@
 """What an attack is: its decorator, its result, and what happens around each call."""
 
-import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
@@ -9,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from fljax import recording, tree
-from fljax.aggregators.base import Aggregate, Function
+from fljax.aggregators.base import Aggregate
 from fljax.aggregators.host import Hostable
 from fljax.errors import InputError
 from fljax.inputs import LOSSES, Input, Taker, supplied_to
 from fljax.recording import Records
-from fljax.registry import Registry, call_by_name
+from fljax.registry import Function, Registry, asks_for, call_by_name
 from fljax.tree import PyTree, Supplied, Update, Updates
 
 if TYPE_CHECKING:
@@ -37,6 +36,7 @@ class Attacker(Hostable):
     """What attacks on updates and on data share: a state, and a way of training."""
 
     kind = "attack"
+    gradient_mask: Callable[..., Update] | None
 
     def __init__(
         self,
@@ -45,11 +45,10 @@ class Attacker(Hostable):
         init: Function | None = None,
         loss: Callable[..., jax.Array] | None = None,
         project: Callable[..., Update] | None = None,
-        gradient_mask: Callable[..., Update] | None = None,
         **settings: Any,
     ) -> None:
         super().__init__(fn, **settings)
-        self.init, self.loss, self.project, self.gradient_mask = init, loss, project, gradient_mask
+        self.init, self.loss, self.project = init, loss, project
 
     @property
     def trains(self) -> bool:
@@ -61,20 +60,26 @@ class Attacker(Hostable):
         return self._options_of(self.loss, self.project, self.gradient_mask)
 
     def _options_of(self, *hooks: Function | None) -> set[str]:
-        parameters = [p for hook in hooks if hook for p in inspect.signature(hook).parameters.values()]
-        return {name for name in self.options if any(p.name == name or p.kind is p.VAR_KEYWORD for p in parameters)}
+        return {name for name in self.options if any(hook and asks_for(hook, name) for hook in hooks)}
 
 
 class Attack(Attacker):
     """A function that replaces the malicious rows of a round's updates. See `attack`."""
 
     positional = 1
-    supplied, supplied_if_required = supplied_to(Taker.ATTACK)
+    supplied = supplied_to(Taker.ATTACK)
 
-    def __init__(self, fn: Function, *, flat: bool = False, after: str | None = None, **settings: Any) -> None:
+    def __init__(
+        self,
+        fn: Function,
+        *,
+        gradient_mask: Function | None = None,
+        flat: bool = False,
+        after: str | None = None,
+        **settings: Any,
+    ) -> None:
         super().__init__(fn, **settings)
-        self.flat = flat
-        self.after = after
+        self.gradient_mask, self.flat, self.after = gradient_mask, flat, after
         if (self.init is None) == (Input.STATE in self.needs):
             raise InputError(f"{self}: a stateful attack takes `state` and declares `init=`; this one has only one.")
 
@@ -93,7 +98,7 @@ class Attack(Attacker):
             "server_lr": 1.0,
             **dict.fromkeys(LOSSES),
             "shapes": jax.tree.map(_row_shape, updates),
-            "rounds": None,
+            "num_rounds": None,
             "state": None,
         }
         supplied = {**{k: v for k, v in defaults.items() if k in self.required}, **supplied, "malicious": malicious}
@@ -153,7 +158,7 @@ class DataAttack(Attacker):
     """A function that poisons one batch of a malicious client. See `data_attack`."""
 
     positional = 2
-    supplied, supplied_if_required = supplied_to(Taker.DATA_ATTACK)
+    supplied = supplied_to(Taker.DATA_ATTACK)
 
     def __init__(
         self,
@@ -163,14 +168,14 @@ class DataAttack(Attacker):
         flips: Callable[..., tuple[int, int] | None] | None = None,
         adapt: Function | None = None,
         withhold: Function | None = None,
+        gradient_mask: Function | None = None,
         aim: Callable[..., int] | None = None,
         kinds: str | Sequence[str] | None = None,
         **settings: Any,
     ) -> None:
         super().__init__(fn, **settings)
         self.trigger, self.flips, self.adapt, self.withhold = trigger, flips, adapt, withhold
-        self.gradient_mask = vars(self).pop("gradient_mask")  # a live attack's fingerprint reads these in this order
-        self.aim = aim
+        self.gradient_mask, self.aim = gradient_mask, aim
         self.kinds = (kinds,) if isinstance(kinds, str) else kinds
         if self.init is None and (adapt or Input.STATE in self.needs):
             raise InputError(f"{self} has a state, so it needs `init=` to make the first one.")

@@ -82,7 +82,7 @@ def poisonedfl(
     state: Campaign,
     global_params: jax.Array,
     previous_update: jax.Array,
-    rounds: int | None,
+    num_rounds: int | None,
     scale: Positive = 8.0,
     period: Count | None = None,
 ) -> Attacked:
@@ -110,7 +110,7 @@ def poisonedfl(
         >>> abs(poisonedfl(jnp.ones((2, 2)), malicious=jnp.array([False, True]), **given).updates).tolist()
         [[1.0, 1.0], [0.0, 16.0]]
     """
-    period = period or (PERIOD if rounds is None else min(PERIOD, max(rounds // 10, 1)))
+    period = period or (PERIOD if num_rounds is None else min(PERIOD, max(num_rounds // 10, 1)))
     signs, last, checked, shrunk, done = state
     d, due = len(signs), done % period == 0
     filtered = jnp.sum(jnp.sign(global_params - checked) == signs) < d / 2 + BINOMIAL_99 * d**0.5

@@ -72,13 +72,14 @@ def _global_model() -> PyTree:
     return nest(np.random.default_rng(3).normal(size=_ENDS[-1]))
 
 
+def apply(params: PyTree, inputs: jax.Array) -> jax.Array:
+    """The made-up model, a classifier of 12 numbers into 3 classes."""
+    hidden = jnp.tanh(inputs @ params["dense"]["kernel"] + params["dense"]["bias"])
+    return hidden @ params["head"]["kernel"].reshape(4, 3)
+
+
 def inspector() -> Inspector:
-    """Of the made-up model, a classifier of 12 numbers into 3 classes, on 64 examples."""
-
-    def apply(params: PyTree, inputs: jax.Array) -> jax.Array:
-        hidden = jnp.tanh(inputs @ params["dense"]["kernel"] + params["dense"]["bias"])
-        return hidden @ params["head"]["kernel"].reshape(4, 3)
-
+    """Of that model, on 64 examples."""
     inputs = np.random.default_rng(4).random((64, 12), np.float32) - 0.5
     return Inspector.of(apply, _global_model(), jnp.asarray(inputs), jnp.arange(64) % 3)
 

@@ -1,22 +1,40 @@
 """Runs the properties of each kind of component, and turns whatever happens into findings."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from fljax.aggregators.base import Rule
 from fljax.attacks.base import Attack, DataAttack
 from fljax.check.attacks import AttackTrial
+from fljax.check.clients import AlgorithmTrial, MetricTrial, PartitionTrial, SamplerTrial, TransformTrial
 from fljax.check.poisoning import DataAttackTrial
 from fljax.check.rules import RuleTrial
 from fljax.check.samples import explain
+from fljax.clients.algorithms import Algorithm
+from fljax.clients.samplers import Sampler
+from fljax.clients.transforms import Transform
+from fljax.data.partitions import Partition
 from fljax.errors import suggest
+from fljax.example_metrics import Metric
 from fljax.registry import Component
 
-Trial = RuleTrial | AttackTrial | DataAttackTrial
+
+class Trial(Protocol):
+    """One component on made-up inputs. Each method raises if its property does not hold."""
+
+    def runs(self) -> None: ...
+    def properties(self) -> dict[str, Callable[[], None]]: ...
+
+
 TRIALS: dict[type[Component], Callable[..., Trial]] = {
     Rule: RuleTrial,
     Attack: AttackTrial,
     DataAttack: DataAttackTrial,
+    Partition: PartitionTrial,
+    Sampler: SamplerTrial,
+    Transform: TransformTrial,
+    Algorithm: AlgorithmTrial,
+    Metric: MetricTrial,
 }
 
 
@@ -37,7 +55,7 @@ class Finding(NamedTuple):
 
 
 def check(components: Iterable[Component], options: Mapping[str, Mapping[str, object]] | None = None) -> list[Finding]:
-    """Try the properties of aggregators, pre-aggregators and attacks. Other components are passed over.
+    """Try each component's properties. Models, datasets, schedules and optimisers are passed over.
 
     The first property, `runs`, is a plain call on an ordinary round; if that fails, no other is tried. An exception in
     a component is a failed finding. A decorator's `exempt={"property": "reason"}` excuses it from a property.

@@ -35,7 +35,7 @@ class DatasetInfo:
     """What planning a study needs to know of a dataset.
 
     Args:
-        image_shape: Height, width and channels; or the shape of an example of another kind.
+        input_shape: The shape of an example: for an image its height, width and channels.
         num_classes: How many classes there are.
         num_train: The number of training examples.
         num_test: The number of test examples.
@@ -44,17 +44,13 @@ class DatasetInfo:
         form: What an example is. By default, an image.
     """
 
-    image_shape: tuple[int, ...]
+    input_shape: tuple[int, ...]
     num_classes: int
     num_train: int
     num_test: int
     augmentation: Augmentation = "shift"
     next_token: bool = field(default=False, kw_only=True, repr=False)
     form: Form | None = field(default=None, kw_only=True, repr=False, compare=False)
-
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        return self.image_shape
 
     @property
     def kind(self) -> Kind:
@@ -67,8 +63,8 @@ class DatasetInfo:
     @property
     def blank_form(self) -> Form:
         """The form, for tracing: images that are not loaded have no statistics yet."""
-        ones = np.ones(self.image_shape[-1], np.float32)
-        return self.form or Pixels(ones, ones, self.image_shape)
+        ones = np.ones(self.input_shape[-1], np.float32)
+        return self.form or Pixels(ones, ones, self.input_shape)
 
 
 class Dataset:
@@ -192,8 +188,6 @@ class Dataset:
     def input_shape(self) -> tuple[int, ...]:
         """The shape of one example."""
         return self.x_train.shape[1:]
-
-    image_shape = input_shape
 
     @property
     def form(self) -> Form:
@@ -416,7 +410,7 @@ def resized(dataset: Dataset, image_size: int | None) -> Dataset:
     if image_size is None:
         return dataset
     require_images(dataset.info, dataset.name, "image_size")
-    height, width, channels = dataset.image_shape
+    height, width, channels = dataset.input_shape
     if height == width == image_size:
         return dataset
     parts = _examples(dataset)

@@ -89,7 +89,7 @@ def describe_dataset(
     if image_size is None:
         return info
     require_images(info, source.name, "image_size")
-    return dataclasses.replace(info, image_shape=(image_size, image_size, info.image_shape[2]))
+    return dataclasses.replace(info, input_shape=(image_size, image_size, info.input_shape[2]))
 
 
 def _reading(keys: Mapping[str, Any], base: Path) -> Reading:

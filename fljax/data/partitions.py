@@ -1,43 +1,55 @@
 """Ways to divide a training set among clients."""
 
 import heapq
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, overload
 
 import numpy as np
 
 from fljax.data.labels import MIN_EXAMPLES
 from fljax.errors import InputError
+from fljax.files import fingerprint
 from fljax.options import Count, Fraction, Positive
-from fljax.registry import Component, Registry
+from fljax.registry import Drawn, Function, Registry
+
+NOBODY = -1
+"""The owner of an example that a list of indices leaves out."""
 
 
-class Partition(Component):
+class Partition(Drawn):
     """`fn(labels, *, ...)` gives each example's client. A call returns each client's positions into `labels`.
 
     While a client has fewer than two examples, it takes a random one from the client that then has the most. Nothing is
     drawn again, so this ends after at most two moves a client, however uneven the division. Clients that the data
-    names keep what they have.
+    or a list names keep what they have.
     """
 
     kind = "partition"
     positional = 1
     supplied = frozenset({"num_clients", "rng", "client_ids"})
 
+    @property
+    def fixed(self) -> bool:
+        """Whether the clients are given, and not drawn."""
+        return "client_ids" in self.needs
+
     def __call__(self, *data: np.ndarray, **given: Any) -> list[np.ndarray]:
         labels, num_clients = np.asarray(data[0]), given["num_clients"]
-        own = "client_ids" in self.needs
-        if len(labels) < MIN_EXAMPLES * num_clients and not own:
+        if len(labels) < MIN_EXAMPLES * num_clients and not self.fixed:
             raise InputError(
                 f"{len(labels):,} training examples are too few for {num_clients:,} clients, each of which needs "
                 f"{MIN_EXAMPLES}. Lower clients.total to {len(labels) // MIN_EXAMPLES:,} or less, "
                 "or lower server.root_size and server.anchor_size."
             )
-        owners = super().__call__(labels, **given)
+        owners = self.draw(labels, **given)
+        if not self.builtin and (problem := self.not_clients(owners, len(labels), num_clients)):
+            raise InputError(f"{self} must give a client for each of the {len(labels):,} labels, but gives {problem}.")
         order = given["rng"].permutation(len(labels))
         order = order[np.argsort(owners[order], kind="stable")]
-        shares = np.split(order, np.cumsum(np.bincount(owners, minlength=num_clients))[:-1])
-        return shares if own else _top_up(shares)
+        _, *shares = np.split(
+            order, np.cumsum(np.bincount(owners.astype(int) - NOBODY, minlength=num_clients + 1))[:-1]
+        )
+        return shares if self.fixed else _top_up(shares)
 
 
 def _top_up(shares: list[np.ndarray]) -> list[np.ndarray]:
@@ -54,8 +66,22 @@ def _top_up(shares: list[np.ndarray]) -> list[np.ndarray]:
 PARTITIONS: Registry[Partition] = Registry("partition")
 
 
-def partition(fn: Callable[..., np.ndarray]) -> Partition:
-    return PARTITIONS.add(Partition(fn))
+@overload
+def partition(fn: Function, /, **settings: Any) -> Partition: ...
+@overload
+def partition(**settings: Any) -> Callable[[Function], Partition]: ...
+def partition(fn: Function | None = None, /, **settings: Any) -> object:
+    """Make `fn(labels, *, ...)` a partition, for the key `partition`. It runs in Python, with NumPy.
+
+    `labels` are those of the training examples that the server does not keep. It may ask by name for `num_clients`,
+    for `rng`, a NumPy generator for this seed, and for the dataset's own `client_ids`. Any other keyword is an option,
+    which needs a default. A client that gets fewer than two examples is given some of the largest client's.
+
+    Args:
+        fn: Returns each example's client, as a number from 0.
+        **settings: `name`, `aliases`, `version`, `revision` and `exempt`, as for `aggregator`.
+    """
+    return PARTITIONS.decorator(Partition, fn, **settings)
 
 
 @partition
@@ -143,3 +169,48 @@ def natural(labels: np.ndarray, *, num_clients: int, client_ids: np.ndarray | No
             f"but clients.total is {num_clients:,}. Set it to {len(sizes)}."
         )
     return owners
+
+
+class Indices:
+    """Each client's positions in the training set, as a study lists them under `partition`."""
+
+    def __init__(self, shares: Sequence[Sequence[int]]) -> None:
+        self.shares = [np.asarray(share) for share in shares]
+        for client, share in enumerate(self.shares):
+            if share.ndim != 1 or not len(share) or share.dtype.kind not in "iu":
+                raise InputError(f"partition: client {client} needs a list of whole numbers, with at least one.")
+        positions, counts = np.unique(np.concatenate(self.shares), return_counts=True)
+        if counts.max() > 1:
+            raise InputError(f"partition: example {positions[counts.argmax()]} is listed twice. Give it to one client.")
+        self.digest = fingerprint([np.sort(share).tolist() for share in self.shares], 64)
+
+    @staticmethod
+    def are_in(value: object) -> bool:
+        """Whether a study's value is such a list, and not a list of partitions to compare."""
+        rows = value if isinstance(value, list) else []
+        return bool(rows) and all(isinstance(row, list) and not any(isinstance(x, list) for x in row) for row in rows)
+
+    def client_ids(self, size: int) -> np.ndarray:
+        """The owner of each of so many training examples."""
+        owners = np.full(size, NOBODY)
+        for client, share in enumerate(self.shares):
+            if outside := share[(share < 0) | (share >= size)].tolist():
+                raise InputError(f"client {client} lists example {outside[0]}, but they run from 0 to {size - 1:,}.")
+            owners[share] = client
+        return owners
+
+
+@partition
+def listed(labels: np.ndarray, *, num_clients: int, client_ids: np.ndarray, indices: Any = None) -> np.ndarray:
+    """What a list of index arrays under `partition` becomes: each client's positions in the training set."""
+    if not isinstance(indices, Indices):
+        raise InputError("write the clients' indices as the value of `partition` itself, as in [[0, 2], [1, 3]].")
+    if len(indices.shares) != num_clients:
+        raise InputError(
+            f"it lists {len(indices.shares):,} clients, but clients.total is {num_clients:,}. Change either."
+        )
+    if emptied := sorted(set(range(num_clients)) - set(client_ids.tolist())):
+        raise InputError(
+            f"the server takes all examples of client {emptied[0]}. Lower server.root_size and server.anchor_size."
+        )
+    return client_ids

@@ -1,8 +1,7 @@
 """One cell as a pytree with pure methods. A study's runner takes the same stages over many cells at once."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,37 +9,22 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from fljax.data import Dataset
-from fljax.engine import round as stages
-from fljax.engine.evaluation import Splits
-from fljax.engine.local.client import only
+from fljax.engine import teams
+from fljax.engine.chain import Chain, chain_of, first_state
 from fljax.engine.local.loops import Lanes
-from fljax.engine.parties import Options, Parties, State, Withheld, is_key, structure
+from fljax.engine.options import Options, structure, with_options
 from fljax.engine.planning.plan import Plan, Planner
-from fljax.engine.planning.population import Population
+from fljax.engine.planning.population import Population, Splits
 from fljax.engine.planning.streams import Stream, generator
-from fljax.engine.poisoning import triggered
+from fljax.engine.poisoning import LEARNED, Backdoor, triggered
 from fljax.engine.rehearsal import traceable_options
+from fljax.engine.round import Setup, State
 from fljax.engine.settings import Settings
+from fljax.engine.stacking import only, stacked
+from fljax.engine.stages.evaluate import DETAILS
 from fljax.engine.task import Task
 from fljax.errors import InputError, suggest
 from fljax.tree import PyTree
-
-T = TypeVar("T")
-
-
-def stacked(cells: list[T]) -> T:
-    """Cells' pytrees on a leading axis. A single one is not copied."""
-
-    def stack(*leaves: jax.Array) -> jax.Array | np.ndarray:
-        on_host = all(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves)
-        return leaves[0][None] if len(leaves) == 1 else (np if on_host else jnp).stack(leaves)
-
-    return jax.tree.map(stack, *cells)
-
-
-def unstacked(cells: T, index: int) -> T:
-    """One cell's part of a stacked pytree, on the host."""
-    return jax.tree.map(lambda leaf: leaf[index] if is_key(leaf) else np.asarray(leaf)[index], cells)
 
 
 @dataclass(frozen=True)
@@ -66,7 +50,6 @@ class Federation:
     options: Options
     task: Task
     splits: Splits
-    withheld: Withheld
     first_model: jax.Array
     seed_words: np.ndarray
     structure: Settings = field(metadata={"static": True})
@@ -77,8 +60,12 @@ class Federation:
         return f"Federation({self.structure.defence.rule.component}, options={self.options})"
 
     @property
-    def parties(self) -> Parties:
-        return Parties.of(self.structure, self.options, self.task, self.splits, self.withheld)
+    def setup(self) -> Setup:
+        return Setup(with_options(self.structure, self.options), self.options, self.task, self.splits, self.first_model)
+
+    @property
+    def chain(self) -> Chain:
+        return chain_of(self.setup)
 
     @property
     def settings(self) -> Settings:
@@ -104,7 +91,7 @@ class Federation:
 
     def first_state(self) -> State:
         """`init`, with its zeros still on the host."""
-        return self.parties.first_state(self.task, self.structure.clients.per_round, self.first_model)
+        return first_state(self.setup)
 
     def plans(self, first: int, last: int) -> Plan:
         """The plans of some rounds, stacked on a leading axis. The host draws them, as a study does.
@@ -120,7 +107,7 @@ class Federation:
             raise InputError(
                 f"the {settings.clients.schedule.component} ends in round {settings.rounds}. Raise rounds."
             )
-        planner = Planner([settings], self.planned.dataset, 1, self.lanes.count, self.task.net.statistics)
+        planner = planner_of([self], self.lanes)
         return stacked([planner.plan([round]) for round in range(first, last + 1)])
 
     @jax.jit
@@ -137,10 +124,11 @@ class Federation:
         """
         if plan.places.ndim != 2:
             raise InputError("round takes one round's plan. Scan over `plans`, or index each of their leaves.")
-        team, state = stacked([(self.parties, state)])
-        [trained] = stages.train(self.lanes, self.task, [team], [state], plan)
-        state, logged = stages.defend(self.task, team, *stages.attack(self.task, team, state, trained))
-        return only((state, logged.diagnostics()))
+        [round] = teams.one_round(self.lanes, self.task, [self._team(state)], plan)
+        return only((teams.state_after(round), round.diagnostics()))
+
+    def _team(self, state: State) -> teams.Team:
+        return teams.Team(*stacked([(self.chain, state)]))
 
     @jax.jit
     def evaluate(self, state: State) -> dict[str, jax.Array]:
@@ -149,8 +137,8 @@ class Federation:
         Args:
             state: From `init` or `round`.
         """
-        measured = stages.evaluate(self.task, *stacked([(self.parties, state)]))
-        return only(measured.metrics)
+        measured = only(teams.evaluate(self.task, self._team(state)).diagnostics())
+        return {name: value for name, value in measured.items() if name not in DETAILS}
 
     def triggered(self, state: State, count: int = 8) -> tuple[jax.Array, jax.Array]:
         """Some test inputs, and the same under the trigger as it stands.
@@ -159,11 +147,13 @@ class Federation:
             state: From `round`.
             count: How many, spread evenly over those on which ASR is measured.
         """
-        if (backdoor := self.parties.evaluator.backdoor) is None:
+        if (backdoor := Backdoor.of(self.setup)) is None:
             raise InputError("this cell's attack has no trigger.")
         tested = backdoor.positions(self.task)
         positions = tested[:: max(len(tested) // count, 1)][:count]
-        return self.task.examples(positions, test=True)[0], triggered(self.task, backdoor, state.learned, positions)
+        learned = state.stages.get(LEARNED)
+        stamped = triggered(self.task, backdoor, learned and learned.state, positions)
+        return self.task.examples(positions, test=True)[0], stamped
 
     def params(self, state: State) -> dict[str, PyTree]:
         """The global model's trainable weights, as nested dictionaries.
@@ -182,6 +172,12 @@ class Federation:
         return self.task.net.whole.unflatten(state.model)["buffers"]
 
 
+def planner_of(cells: Sequence[Federation], lanes: Lanes) -> Planner:
+    """For cells of one task that share these lanes."""
+    settings, first = [cell.settings for cell in cells], cells[0]
+    return Planner(settings, first.planned.dataset, len(lanes.devices), lanes.count, first.task.net.statistics)
+
+
 def federate(settings: Settings, dataset: Dataset, task: Task, lanes: Lanes) -> Federation:
     """A cell's federation, on a task that holds this dataset."""
     options, planned = traceable_options(task, settings), _Planned(dataset.digest, dataset)
@@ -189,6 +185,4 @@ def federate(settings: Settings, dataset: Dataset, task: Task, lanes: Lanes) -> 
     splits = Splits.of(settings, len(dataset.y_train), population)
     model: PyTree = task.net.init(int(generator(settings.seed, Stream.WEIGHTS).integers(2**31)))
     seed = np.array(divmod(settings.seed, 2**32), np.uint32)
-    return Federation(
-        options, task, splits, population.withheld, model, seed, structure(settings, options), lanes, planned
-    )
+    return Federation(options, task, splits, model, seed, structure(settings, options), lanes, planned)

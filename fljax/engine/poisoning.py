@@ -1,41 +1,31 @@
-"""The attackers' side of local training: their batches, their way of training, and the trigger that they learn."""
+"""The attackers' side of local training: their batches, their way of training, and how their backdoor is measured."""
 
 import functools
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.typing import ArrayLike
 
-from fljax import recording, tree
-from fljax.aggregators.weighting import valid_median
+from fljax import attacks, recording, tree
 from fljax.attacks.base import Attacker, DataAttack
-from fljax.engine.planning.plan import Cast
+from fljax.engine.planning.plan import Cohort
 from fljax.engine.planning.streams import Stream, as_key
-from fljax.engine.server import first_or_kept, strongly_typed
+from fljax.engine.round import Round, Setup
 from fljax.engine.task import Task
 from fljax.inputs import Input
 from fljax.recording import Records
-from fljax.registry import Configured, call_by_name
+from fljax.registry import Configured, asks_for, call_by_name
 from fljax.tree import PyTree, Supplied, Update
 
-HONEST_LENGTH = "honest_length"
+LEARNED, HONEST_LENGTH = "learned", "honest_length"
+"""The names of the states that an attack's hooks may read."""
 BATCHES = 8
 """The attackers' sample is poisoned in so many parts, which they take in turn."""
-
-
-class Learned(NamedTuple):
-    """What a data attack with `init` carries from round to round."""
-
-    state: PyTree
-    unattacked: jax.Array
-    """The global model as it was when attackers first took part."""
-    begun: jax.Array
 
 
 class Poisoner(NamedTuple):
@@ -49,28 +39,48 @@ class Poisoner(NamedTuple):
     state: PyTree = None
     honest_length: jax.Array | None = None
 
+    @classmethod
+    def of(cls, cell: Setup) -> Self | None:
+        settings, update = cell.settings, cell.settings.update_attack
+        training = (*settings.training, *([update] if update and update.component.trains else []))
+        withheld = cell.splits.withheld and cell.splits.withheld[0]
+        return cls(settings.data_attack, training, withheld) if settings.data_attack or training else None
+
+    @property
+    def elementwise(self) -> bool:
+        return False
+
     @property
     def learns(self) -> bool:
         return bool(self.attack and self.attack.component.init)
 
     @property
-    def follows_honest_length(self) -> bool:
-        hooks = (attack.component.project for attack in (self.attack, *self.training) if attack)
-        return any(hook and HONEST_LENGTH in inspect.signature(hook).parameters for hook in hooks)
+    def needs(self) -> set[str]:
+        """The stages whose state it reads."""
+        follows = any(HONEST_LENGTH in inspect.signature(fn).parameters for _, fn in self._functions("project"))
+        asked = {LEARNED: self.learns, HONEST_LENGTH: follows, Input.PREVIOUS_UPDATE.value: self.has("gradient_mask")}
+        return {name for name, wanted in asked.items() if wanted}
+
+    def knowing(self, round: Round) -> Self:
+        learned = round.stages.get(LEARNED)
+        return self._replace(state=learned and learned.state, honest_length=round.stages.get(HONEST_LENGTH))
+
+    def _functions(self, *names: str) -> list[tuple[Configured, Callable[..., PyTree]]]:
+        parts = filter(None, (self.attack, *self.training))
+        return [(part, fn) for part in parts for name in names if (fn := getattr(part.component, name, None))]
+
+    def has(self, *names: str) -> bool:
+        return bool(self._functions(*names))
+
+    def asks_for(self, name: str) -> bool:
+        return any(asks_for(fn, name) for _, fn in self._functions("loss", "project"))
 
     def hooks(self, name: str) -> Iterator[Callable[..., PyTree]]:
-        """Each attack's hook of this name, as a function of its data and of all that it may ask for."""
-        for attack in (self.attack, *self.training):
-            if attack and (hook := getattr(attack.component, name)):
-                own = attack.component.parse_options(attack.options)
-                own |= {Input.STATE: self.state} if attack is self.attack and self.learns else {}
-                own = own if self.honest_length is None else {HONEST_LENGTH: self.honest_length} | own
-                yield functools.partial(_call_hook, hook, own)
-
-    def has(self, *hooks: str) -> bool:
-        return any(
-            getattr(attack.component, name) for attack in (self.attack, *self.training) if attack for name in hooks
-        )
+        for attack, fn in self._functions(name):
+            known = {} if self.honest_length is None else {HONEST_LENGTH: self.honest_length}
+            known |= attack.component.parse_options(attack.options)
+            known |= {Input.STATE: self.state} if attack is self.attack and self.learns else {}
+            yield functools.partial(_call_hook, fn, known)
 
     def supplied(self, task: Task) -> Supplied:
         """What the data attack and its trigger may ask for, whatever the batch."""
@@ -84,50 +94,8 @@ class Poisoner(NamedTuple):
         return self.attack.component.poison(inputs, labels, self.attack.keywords(self.supplied(task) | batch))
 
 
-def _call_hook(hook: Callable[..., PyTree], own: Supplied, *data: PyTree, **available: PyTree) -> PyTree:
-    return call_by_name(hook, available | own, *data)
-
-
-def _first_state(task: Task, poisoner: Poisoner, cast: Cast, model: jax.Array) -> PyTree:
-    [init] = poisoner.hooks("init")
-    data, context = _view(task, poisoner, cast, model)
-    return strongly_typed(init(*data, **context | {"key": jax.random.fold_in(context["key"], 1)}))
-
-
-def first_learned(task: Task, poisoner: Poisoner, cast: Cast, model: jax.Array) -> Learned:
-    return Learned(_first_state(task, poisoner, cast, model), model, jnp.zeros((), bool))
-
-
-def _view(task: Task, poisoner: Poisoner, cast: Cast, model: jax.Array) -> tuple[tuple[jax.Array, ...], Supplied]:
-    """A sample of the attackers' examples, and all else that `init` and `adapt` may ask for."""
-    (inputs, labels), (buffers, params) = task.examples(cast.attacker_examples), task.split(model)
-
-    def infer(inputs: jax.Array, params: Update = params) -> jax.Array:
-        return task.logits(params, buffers, inputs)
-
-    context = {"model": infer, "losses": task.losses, "global_params": params, "round": cast.round}
-    context["key"] = as_key(cast.key_bits(Stream.ADAPT))
-    return (inputs, labels), {name: x for name, x in poisoner.supplied(task).items() if name != "state"} | context
-
-
-def adapt(task: Task, poisoner: Poisoner, cast: Cast, model: jax.Array, learned: Learned) -> tuple[Learned, Records]:
-    """The data attack's state for this round. It adapts only in a round in which an attacker takes part."""
-    assert poisoner.attack is not None
-    component = poisoner.attack.component
-    state = first_or_kept(cast, lambda: _first_state(task, poisoner, cast, model), learned.state)
-
-    def adapted() -> tuple[PyTree, Records]:
-        data, context = _view(task, poisoner, cast, model)
-        with recording.collecting(len(cast.clients)) as records:
-            new = _call_hook(component.adapt, component.parse_options(poisoner.attack.options), state, *data, **context)  # type: ignore[arg-type, union-attr]
-        if jax.tree.map(jnp.shape, new) != jax.tree.map(jnp.shape, state):
-            raise ValueError(f"{component}: `adapt` must return a state with the shapes that `init` gave it")
-        return jax.tree.map(lambda x, old: jnp.asarray(x, old.dtype), new, state), records
-
-    present, records = cast.malicious.any(), {}
-    if component.adapt:
-        state, records = if_present(present, adapted, state)
-    return Learned(state, jnp.where(learned.begun, learned.unattacked, model), learned.begun | present), records
+def _call_hook(hook: Callable[..., PyTree], known: Supplied, *data: PyTree, **available: PyTree) -> PyTree:
+    return call_by_name(hook, available | known, *data)
 
 
 def if_present(present: jax.Array, fn: Callable[[], tuple[PyTree, Records]], otherwise: PyTree) -> PyTree:
@@ -141,15 +109,20 @@ def _differ(examples: jax.Array, others: jax.Array) -> jax.Array:
     return (examples != others).reshape(len(examples), -1).any(axis=1)
 
 
-def poisoned_loss(task: Task, poisoner: Poisoner, cast: Cast) -> Callable[[jax.Array], jax.Array]:
+def poisoned_loss(task: Task, poisoner: Poisoner, cohort: Cohort) -> Callable[[jax.Array], jax.Array]:
     """A model's mean loss on the examples that the data attack changes, up to half of the attackers' sample."""
-    clean = task.examples(cast.attacker_examples)
-    size, present = len(cast.attacker_examples) // BATCHES, jnp.argsort(~cast.malicious)
+    clean = task.examples(cohort.attacker_examples)
+    size, present = len(cohort.attacker_examples) // BATCHES, jnp.argsort(~cohort.malicious)
 
     def poison(number: jax.Array, inputs: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-        attacker = jnp.asarray(cast.attacker)[present[number % jnp.maximum(cast.malicious.sum(), 1)]]
-        key = jax.random.fold_in(as_key(cast.key_bits(Stream.ADAPT)), 2 + number)
-        batch = {"key": key, "round": cast.round, "count": jnp.int32(size), "attacker_index": jnp.maximum(attacker, 0)}
+        attacker = jnp.asarray(cohort.attacker)[present[number % jnp.maximum(cohort.malicious.sum(), 1)]]
+        key = jax.random.fold_in(cohort.key(Stream.ADAPT), 2 + number)
+        batch = {
+            "key": key,
+            "round": cohort.round,
+            "count": jnp.int32(size),
+            "attacker_index": jnp.maximum(attacker, 0),
+        }
         return poisoner.poison(task, inputs, labels, **batch)
 
     parts = jax.vmap(poison)(jnp.arange(BATCHES), *(x.reshape(BATCHES, size, *x.shape[1:]) for x in clean))
@@ -160,37 +133,18 @@ def poisoned_loss(task: Task, poisoner: Poisoner, cast: Cast) -> Callable[[jax.A
     return lambda model: task.batch_loss(task.forward(model)(embedded), labels, changed, jnp.maximum(changed.sum(), 1))
 
 
-def gradient_mask(task: Task, poisoner: Poisoner, cast: Cast, model: jax.Array, previous: jax.Array) -> jax.Array:
+def gradient_mask(poisoner: Poisoner, round: Round) -> jax.Array:
     """The attackers' factor on each parameter's local steps in this round."""
-    layout, key = task.net.params, as_key(cast.key_bits(Stream.GRADIENT_MASK))
-    last = layout.unflatten(previous[-layout.size :])
-    context = {"previous_update": last, "global_params": task.split(model)[1], "round": cast.round, "key": key}
+    layout, cohort = round.task.net.params, round.cohort
+    last = layout.unflatten(round.stages[Input.PREVIOUS_UPDATE][-layout.size :])
+    context = {"previous_update": last, "global_params": round.task.split(round.model)[1], "round": cohort.round}
+    context["key"] = cohort.key(Stream.GRADIENT_MASK)
 
     def vector(hook: Callable[..., Update]) -> jax.Array:
         full = jax.tree.map(lambda x, leaf: jnp.broadcast_to(x, leaf.shape), hook(last, **context), layout.shapes)
         return tree.ravel(full).astype(jnp.float32)
 
     return functools.reduce(jnp.multiply, map(vector, poisoner.hooks("gradient_mask")))
-
-
-def project_again(
-    task: Task, poisoner: Poisoner, cast: Cast, model: jax.Array, updates: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The updates with the attackers' projected, now that the honest ones' median length is known; and that length."""
-    origin, key = task.split(model)[1], jax.random.fold_in(as_key(cast.key_bits(Stream.GRADIENT_MASK)), 1)
-    statistics, trained = jnp.split(updates, [updates.shape[1] - task.net.params.size], axis=1)
-    honest = tree.valid_rows(updates) & ~cast.malicious
-    length = jnp.where(honest.any(), valid_median(tree.norms(trained), honest), poisoner.honest_length)  # type: ignore[arg-type]
-
-    def projected(update: jax.Array, client: jax.Array, step: jax.Array) -> jax.Array:
-        known = {"global_params": origin, "key": jax.random.fold_in(key, client), "round": cast.round, "step": step}
-        params = optax.tree.add(origin, task.net.params.unflatten(update))
-        for hook in poisoner._replace(honest_length=length).hooks("project"):
-            params = hook(params, params=params, last=jnp.array(True), **known)
-        return tree.ravel(optax.tree.sub(params, origin))
-
-    sent = tree.where(cast.malicious, jax.vmap(projected)(trained, cast.clients, cast.steps[:-1]), trained)
-    return jnp.concatenate([statistics, sent], axis=1), length
 
 
 @jax.tree_util.register_dataclass
@@ -204,6 +158,22 @@ class Backdoor:
     compares: bool = field(default=False, metadata={"static": True})
     """Whether the trigger is learned and the attack meets a trained model, on which the trigger is then tried too."""
 
+    @classmethod
+    def of(cls, cell: Setup) -> Self | None:
+        """The attack's backdoor. A clean cell is measured under the trigger of `badnets`, where that fits the data.
+
+        Under a frozen body it is not, since every evaluation would send the test set through that body.
+        """
+        settings, task, (withheld, tested) = cell.settings, cell.task, cell.splits.withheld or (None, None)
+        if settings.backdoor:
+            poisoner = Poisoner(settings.data_attack, withheld=withheld)
+            return cls(poisoner, tested, poisoner.learns and settings.warm)
+        baseline = Configured(attacks.badnets)
+        if not settings.clean or task.features or not attacks.badnets.fits(task.form.kind):
+            return None
+        traced = baseline.with_traced(jax.tree.map(np.float32, baseline.float_options()))
+        return cls(Poisoner(traced)) if min(task.x_train.shape[1:3]) >= baseline.value("trigger_size") else None
+
     @property
     def target(self) -> ArrayLike:
         assert self.poisoner.attack is not None
@@ -214,9 +184,9 @@ class Backdoor:
 
 
 @jax.jit
-def triggered(task: Task, backdoor: Backdoor, learned: Learned | None, positions: jax.Array) -> jax.Array:
+def triggered(task: Task, backdoor: Backdoor, state: PyTree, positions: jax.Array) -> jax.Array:
     """These test inputs, stamped. Each has a key of its own, so that a random trigger does not depend on the chunks."""
-    poisoner = backdoor.poisoner._replace(state=learned and learned.state)
+    poisoner = backdoor.poisoner._replace(state=state)
     attack, supplied = poisoner.attack, poisoner.supplied(task)
     assert attack is not None
 

@@ -1,66 +1,69 @@
 """Tracing users' functions on shapes alone, to find their faults and which of their options can be data."""
 
-from dataclasses import replace
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fljax.aggregators import fedavg
-from fljax.aggregators.defence import Defence
-from fljax.engine import adversary, poisoning, server
-from fljax.engine import round as stages
-from fljax.engine.evaluation import Splits
+from fljax.aggregators import Aggregate
+from fljax.engine.chain import blank_round, chain_of, first_state
 from fljax.engine.local import client
-from fljax.engine.parties import Options, Parties, State, float_options
-from fljax.engine.planning.plan import Cast, Plan
+from fljax.engine.local.jobs import STEP_HOOKS, joined
+from fljax.engine.options import Options, components, float_options, with_options
+from fljax.engine.planning.population import Splits
+from fljax.engine.poisoning import LEARNED, triggered
+from fljax.engine.round import Round, Setup, Stage
 from fljax.engine.settings import Settings
+from fljax.engine.stacking import as_one
+from fljax.engine.stages.evaluate import Evaluate
+from fljax.engine.stages.train import Training
 from fljax.engine.task import Task
+from fljax.engine.teams import stepped
 from fljax.inputs import Input
-from fljax.registry import Configured
+from fljax.registry import Component, Configured
 from fljax.tree import PyTree
 
 
-def rehearse_poisoning(task: Task, parties: Parties, settings: Settings) -> None:
-    """Trace all that an attack does to local training, and its trigger."""
-    if not parties.poisoner:
+def blank_setup(task: Task, settings: Settings, options: Options) -> Setup:
+    """A cell with zeros for its draws and its model."""
+    model: PyTree = np.zeros(task.net.whole.size, np.float32)
+    return Setup(with_options(settings, options), options, task, Splits.blank(settings, task.y_train.shape[0]), model)
+
+
+def _trace(stage: Stage, round: Round, batch: jax.Array) -> None:
+    """As little as reaches all of a stage's components, since tracing a deep network takes seconds."""
+    task, first = round.task, jnp.zeros(1, np.int32)
+    if isinstance(stage, Training):
+        jobs = joined([as_one(stage.jobs(round))])
+        batches = client.batches(task, jobs, jnp.ones((1, len(batch) + 3), np.uint32), first)
+        if any(modifier.hooks.has(*STEP_HOOKS) for modifier in jobs.modifiers.values()):
+            client.step(task, client.fresh_lanes(task, jobs, first), batches, np.ones(1, bool))
+    if isinstance(stage, Evaluate) and stage.backdoor and not stage.further:
+        learned = round.stages.get(LEARNED)
+        triggered(task, stage.backdoor, learned and learned.state, np.zeros(task.chunk, np.int32))
+    else:
+        stepped(stage, round)
+
+
+def _doubtful(component: Component) -> bool:
+    """A user's, or one that makes demands on the model."""
+    return not component.builtin or Input.INSPECTOR in component.needs
+
+
+def rehearse(task: Task, settings: Settings, options: Options, wanted: Callable[[Component], bool] = _doubtful) -> None:
+    """Trace every stage that holds a `wanted` component, and raise whatever that does. Nothing is computed."""
+    if not any(wanted(part.component) for part in (*components(settings).values(), *settings.metrics)):
         return
-    n, size = settings.clients.per_round, settings.clients.batch_size
-    zero: PyTree = np.zeros(1, np.int32)
-    alone = parties._replace(adversary=None, server=replace(parties.server, defence=Defence(Configured(fedavg))))
-    model: PyTree = jax.ShapeDtypeStruct((task.net.whole.size,), np.float32)
-
-    def first_step(task: Task, team: Parties, state: State, cast: Cast) -> None:
-        if team.poisoner and state.learned:
-            poisoning.adapt(task, team.poisoner, cast, state.model, state.learned)
-        if team.evaluator.backdoor:
-            poisoning.triggered(task, team.evaluator.backdoor, state.learned, np.zeros(task.chunk, np.int32))
-        team, state, cast = client.as_one((team, state, cast))
-        starts = stages.starts(task, [team], [state], Plan(cast, (), zero))
-        batches = client.batches(task, starts, jnp.ones((1, size + 3), np.uint32), zero)
-        if team.poisoner and team.poisoner.has("loss", "project"):
-            client.step(task, client.fresh_lanes(task, starts, zero), batches, np.ones(1, bool))
-
-    jax.eval_shape(first_step, task, alone, alone.first_state(task, n, model), alone.blank_round(task, n).cast)
-
-
-def rehearse(task: Task, settings: Settings, options: Options) -> None:
-    """Trace every stage that calls a user's function, and raise whatever that does. Nothing is computed."""
-    parties = Parties.of(settings, options, task, Splits.blank(settings, task.y_train.shape[0]))
-    poisoner = parties.poisoner
-    if poisoner and any(attack and not attack.component.builtin for attack in (poisoner.attack, *poisoner.training)):
-        rehearse_poisoning(task, parties, settings)
-    own_attack = settings.update_attack and not settings.update_attack.component.builtin
-    own_defence = not settings.defence.builtin or Input.INSPECTOR in settings.defence.needs
-    if own_attack or own_defence:
-        model: PyTree = jax.ShapeDtypeStruct((task.net.whole.size,), np.float32)
-        n = settings.clients.per_round
-        state, received = parties.first_state(task, n, model), parties.blank_round(task, n)
-        if own_attack:
-            known = parties.knowledge(state, received._replace(evidence=None))
-            jax.eval_shape(adversary.attack_updates, task, parties.adversary, known)
-        if own_defence:
-            jax.eval_shape(server.serve, task, parties.server, state.server, received)
+    cell = blank_setup(task, settings, options)
+    state, round, n = first_state(cell), blank_round(cell), settings.clients.per_round
+    aggregate = Aggregate(jax.ShapeDtypeStruct(round.updates.shape[1:], np.float32))
+    round = round._replace(stages=state.stages, clients=state.clients, aggregate=aggregate, accepted=np.ones(n, bool))  # type: ignore[arg-type]
+    for stage in (stage for program in chain_of(cell) for stage in program):
+        held = jax.tree.leaves(stage, is_leaf=lambda node: isinstance(node, Configured))
+        if any(isinstance(part, Configured) and wanted(part.component) for part in held):
+            seen = round.seen_by(stage.name, *stage.needs())
+            jax.eval_shape(_trace, stage, seen, np.zeros(settings.clients.batch_size))
 
 
 def traceable_options(task: Task, settings: Settings) -> Options:

@@ -1,276 +1,216 @@
-"""One round, as a few compiled stages: `train`, and then for each team `attack`, `defend` and `evaluate`.
+"""What a round knows, and what a stage of it is. Both describe one cell; `teams.py` runs them for many."""
 
-A team is cells whose parties differ only in their leaves, stacked on a leading axis, so that a stage is one launch
-for all of them. Each stage is given only what it depends on, so a study compiles a rule once and not once per attack.
-"""
-
-import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Collection
+from typing import Annotated, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
+from jax.typing import ArrayLike
 
-from fljax import recording
-from fljax.engine import adversary, evaluation, poisoning, server
-from fljax.engine.evaluation import Measured
-from fljax.engine.local.algorithms import Work, effective_steps
-from fljax.engine.local.client import Starts, over_rows
-from fljax.engine.local.loops import Lanes
+from fljax import recording, tree
+from fljax.aggregators import Aggregate, Evidence
 from fljax.engine.packing import Packed
-from fljax.engine.parties import LocalTraining, Parties, State
-from fljax.engine.planning.plan import KEYED, Cast, Plan
+from fljax.engine.planning.plan import Cohort
+from fljax.engine.planning.population import Splits
 from fljax.engine.planning.streams import Stream
-from fljax.engine.poisoning import Learned, Poisoner
-from fljax.engine.server import Diagnostics, Received
-from fljax.engine.task import Task
-from fljax.inputs import Input
+from fljax.engine.settings import Settings
+from fljax.engine.task import Layout, Task
 from fljax.recording import Records
-from fljax.tree import PyTree
+from fljax.registry import is_key
+from fljax.tree import PyTree, Supplied
 
-T = TypeVar("T")
+Model = Annotated[jax.Array, "(w,): the batch-norm statistics, and then the parameters"]
+Vector = Annotated[jax.Array, "(d,): the tail of a model that rules and attacks see"]
+Rows = Annotated[jax.Array, "(n, d): a vector for each of the round's clients"]
 
 
-def for_each_cell(stage: Callable[..., T]) -> Callable[..., T]:
-    """`stage(task, ...)` as one program over stacked cells.
+class State(NamedTuple):
+    """All that a cell carries from round to round. It holds no random state: draws follow from seed and round.
 
-    They are taken in turn. Under `vmap` a rule's or an attack's branches would all be run, and its memory would grow.
+    Attributes:
+        round: The rounds done.
+        model: One vector: the batch-norm statistics, and then the parameters.
+        stages: Each stage's state, by its name.
+        clients: What the clients keep, by the name of a stage. Every array has a row for each client.
     """
 
-    @jax.jit
-    @functools.wraps(stage)
-    def mapped(task: Task, *cells: PyTree) -> T:
-        if len(jax.tree.leaves(cells)[0]) == 1:
-            return over_rows(functools.partial(stage, task), *cells)
-        return jax.lax.map(lambda cell: stage(task, *cell), cells)
-
-    return mapped
+    round: jax.Array
+    model: Model
+    stages: dict[str, PyTree]
+    clients: dict[str, PyTree]
 
 
-_attack_updates = for_each_cell(adversary.attack_updates)
-_adapt = for_each_cell(poisoning.adapt)
-_gradient_masks = for_each_cell(poisoning.gradient_mask)
-_project_again = for_each_cell(poisoning.project_again)
-_evidence = for_each_cell(evaluation.evidence)
-_serve = for_each_cell(server.serve)
-_evaluate = for_each_cell(evaluation.evaluate)
+class Round(NamedTuple):
+    """One cell's round, as far as it has got. A field is None until a stage gives it, and for a stage that does not
+    need it. Most have the name under which rules and attacks ask for them."""
+
+    task: Task = None  # type: ignore[assignment]
+    model: Model = None  # type: ignore[assignment]
+    cohort: Cohort = None  # type: ignore[assignment]
+    stages: dict[str, PyTree] = {}  # noqa: RUF012
+    clients: dict[str, PyTree] = {}  # noqa: RUF012
+    """These two are as in `State`."""
+
+    local_models: Annotated[jax.Array, "(n, w), and a row for the root run if there is one"] | None = None
+    updates: Rows = None  # type: ignore[assignment]
+    statistics: Annotated[jax.Array, "(n, w - d): batch-norm statistics that are kept apart"] = None  # type: ignore[assignment]
+    root_update: Vector | None = None
+    client_lr: ArrayLike | None = None
+    reported_evidence: Evidence | None = None
+    evidence: Evidence | None = None
+    aggregate: Aggregate | None = None
+    accepted: Annotated[jax.Array, "(n,): the rows that the rule was given as valid"] | None = None
+    step: Vector | None = None
+
+    to_keep: dict[str, PyTree] = {}  # noqa: RUF012
+    """New rows of `clients` for this round's clients."""
+    records: Records = {}  # noqa: RUF012
+    """Diagnostics, by their columns. When a program ends, they move to `logged`."""
+    logged: tuple[Packed, ...] = ()
+
+    @property
+    def layout(self) -> Layout:
+        """How the updates lie in their rows."""
+        net = self.task.net
+        return net.params if self.updates.shape[1] == net.params.size else net.whole
+
+    @property
+    def global_params(self) -> Vector:
+        return self.model[-self.layout.size :]
+
+    @property
+    def valid(self) -> jax.Array:
+        return tree.valid_rows(self.updates) & jnp.isfinite(self.statistics).all(axis=1)
+
+    @property
+    def submitted_models(self) -> jax.Array:
+        """The models that the updates describe."""
+        return jnp.concatenate([self.statistics, self.global_params + self.updates], axis=1)
+
+    def inputs(self, flat: bool, stream: Stream) -> Supplied:
+        """What rules and attacks may ask for, as far as this round has it. `fljax/inputs.py` describes each."""
+        layout, cohort = self.layout, self.cohort
+        vectors = {
+            "global_params": self.global_params,
+            "root_update": self.root_update,
+            "previous_update": self.stages.get("previous_update"),
+        }
+        inputs = {
+            **{name: layout.view(flat)(vector) for name, vector in vectors.items() if vector is not None},
+            "key": cohort.key(stream),
+            "round": cohort.round,
+            "client_ids": cohort.clients,
+            "num_samples": cohort.num_samples,
+            "malicious": cohort.malicious,
+            "trainable": layout.trainable_mask() if flat else layout.trainable,
+            "shapes": layout.shapes,
+            "client_lr": self.client_lr,
+            "evidence": self.evidence,
+            "reported_evidence": self.reported_evidence,
+        }
+        return {name: value for name, value in inputs.items() if value is not None}
+
+    def seen_by(self, *needs: str) -> "Round":
+        """The round with only these fields, and only these entries of its dictionaries."""
+        seen = {name: getattr(self, name) for name in needs if name in self._fields}
+        tables = {"stages": self.stages, "clients": self.clients, "to_keep": self.to_keep}
+        entries = {field: {name: table[name] for name in needs if name in table} for field, table in tables.items()}
+        return Round(**{"task": self.task} | entries | seen)
+
+    def kept(self, name: str, count: int) -> PyTree:
+        """What the round's first `count` jobs keep under a stage's name. One without a row there gets zeros."""
+
+        def rows(table: jax.Array) -> jax.Array:
+            return jnp.asarray(table).at[self.cohort.owners[:count]].get(mode="fill", fill_value=0)
+
+        return self.to_keep[name] if name in self.to_keep else jax.tree.map(rows, self.clients.get(name))
+
+    def keeping(self, name: str, rows: PyTree) -> "Round":
+        return self._replace(to_keep=self.to_keep | {name: rows}) if jax.tree.leaves(rows) else self
+
+    def recording(self, records: Records) -> "Round":
+        return self._replace(records=recording.merged(self.records, records))
+
+    def diagnostics(self) -> Records:
+        """All that the round's programs have recorded."""
+        found: Records = {}
+        for packed in self.logged:
+            found = recording.merged(found, packed.unpacked())
+        return found
 
 
-class Trained(NamedTuple):
-    """A team's round after local training."""
+class Setup(NamedTuple):
+    """What a cell's stages are made from. The float options in its settings are arrays, which may be traced."""
 
-    received: Received
-    work: Work | None
-    kept: jax.Array | None
-    """These two are what the client algorithm needs in order to settle its state, if it has one."""
-    local_models: jax.Array | None
-    """Only for a rule that asks for `reported_evidence`."""
-    learned: Learned | None = None
-    records: Records | None = None
-    """What the attacks have recorded."""
+    settings: Settings
+    traced: Collection[str]
+    """Their keys."""
+    task: Task
+    splits: Splits
+    first_model: Model
 
 
-class Logged(NamedTuple):
-    """What a team's round leaves for the record."""
+class Stage(struct.PyTreeNode):
+    """A pure step of one cell's round. As a pytree, its leaves are float options, so one program serves all values."""
 
-    by_server: Packed
-    by_attacks: Diagnostics
+    name: ClassVar[str] = ""
+    """The key of its state, and so the name of its arrays in stored checkpoints."""
+    reads: ClassVar[frozenset[str]] = frozenset()
+    """Fields of `Round`, and the names of other stages whose state it reads."""
 
-    def diagnostics(self) -> Diagnostics:
-        return recording.merged(self.by_server.unpacked(), self.by_attacks)
+    @classmethod
+    def of(cls, cell: Setup) -> Self | None:
+        """The stage for a cell, or None if nothing in that cell needs it."""
+        return cls()
 
+    def needs(self) -> Collection[str]:
+        """It is given nothing else, so that it compiles once for all cells that differ elsewhere."""
+        return self.reads
 
-class _Clients(NamedTuple):
-    """What local training needs of a team."""
+    def init(self, round: Round) -> PyTree:
+        """Its state before the first round. Only the round's `model` has values, and the rest only shapes."""
+        return None
 
-    training: LocalTraining
-    model: jax.Array
-    algorithm_state: PyTree
+    def init_clients(self, round: Round) -> PyTree:
+        """Likewise, what the clients keep for it."""
+        return None
 
-
-def _by_team(teams: Sequence[_Clients], cells: T) -> list[T]:
-    ends = np.cumsum([0, *(len(team.model) for team in teams)])
-    return [jax.tree.map(lambda leaf, i=i: leaf[ends[i] : ends[i + 1]], cells) for i in range(len(teams))]
-
-
-def _joined(teams: Sequence[_Clients], parts: Sequence[T | None], fill: float | None) -> T | None:
-    """The teams' pytrees as one, or None if no team has one. A team that has none gets `fill`, or another's values."""
-    like = next((part for part in parts if part is not None), None)
-
-    def filled(team: _Clients, leaf: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(leaf[0] if fill is None else jnp.float32(fill), (len(team.model), *leaf.shape[1:]))
-
-    blanks = (jax.tree.map(functools.partial(filled, team), like) for team in teams)
-    whole = [blank if part is None else part for part, blank in zip(parts, blanks, strict=True)]
-    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *whole)
+    def step(self, state: PyTree, round: Round) -> tuple[PyTree, Round]:
+        raise NotImplementedError
 
 
-def _kind(part: PyTree) -> Hashable:
-    return jax.tree.structure(part), tuple(leaf.shape[1:] for leaf in jax.tree.leaves(part))
+def static(**settings: PyTree) -> PyTree:
+    """A field of a stage that is no leaf. A program compiles for each of its values."""
+    return struct.field(pytree_node=False, **settings)
 
 
-def _by_kind(teams: Sequence[_Clients], parts: Sequence[Sequence[T]], fill: float | None) -> dict[Hashable, T]:
-    """The teams' parts, joined over all cells wherever they differ only in their leaves."""
-    own = [{_kind(part): part for part in team} for team in parts]
-    kinds = dict.fromkeys(kind for team in own for kind in team)
-    return {kind: _joined(teams, [team.get(kind) for team in own], fill) for kind in kinds}  # type: ignore[misc]
+def zeros(shapes: PyTree) -> PyTree:
+    """NumPy's zeros, which take no memory until they are placed on a device."""
+    return jax.tree.map(lambda leaf: (jnp if is_key(leaf) else np).zeros(leaf.shape, leaf.dtype), shapes)
 
 
-def _rates(training: LocalTraining, cast: Cast) -> jax.Array:
-    attacks = jnp.append(cast.malicious, False)
-    lr = jnp.where(attacks, training.attacker_lr, training.lr) * cast.lr_factor
-    lr = jnp.where(jnp.append(cast.num_samples < training.fewest, False), 0, lr)
-    return jnp.stack(jnp.broadcast_arrays(lr, training.momentum, training.weight_decay), axis=1)
+def for_each_client(row: PyTree, count: int) -> PyTree:
+    """A table of `count` equal rows, which likewise takes no memory yet."""
+
+    def repeated(leaf: jax.Array) -> jax.Array | np.ndarray:
+        on_device = isinstance(leaf, jax.core.Tracer) or is_key(leaf)
+        return (jnp if on_device else np).broadcast_to(leaf, (count, *leaf.shape))
+
+    return jax.tree.map(repeated, strongly_typed(row))
 
 
-def _noise(cast: Cast) -> jax.Array:
-    """`(cells, n + 1, 3)`: words that differ by seed, round and client. The root run is client -1."""
-    clients = jnp.pad(cast.clients, [(0, 0), (0, 1)], constant_values=-1).astype(jnp.uint32)
-    bits = jnp.broadcast_to(cast.keys[:, None, KEYED.index(Stream.OPTIMIZER)], (*clients.shape, 2))
-    return jnp.concatenate([bits, clients[..., None]], axis=-1)
+def strongly_typed(state: PyTree) -> PyTree:
+    """A state without weak types, which would change from one round to the next."""
+    arrays = jax.tree.map(jnp.asarray, state)
+    return jax.tree.map(lambda x: x.astype(x.dtype) if getattr(x, "weak_type", False) else x, arrays)
 
 
-@jax.jit
-def _starts(
-    task: Task,
-    teams: Sequence[_Clients],
-    poisoners: Sequence[Poisoner | None],
-    previous_updates: Sequence[jax.Array | None],
-    cast: Cast,
-) -> Starts:
-    rates, terms, masks = [], [], []
-    for (training, model, state), poisoner, previous, own in zip(
-        teams, poisoners, previous_updates, _by_team(teams, cast), strict=True
-    ):
-        rates.append(over_rows(_rates, training, own))
-        terms.append(over_rows(lambda chosen, *own: chosen().terms(*own), training.algorithm, state, own.clients))
-        masked = poisoner and poisoner.has("gradient_mask")
-        masks.append(_gradient_masks(task, poisoner, own, model, previous) if masked else None)
-    attacks = _by_kind(teams, [[poisoner] if poisoner else [] for poisoner in poisoners], None)
-    numbers = [list(attacks).index(_kind(poisoner)) if poisoner else -1 for poisoner in poisoners]
-    return Starts(
-        model=jnp.concatenate([team.model for team in teams]),
-        optimizer=teams[0].training.optimizer,
-        rates=jnp.concatenate(rates),
-        terms=tuple(_by_kind(teams, terms, 0).values()),
-        mask=_joined(teams, masks, 1),
-        round=jnp.asarray(cast.round),
-        steps=jnp.asarray(cast.steps),
-        attacker=jnp.pad(cast.attacker, [(0, 0), (0, 1)], constant_values=-1),
-        attack=jnp.asarray(np.repeat(numbers, [len(team.model) for team in teams])),
-        attacks=tuple(attacks.values()),
-        noise=None if teams[0].training.optimizer.component.builtin else _noise(cast),
-    )
+def first_or_kept(cohort: Cohort, first: PyTree, kept: PyTree) -> PyTree:
+    """`first()` in round 1. A user's `init` needs a round's updates, so until then a state only has its shapes."""
 
+    def begin() -> PyTree:  # a count that starts as 0 may have become a float
+        return jax.tree.map(lambda new, old: new if new.dtype == old.dtype else new.astype(old.dtype), first(), kept)
 
-def _submit(task: Task, clients: _Clients, cast: Cast, local: jax.Array) -> Trained:
-    """A cell's honest updates, from its n local models and, after them, the root run's if there is one."""
-    (training, model, state), n, rows = clients, len(cast.clients), len(local)
-    apart, b = len(model) - training.layout.size, task.net.buffers.size
-    work = Work(
-        ids=jnp.append(cast.clients, training.total)[:rows],
-        num_samples=jnp.append(cast.num_samples, 0)[:rows],
-        effective_steps=effective_steps(cast.steps[:rows], training.momentum),
-        lr=training.lr * cast.lr_factor,
-    )
-    updates, kept = training.algorithm().submit(state, local[:, b:] - model[b:], work)
-    updates = jnp.concatenate([local[:, apart:b] - model[apart:b], updates], axis=1)
-    received = Received(cast, updates[:n], local[:n, :apart], updates[n] if training.root else None, client_lr=work.lr)
-    return Trained(received, work if jax.tree.leaves(state) else None, kept, local[:n] if training.reports else None)
-
-
-@jax.jit
-def _collect(
-    task: Task, teams: Sequence[_Clients], cast: Cast, slots: Sequence[jax.Array], places: jax.Array
-) -> list[Trained]:
-    models, n = jax.lax.optimization_barrier(jnp.concatenate(slots)), cast.clients.shape[1]
-    return [
-        over_rows(
-            functools.partial(_submit, task),
-            team,
-            own,
-            models.at[rows[:, : n + team.training.root]].get(mode="promise_in_bounds"),
-        )
-        for team, (own, rows) in zip(teams, _by_team(teams, (cast, places)), strict=True)
-    ]
-
-
-def _clients(teams: Sequence[Parties], states: Sequence[State]) -> list[_Clients]:
-    return [_Clients(team.training, state.model, state.algorithm) for team, state in zip(teams, states, strict=True)]
-
-
-def _poisoner(team: Parties, state: State) -> Poisoner | None:
-    """With what it knows in this round."""
-    learned = state.learned and state.learned.state
-    return team.poisoner and team.poisoner._replace(state=learned, honest_length=state.honest_length)
-
-
-def starts(task: Task, teams: Sequence[Parties], states: Sequence[State], plan: Plan) -> Starts:
-    poisoners = list(map(_poisoner, teams, states))
-    return _starts(task, _clients(teams, states), poisoners, [state.previous_update for state in states], plan.cast)
-
-
-def train(lanes: Lanes, task: Task, teams: Sequence[Parties], states: Sequence[State], plan: Plan) -> list[Trained]:
-    """Local training of every team's clients, on shared lanes. `task` is on all of their devices."""
-    home, clients, states = lanes.at_home(task), _clients(teams, states), list(states)
-    adapted: dict[int, Records] = {}
-    for number, (team, state) in enumerate(zip(teams, states, strict=True)):
-        if state.learned:
-            cast = _by_team(clients, plan.cast)[number]
-            learned, adapted[number] = _adapt(home, team.poisoner, cast, state.model, state.learned)
-            states[number] = state._replace(learned=learned)
-    begun = lanes.everywhere(starts(home, teams, states, plan))
-    slots = [models for timetable in plan.timetables for models in lanes.train(task, begun, timetable)]
-    trained = _collect(home, clients, plan.cast, slots, plan.places)
-    return [own._replace(learned=states[i].learned, records=adapted.get(i)) for i, own in enumerate(trained)]
-
-
-def attack(task: Task, team: Parties, state: State, trained: Trained) -> tuple[State, Trained]:
-    """The attackers' updates in place of their honest ones."""
-    received, records, state = trained.received, trained.records or {}, state._replace(learned=trained.learned)
-    if trained.local_models is not None:
-        reported = _evidence(task, team.evaluator.splits, trained.local_models, received.cast.clients)
-        received = received._replace(reported_evidence=reported)
-    if state.honest_length is not None:
-        updates, length = _project_again(task, _poisoner(team, state), received.cast, state.model, received.updates)
-        state, received = state._replace(honest_length=length), received._replace(updates=updates)
-    if team.adversary:
-        (updates, attack_state), own = _attack_updates(task, team.adversary, team.knowledge(state, received))
-        state, received = state._replace(attack=attack_state), received._replace(updates=updates)
-        records = recording.merged(records, own)
-    return state, trained._replace(received=received, learned=None, records=records)
-
-
-_submitted_models = jax.jit(functools.partial(over_rows, Received.models))
-
-
-@functools.partial(jax.jit, donate_argnums=1)
-def _settle(training: LocalTraining, state: PyTree, trained: Trained, heeded: jax.Array) -> PyTree:
-    """The state can hold a vector for every client, so it is changed in place."""
-
-    def settle(training: LocalTraining, state: PyTree, trained: Trained, heeded: jax.Array) -> PyTree:
-        submitted = trained.received.updates[:, -jax.tree.leaves(state)[0].shape[-1] :]
-        assert trained.work
-        return training.algorithm().settle(state, trained.kept, submitted, heeded, trained.work)
-
-    return over_rows(settle, training, state, trained, heeded)
-
-
-def defend(task: Task, team: Parties, state: State, trained: Trained) -> tuple[State, Logged]:
-    """The server's step. Outside `jit`, this uses up the client algorithm's part of `state`."""
-    received, algorithm = trained.received, state.algorithm
-    if Input.EVIDENCE in team.server.defence.needs:
-        models = _submitted_models(received, state.model)
-        received = received._replace(evidence=_evidence(task, team.evaluator.splits, models, received.cast.clients))
-    (model, optimizer, rule, _), step, heeded, diagnostics = _serve(task, team.server, state.server, received)
-    if trained.work:
-        algorithm = _settle(team.training, algorithm, trained, heeded)
-    previous = None if state.previous_update is None else step
-    ended = state._replace(round=received.cast.round, model=model, previous_update=previous)
-    ended = ended._replace(optimizer=optimizer, algorithm=algorithm, rule=rule)
-    return ended, Logged(diagnostics, server.as_diagnostics(trained.records or {}, verdict=False))
-
-
-def evaluate(task: Task, team: Parties, state: State) -> Measured:
-    return _evaluate(task, team.evaluator, state.model, state.learned)
+    return jax.lax.cond(cohort.round == 1, begin, lambda: kept)

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, InstanceOf, m
 
 from fljax.aggregators.defence import Defence
 from fljax.attacks.base import DataAttack
+from fljax.clients.samplers import uniform
 from fljax.inputs import ANCHORED, LOSSES, Input
 from fljax.registry import Configured, call_by_name
 
@@ -29,7 +30,7 @@ class Clients(Section):
     total: int = Field(default=20, ge=1)
     """Clients in all."""
     per_round: int = Field(default=10, ge=1)
-    """Clients drawn in each round, without replacement."""
+    """Clients in each round."""
     epochs: Epochs = 1
     """Passes over a client's training data in each round. A part of one is that share of its batches, rounded up."""
     steps: Annotated[int, Field(ge=1)] | None = None
@@ -51,7 +52,11 @@ class Clients(Section):
     algorithm: Choice
     """The client algorithm."""
     schedule: Choice
-    """How `lr` changes over the rounds."""
+    """A factor on `lr` for each round. In Python it may be an optax schedule, which counts the rounds from 0."""
+    sampler: Choice
+    """How each round's clients are chosen."""
+    send: tuple[Choice, ...] = ()
+    """A list of transforms, such as compression, that each client applies to its update before it sends it."""
 
     @model_validator(mode="after")
     def _enough(self) -> Self:
@@ -60,9 +65,9 @@ class Clients(Section):
         algorithm, optimizer = self.algorithm.component, self.optimizer.component
         if self.steps and self.epochs != 1:
             raise ValueError("steps and epochs each say how long a client trains. Give one of them")
-        if (self.steps or 1) > 1 and self.algorithm().one_batch:
+        if (self.steps or 1) > 1 and algorithm.one_batch:
             raise ValueError(f"steps is {self.steps}, but {algorithm.name} takes one step a round. Change either")
-        if self.algorithm().needs_sgd and not (optimizer.builtin and optimizer.name == "sgd"):
+        if algorithm.needs_sgd and not (optimizer.builtin and optimizer.name == "sgd"):
             raise ValueError(f"{algorithm.name} is defined for the optimizer sgd, not {optimizer.name}. Change either")
         return self
 
@@ -73,7 +78,7 @@ class Attackers(Section):
     count: Annotated[int, Field(ge=0)] | None = None
     """The number of malicious clients. If given, count / total takes the place of `fraction`."""
     sampling: Literal["fixed", "random"] = "fixed"
-    """`fixed` draws floor(fraction · per_round) attackers in each round; `random` draws from all clients alike."""
+    """`fixed` draws floor(fraction · per_round) attackers in each round; `random` leaves all to the sampler."""
     data: Literal["own", "copied"] = "own"
     """With `copied`, the honest clients are dealt all the data, and each attacker holds a copy of one's share."""
     start: int = Field(default=1, ge=1)
@@ -101,9 +106,9 @@ class Server(Section):
     f: Annotated[int, Field(ge=0)] | None = None
     """The number of attackers that rules assume; by default floor(fraction · per_round)."""
     lr: Annotated[float, Field(gt=0)] | None = None
-    """The server's rate; by default 1, or 0.01 under fedadagrad, fedadam and fedyogi."""
+    """The server's rate; by default 1, or 0.01 under an adaptive optimiser such as fedadam."""
     optimizer: Choice
-    """The server optimiser."""
+    """The server optimiser. In Python it may be an optax factory or optimiser."""
     root_size: int = Field(default=256, ge=0)
     """Training examples that the server keeps to compute a root update."""
     root_batch_size: Annotated[int, Field(ge=1)] | None = None
@@ -140,11 +145,18 @@ class Protocol(Section):
     attackers: Attackers = Attackers()
     server: Server
     eval: Eval = Eval()
+    metrics: tuple[Choice, ...] = ()
+    """A list of further metrics. Each adds a column of its name, and `val_NAME` for the validation data."""
 
     @model_validator(mode="after")
-    def _some_honest(self) -> Self:
+    def _attackers_fit(self) -> Self:
         if (self.attackers.count or 0) >= self.clients.total:
             raise ValueError(f"attackers.count must be below clients.total, which is {self.clients.total}")
+        if self.attackers.sampling == "fixed" and self.clients.sampler.component is not uniform:
+            raise ValueError(
+                f"attackers.sampling is fixed, but {self.clients.sampler.component} chooses the attackers too. "
+                "Remove attackers.sampling"
+            )
         return self
 
     def fills_batches(self, statistics: bool) -> bool:
@@ -184,7 +196,7 @@ class Protocol(Section):
 
     @property
     def server_lr(self) -> float:
-        return self.server.lr or self.server.optimizer.component.default_lr
+        return self.server.optimizer.component.default_lr if self.server.lr is None else self.server.lr
 
 
 class Settings(Protocol):

@@ -30,6 +30,11 @@ def _joined(arrays: Sequence[jax.Array]) -> jax.Array:
     return jnp.concatenate([jnp.reshape(array, (1, -1)) for array in arrays], axis=1)[0]
 
 
+def tensor_name(path: jax.tree_util.KeyPath) -> str:
+    """Such as `params/hidden/kernel`."""
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
 class Layout:
     """How a pytree of arrays lies in one vector. The engine keeps vectors, whose programs compile quickly."""
 

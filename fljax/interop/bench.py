@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from fljax.columns import DIAGNOSTICS, METRICS
 from fljax.errors import InputError
 from fljax.files import sha256
 from fljax.interop.cell import ForeignCell
 from fljax.interop.sheet import read_sheet, read_text
-from fljax.results.columns import DIAGNOSTICS, METRICS
 from fljax.study import yaml_file
 from fljax.study.flat import ROUNDS_AXIS, flatten
 

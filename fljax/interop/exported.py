@@ -4,11 +4,11 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
+from fljax.columns import CELL_COLUMNS, CHOSEN, FACT_COLUMNS, FIGURES, STATUSES
 from fljax.errors import InputError, suggest
 from fljax.files import sha256
 from fljax.interop.cell import ForeignCell
 from fljax.interop.sheet import Row, Sheet, read_sheet
-from fljax.results.columns import CELL_COLUMNS, CHOSEN, FACT_COLUMNS, FIGURES, STATUSES
 from fljax.study.flat import ROUNDS_AXIS
 
 _LABELS = ("dataset", "model", "aggregator", "attack")
@@ -35,7 +35,11 @@ def read_exported(path: Path) -> list[ForeignCell]:
     source = {"file": path.name, "sha256": sha256(path)}
     cells = [_cell(row, dict(source)) for row in sheet.rows]
     for column in [name for name in sheet.columns if name not in _KNOWN]:
-        _add_axis(sheet, column, cells)
+        if not _is_metric(sheet, column):
+            _add_axis(sheet, column, cells)
+            continue
+        for row, cell in zip(sheet.rows, cells, strict=True):
+            cell.metrics[column] = row.number(column) if cell.status == "done" else None
     _require_one_spelling(sheet, cells)
     lines: dict[tuple[Any, ...], int] = {}
     for row, cell in zip(sheet.rows, cells, strict=True):
@@ -45,6 +49,12 @@ def read_exported(path: Path) -> list[ForeignCell]:
                 "too. Remove one, or give them different seeds or a column in which they differ."
             )
     return cells
+
+
+def _is_metric(sheet: Sheet, column: str) -> bool:
+    """One of a study's `metrics` comes with its twin for the validation data."""
+    name = column.removeprefix("val_")
+    return name in sheet.columns and f"val_{name}" in sheet.columns
 
 
 def _add_axis(sheet: Sheet, column: str, cells: list[ForeignCell]) -> None:

@@ -17,7 +17,7 @@ from fljax.report.statistics.final import (
     task_means,
     worst_case,
 )
-from fljax.report.statistics.intervals import bootstrap_interval, t_interval
+from fljax.report.statistics.intervals import t_interval, welch_interval
 from fljax.report.statistics.standings import standings
 from fljax.report.statistics.sweeps import breakdown_points, worst_along
 from fljax.report.tables.summary import headline
@@ -28,7 +28,6 @@ __all__ = [
     "attacker_exposure",
     "backdoor_defences",
     "beside_accuracy",
-    "bootstrap_interval",
     "breakdown_points",
     "detection_rates",
     "facets",
@@ -45,6 +44,7 @@ __all__ = [
     "standings",
     "t_interval",
     "task_means",
+    "welch_interval",
     "worst_along",
     "worst_case",
     "write_report",

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from fljax.columns import FACT_COLUMNS
 from fljax.report.csv_text import plain
 from fljax.report.inputs import Shown, StudyData
 from fljax.report.statistics.pairing import IDENTITY, flag
 from fljax.report.statistics.sweeps import is_numeric
-from fljax.results.columns import FACT_COLUMNS
 
 VARIANT = "variant no."
 

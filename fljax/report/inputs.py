@@ -29,6 +29,7 @@ class StudyData:
         tuning: A row per task, rule and tuned key: `dataset`, `model`, any axes, `aggregator`, `key`, the chosen
             `value`, the list of `candidates`, the chosen one's worst `val_accuracy` over the attacks, whether it lies
             `at_edge` of a range, and whether the candidates' cells are `complete`. `cells` has the chosen ones only.
+        metrics: Further columns of `cells` and `rounds`, such as those of the study's key `metrics`.
     """
 
     title: str
@@ -40,3 +41,4 @@ class StudyData:
     client_weights: Callable[[str], pd.DataFrame | None] = lambda cell: None
     trigger: Callable[[str], tuple[Shown, Shown] | None] = lambda cell: None
     tuning: pd.DataFrame | None = None
+    metrics: list[str] = field(default_factory=list)

@@ -37,7 +37,7 @@ def write_report(data: StudyData, folder: Path, *, versus: str | None = None) ->
     groups = {
         "accuracy": final.accuracy_tables(parts),
         "tuning": tuning.tuning_tables(data),
-        "metrics": metrics.metric_tables(parts),
+        "metrics": metrics.metric_tables(parts, data.metrics),
         "sweeps": sweeps.sweep_tables(data),
         "backdoor": backdoors.backdoor_tables(data, parts),
         "comparison": final.comparison_tables(parts, versus),

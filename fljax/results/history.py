@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fljax.results.columns import CLIENT_COLUMNS, HISTORY_COLUMNS, RECORDED
+from fljax.columns import CLIENT_COLUMNS, HISTORY_COLUMNS, RECORDED
 
+Record = dict[str, Any]
+"""One round's metrics and diagnostics, and lists with an entry for each client. What was not measured is absent."""
 History = Sequence[Mapping[str, Any]]
-"""A record of each round: its metrics and diagnostics, and lists with an entry per client."""
 _COUNTED = re.compile(r"round|client|label|malicious|class_\d+")
 """The stored columns of whole numbers."""
 
@@ -22,8 +23,15 @@ def number_table(header: Iterable[str], rows: Iterable[Sequence[float | None]]) 
     return pd.DataFrame(list(rows), columns=list(header), dtype=object).to_csv(index=False, lineterminator="\n")
 
 
+def further_metrics(history: History) -> list[str]:
+    """The columns that only some cells have, such as those of the key `metrics`."""
+    numbers = (name for record in history for name, value in record.items() if not isinstance(value, list))
+    return sorted({name for name in numbers if name not in HISTORY_COLUMNS and not name.startswith(RECORDED)})
+
+
 def rounds_csv(history: History) -> str:
-    return number_table(HISTORY_COLUMNS, ([record.get(column) for column in HISTORY_COLUMNS] for record in history))
+    columns = (*HISTORY_COLUMNS, *further_metrics(history))
+    return number_table(columns, ([record.get(column) for column in columns] for record in history))
 
 
 def weights_csv(history: History) -> str:

@@ -5,10 +5,10 @@ import os
 import warnings
 from collections import defaultdict
 
+from fljax.columns import KEYS
 from fljax.errors import Damaged
 from fljax.files import fingerprint
 from fljax.results import store
-from fljax.results.columns import KEYS
 from fljax.results.store import Document, Store
 from fljax.study.flat import Plain, column, flatten, scalar
 

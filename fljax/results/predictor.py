@@ -33,7 +33,7 @@ class Predictor:
         params: The trained weights, as nested dictionaries.
         buffers: The batch-norm statistics, likewise.
         class_names: The name of each label, or each token of a next-token model.
-        input_shape: The shape of an encoded example. For images it is also `image_shape`.
+        input_shape: The shape of an encoded example.
     """
 
     def __init__(self, network: Network, state: dict[str, Any], notes: dict[str, Any]) -> None:
@@ -41,7 +41,7 @@ class Predictor:
         self.class_names: list[str] = notes["class_names"]
         info = stored_info(notes)
         self._form = info.blank_form
-        self.input_shape = self.image_shape = info.input_shape
+        self.input_shape = info.input_shape
         goal = objective(info.num_classes, info.next_token)
         self._frozen = jax.device_put(network.frozen())
         self._chunk = goal.chunk(chunk_size(jax.default_backend()), info.input_shape)

@@ -12,9 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from fljax.errors import Damaged, InputError, suggest
-from fljax.results import outcomes, pooling, store
-from fljax.results.columns import (
+from fljax.columns import (
     CELL_COLUMNS,
     CHOSEN,
     CLIENT_COLUMNS,
@@ -25,6 +23,8 @@ from fljax.results.columns import (
     RECORDED,
     ROUND_COLUMNS,
 )
+from fljax.errors import Damaged, InputError, suggest
+from fljax.results import outcomes, pooling, store
 from fljax.results.store import Store
 from fljax.results.stored import StoredCell
 from fljax.results.tuning import Trial, choose
@@ -60,9 +60,10 @@ class Results:
         path: The folder.
         cells: A DataFrame with a row per cell, in the columns of `fljax export`.
         axes: The names of the columns for other axes.
+        metrics: The names of the columns that only some studies have, such as those of the key `metrics`.
         tuning: Under `tune:`, a DataFrame with a row for each task, rule and tuned key; otherwise None. `cells` and
-            `rounds` then have the column `chosen` and one for each tuned key, and the candidates that were not chosen
-            keep no figure but `val_accuracy`.
+            `rounds` then have the column `chosen` and one for each tuned key. Rejected candidates show only their
+            validation figures, such as `val_accuracy`.
     """
 
     def __init__(
@@ -90,17 +91,21 @@ class Results:
         self._lost: set[str] = set()
         if tuned:
             pairs = zip(self._stored.values(), rows, strict=True)
-            trials = [Trial(stored.entry, row["status"], row.get("val_accuracy")) for stored, row in pairs]
+            trials = [Trial(stored.entry, row) for stored, row in pairs]
             self._lost, self.tuning = choose(trials, self.axes)
             self._lost |= {entry["cell"] for entry in entries if entry.get("role") == TRIAL}
             rows = [row | {CHOSEN: row["cell"] not in self._lost} for row in rows]
-        cells = pd.DataFrame(rows, columns=[*CELL_COLUMNS, *self._settings])
-        self.cells = self._veiled(cells.astype(dict.fromkeys(FIGURES, float) | {"lifespan_censored": "boolean"}))
+        known = {*CELL_COLUMNS, *self._settings}
+        self.metrics = sorted({name for stored in self._stored.values() for name in stored.figures()} - known)
+        cells = pd.DataFrame(rows, columns=[*CELL_COLUMNS, *self.metrics, *self._settings])
+        self.cells = self._veiled(
+            cells.astype(dict.fromkeys((*FIGURES, *self.metrics), float) | {"lifespan_censored": "boolean"})
+        )
 
     def _veiled(self, table: pd.DataFrame) -> pd.DataFrame:
         """Without the test figures of candidates that were not chosen, which would invite choosing by them."""
         lost = table["cell"].isin(self._lost)
-        hidden = [name for name in FIGURES if name in table and name != "val_accuracy"]
+        hidden = [name for name in (*FIGURES, *self.metrics) if name in table and not name.startswith("val_")]
         return table.assign(**{name: table[name].mask(lost) for name in hidden})
 
     def _tables(self, name: str, without: Collection[str] = ()) -> tuple[np.ndarray, pd.DataFrame]:
@@ -113,9 +118,9 @@ class Results:
     def rounds(self) -> pd.DataFrame:
         """A DataFrame with a row per cell and round. Metrics are empty between evaluations."""
         owners, numbers = self._tables(store.ROUNDS)
-        numbers = numbers.reindex(columns=list(HISTORY_COLUMNS)).astype(float).astype({"round": int})
+        numbers = numbers.reindex(columns=[*HISTORY_COLUMNS, *self.metrics]).astype(float).astype({"round": int})
         names = self.cells[[*KEYS, *self._settings]].iloc[owners].reset_index(drop=True)
-        return self._veiled(pd.concat([names, numbers], axis=1)[[*ROUND_COLUMNS, *self._settings]])
+        return self._veiled(pd.concat([names, numbers], axis=1)[[*ROUND_COLUMNS, *self.metrics, *self._settings]])
 
     @functools.cached_property
     def clients(self) -> pd.DataFrame:
@@ -210,14 +215,16 @@ class Results:
         """
 
         def chosen(table: pd.DataFrame, columns: tuple[str, ...]) -> pd.DataFrame:
-            return table.loc[~table["cell"].isin(self._lost), [*columns, *self.axes]].reset_index(drop=True)
+            return table.loc[~table["cell"].isin(self._lost), [*columns, *self.metrics, *self.axes]].reset_index(
+                drop=True
+            )
 
         cells = chosen(self.cells, CELL_COLUMNS)
         by_round = chosen(self.rounds, ROUND_COLUMNS) if rounds else pd.DataFrame(columns=[*ROUND_COLUMNS, *self.axes])
         rows = [self._stored[cell].facts() for cell in cells["cell"]]
         facts = pd.DataFrame(rows, index=pd.Index(cells["cell"], name="cell"), columns=list(FACT_COLUMNS))
         tables = self.name, cells, by_round, facts, self.axes, self._class_mix, self.weights
-        return _report().StudyData(*tables, trigger=self.trigger, tuning=self.tuning)
+        return _report().StudyData(*tables, trigger=self.trigger, tuning=self.tuning, metrics=self.metrics)
 
     def errors(self) -> dict[str, str]:
         """Why a cell failed, diverged or is damaged, for each one that did or is."""

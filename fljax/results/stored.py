@@ -44,6 +44,9 @@ class StoredCell:
             return "running"
         return "damaged" if self.problem else "interrupted" if self.config else "missing"
 
+    def figures(self) -> Document:
+        return (self.summary or {}).get("metrics", {})
+
     def row(self) -> Document:
         summary = self.summary or {"rounds": self.rounds.count(b"\n") - 1 if self.rounds else 0}
         return {
@@ -52,7 +55,7 @@ class StoredCell:
             "status": summary.get("status", "incomplete"),
             "provenance": self.provenance,
             "rounds": summary["rounds"],
-            **summary.get("metrics", {}),
+            **self.figures(),
             **(self._outcomes(summary["metrics"]) if summary.get("status") == "done" else {}),
             **self.entry["axes"],
             **self.entry.get("tuned", {}),

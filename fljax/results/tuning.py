@@ -1,5 +1,6 @@
 """Choosing each rule's settings among its candidates. Nothing here sees a test figure."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
@@ -8,23 +9,31 @@ from typing import NamedTuple
 import pandas as pd
 
 from fljax.results.store import Document
-from fljax.study.flat import RESULT, Scalar
+from fljax.study.flat import RESULT, Criterion, Scalar
 
 _Values = tuple[Scalar, ...]
 _Place = tuple[Scalar | None, ...]
-_COLUMNS = ("key", "value", "candidates", "val_accuracy", "at_edge", "complete")
 
 
 class Trial(NamedTuple):
     """A cell of one candidate. `entry` is from the study's listing."""
 
     entry: Document
-    status: str
-    val_accuracy: float | None
+    row: Document
 
     @property
-    def finished(self) -> bool:
-        return self.status == "diverged" or self.val_accuracy is not None
+    def criterion(self) -> Criterion:
+        return Criterion(*self.entry.get("by", ()))
+
+    @property
+    def diverged(self) -> bool:
+        return self.row["status"] == "diverged"
+
+    @property
+    def merit(self) -> float | None:
+        """More is better. A diverged cell has accuracy 0, and no other metric."""
+        value = 0.0 if self.diverged and self.criterion == Criterion() else self.row.get(self.criterion.column)
+        return None if pd.isna(value) else -value if self.criterion.lower_is_better else value  # type: ignore[operator]
 
 
 class _Standing(NamedTuple):
@@ -37,13 +46,12 @@ class _Standing(NamedTuple):
 
 
 def _standing(trials: Iterable[Trial]) -> _Standing:
-    """Each condition counts by its mean over seeds, in which a diverged cell has accuracy 0."""
-    finished, by_condition = [trial for trial in trials if trial.finished], defaultdict(list)
-    for entry, _, accuracy in finished:
-        by_condition[entry["labels"]["attack"], *entry["axes"].items()].append(accuracy or 0.0)
-    means = [fmean(own) for own in by_condition.values()] or [0.0]
-    diverged = sum(trial.status == "diverged" for trial in finished)
-    return _Standing(-diverged, len(finished), min(means), fmean(means))
+    """Each condition counts by its mean over seeds."""
+    finished, by_condition = [trial for trial in trials if trial.diverged or trial.merit is not None], defaultdict(list)
+    for trial in (trial for trial in finished if trial.merit is not None):
+        by_condition[trial.entry["labels"]["attack"], *trial.entry["axes"].items()].append(trial.merit)
+    means = [fmean(merits) for merits in by_condition.values()] or [-math.inf]  # type: ignore[arg-type]
+    return _Standing(-sum(trial.diverged for trial in finished), len(finished), min(means), fmean(means))
 
 
 def _at_edge(value: Scalar, candidates: list[Scalar]) -> bool:
@@ -68,16 +76,18 @@ def choose(trials: Sequence[Trial], axes: Sequence[str]) -> tuple[set[str], pd.D
         if (tuned := trial.entry.get("tuned")) and trial.entry.get("role") != RESULT:
             place = contest(trial.entry["labels"], trial.entry["axes"], axes)
             contests[place, tuple(tuned)][tuple(tuned.values())].append(trial)
-    lost, rows = set(), []
+    lost, rows, by = set(), [], next((t.criterion for t in trials if t.entry.get("tuned")), Criterion())
     for (place, keys), candidates in contests.items():
         standings = {values: _standing(own) for values, own in candidates.items()}
         best = max(standings, key=standings.__getitem__)
         lost |= {trial.entry["cell"] for values, own in candidates.items() if values != best for trial in own}
         most = max(map(len, candidates.values()))
         complete = all(standing.finished == most for standing in standings.values())
-        worst = standings[best].worst if standings[best].finished else None
+        worst = standings[best].worst * (-1 if by.lower_is_better else 1)
+        worst = worst if math.isfinite(worst) else math.nan
         for key, value, tried in zip(keys, best, zip(*candidates, strict=True), strict=True):
             distinct = list(dict.fromkeys(tried))
             rows.append([*place, key, value, distinct, worst, _at_edge(value, distinct), complete])
-    table = pd.DataFrame(rows, columns=["dataset", "model", *_known(axes), "aggregator", *_COLUMNS], dtype=object)
-    return lost, table.astype({"val_accuracy": float, "at_edge": bool, "complete": bool})
+    choice = "key", "value", "candidates", by.column, "at_edge", "complete"
+    table = pd.DataFrame(rows, columns=["dataset", "model", *_known(axes), "aggregator", *choice], dtype=object)
+    return lost, table.astype({by.column: float, "at_edge": bool, "complete": bool})

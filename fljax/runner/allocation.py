@@ -2,14 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import jax
 
 from fljax.data import Dataset
+from fljax.engine.chain import first_tables
 from fljax.engine.local.loops import Lanes, Loop
 from fljax.engine.planning.occupancy import Occupancy
+from fljax.engine.rehearsal import blank_setup
 from fljax.engine.task import Task, chunk_size, flat_network
 from fljax.errors import InputError
 from fljax.inputs import Input
@@ -17,7 +19,7 @@ from fljax.memory_limits import memory_limit
 from fljax.models import Network
 from fljax.models.tuned.strategies import Choice, as_record
 from fljax.study.cells import Cell
-from fljax.study.data_checks import labelled
+from fljax.study.data_checks import abstract_task, labelled
 from fljax.study.execution import MAX_SHARED_CELLS, Execution
 
 USABLE = 0.8
@@ -71,10 +73,23 @@ class Footprint:
         return self.fixed + lanes_per_device * self.per_lane + cells * self.per_cell
 
 
+_KEPT: dict[Hashable, int] = {}
+
+
+def _kept_by_clients(cell: Cell) -> int:
+    """The size of the clients' store, in models. A study has many cells, and few kinds of store."""
+    settings = cell.settings
+    if (kind := (cell.network, settings.clients)) not in _KEPT:
+        task = abstract_task(cell)
+        tables = first_tables(blank_setup(task, settings, {}))
+        _KEPT[kind] = -(-sum(leaf.size for leaf in jax.tree.leaves(tables)) // task.net.whole.size)
+    return _KEPT[kind]
+
+
 def _vectors(cell: Cell) -> tuple[int, int, int]:
     """Model-sized vectors that a cell holds through a round, keeps for its clients, and needs while it aggregates."""
     settings, clients = cell.settings, cell.settings.clients
-    remembered = sum(leaf.size for leaf in jax.tree.leaves(clients.algorithm().init(clients.total, 1)))
+    remembered = _kept_by_clients(cell)
     if settings.defence.needs >= {Input.STATE, Input.NUM_CLIENTS}:
         remembered += 2 * clients.total  # at worst, such a rule keeps a row for every client, before and after
     probing = 2 if Input.DEFENCE in settings.attack_needs else 1
@@ -147,7 +162,7 @@ def _loop_on_cpu(network: Network) -> Loop:
     return "device" if not network.convolves or (network.tuned and not flat_network(network).deep) else "host"
 
 
-def _on_host(cell: Cell) -> bool:
+def on_host(cell: Cell) -> bool:
     settings = cell.settings
     parts = settings.defence.rule, *settings.defence.pre, settings.data_attack, settings.update_attack
     return any(part and part.component.host for part in parts)
@@ -156,7 +171,7 @@ def _on_host(cell: Cell) -> bool:
 def _repays_a_core_each(cells: Sequence[Cell], cores: int) -> bool:
     """With a cell of its own, no core waits for the server's work. But each core compiles for itself."""
     rounds = sum(cell.settings.rounds for cell in cells)
-    if any(_on_host(cell) for cell in cells):  # JAX calls in them would wait for ever, with every thread taken
+    if any(on_host(cell) for cell in cells):  # JAX calls in them would wait for ever, with every thread taken
         return False
     return not cells[0].network.convolves and len(cells) >= 4 * cores and rounds >= ROUNDS_APART * cores
 

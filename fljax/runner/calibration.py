@@ -15,7 +15,7 @@ import numpy as np
 from fljax import aggregators
 from fljax.aggregators.defence import Defence
 from fljax.engine.federation import federate
-from fljax.engine.local.client import Starts
+from fljax.engine.local.jobs import Jobs
 from fljax.engine.local.loops import Lanes
 from fljax.engine.planning.timetable import IDLE, Timetable
 from fljax.engine.settings import Eval, Settings
@@ -49,7 +49,7 @@ def for_timing(settings: Settings) -> Settings:
     return settings.model_copy(update={"defence": defence, "attackers": attackers, "eval": evaluation})
 
 
-def first_round(allocation: Allocation, cells: Sequence[Cell]) -> tuple[Lanes, Task, Starts, Sequence[Timetable]]:
+def first_round(allocation: Allocation, cells: Sequence[Cell]) -> tuple[Lanes, Task, Jobs, Sequence[Timetable]]:
     """The first group's local training, so that what compiles for a measurement then serves the run."""
     task, lanes = allocation.place(cells[0])
     group = [
@@ -58,14 +58,14 @@ def first_round(allocation: Allocation, cells: Sequence[Cell]) -> tuple[Lanes, T
     return lanes, *Lockstep(lanes, [Trajectory(federation, rounds=1) for federation in group]).next_training()
 
 
-def round_seconds(lanes: Lanes, task: Task, starts: Starts, timetable: Timetable) -> float:
+def round_seconds(lanes: Lanes, task: Task, jobs: Jobs, timetable: Timetable) -> float:
     """The time that the lanes' own loop needs for a timetable, from its first steps; infinite if it does not fit."""
     short, seconds = timetable.first_steps(TIMED_STEPS), [math.inf]
     try:
-        jax.block_until_ready(lanes.train(task, starts, short))
+        jax.block_until_ready(lanes.train(task, jobs, short))
         while sum(seconds[1:]) < TIMING_SECONDS and len(seconds) <= 10:
             began = time.perf_counter()
-            jax.block_until_ready(lanes.train(task, starts, short))
+            jax.block_until_ready(lanes.train(task, jobs, short))
             seconds.append(time.perf_counter() - began)
     except jax.errors.JaxRuntimeError as error:
         if not out_of_memory(error):
@@ -107,8 +107,8 @@ def fastest_conv(allocation: Allocation, cells: Sequence[Cell]) -> Choice:
     cell, count = cells[0], allocation.lanes_per_device
     if count == 1 or not cell.network.convolves or not (kinds := _layer_kinds(cell)):
         return "grouped"
-    lanes, task, starts, (timetable, *_) = first_round(allocation, cells)
-    model = cell.identity["model"], cell.settings.precision, cell.source.info.image_shape
+    lanes, task, jobs, (timetable, *_) = first_round(allocation, cells)
+    model = cell.identity["model"], cell.settings.precision, cell.source.info.input_shape
     loop = cell.settings.clients.batch_size, timetable.job.shape, timetable.sharing, len(lanes.devices), lanes.loop
 
     def trial(conv: Choice) -> tuple[float, float]:
@@ -123,7 +123,7 @@ def fastest_conv(allocation: Allocation, cells: Sequence[Cell]) -> Choice:
                 f"Timing {cell.labels['model']}'s convolutions on {count} lanes. `execution.conv` would choose at once."
             )
         began = time.perf_counter()
-        seconds, cost = round_seconds(lanes, replace(task, conv=conv), starts, timetable), time.perf_counter() - began
+        seconds, cost = round_seconds(lanes, replace(task, conv=conv), jobs, timetable), time.perf_counter() - began
         with contextlib.suppress(OSError):  # `start_jax` has said that the cache cannot be written
             path.parent.mkdir(parents=True, exist_ok=True)
             write_record(path, {"conv": as_record(conv), "seconds": str(seconds), "cost": cost})
@@ -134,8 +134,8 @@ def fastest_conv(allocation: Allocation, cells: Sequence[Cell]) -> Choice:
 
 def _training_bytes(allocation: Allocation, cells: Sequence[Cell]) -> int | None:
     try:
-        lanes, task, starts, timetables = first_round(allocation, cells)
-        return lanes.compiled_bytes(task, starts, timetables)
+        lanes, task, jobs, timetables = first_round(allocation, cells)
+        return lanes.compiled_bytes(task, jobs, timetables)
     except Exception as error:  # from a user's attack or model, whose own cells will report it
         say(f"The compiler cannot tell the memory ({type(error).__name__}), so the estimate stands.")
         return None

@@ -14,11 +14,10 @@ from fljax.backend import start_jax
 from fljax.data import Dataset
 from fljax.errors import InputError
 from fljax.results.store import STUDY, Store
-from fljax.runner import runner
 from fljax.runner.allocation import by_task
-from fljax.runner.listing import configs_of
 from fljax.runner.progress import Progress, say
 from fljax.runner.session import outcome, run_cells
+from fljax.runner.work import Work, unsettled, work_for
 from fljax.study.cells import JAX_DEFAULTS, Cell, make_cell
 from fljax.study.datasets import StudyDatasets
 from fljax.study.entries import Resolver
@@ -38,7 +37,7 @@ class Order:
     root: Path
     plugins: dict[Path, Imports]
     execution: Execution
-    configs: list[Plain]
+    work: list[Work]
     accelerator: str | None
     """`GPU` or `TPU`, if the worker is given one."""
 
@@ -56,7 +55,7 @@ def _work(order: Order, dataset: Dataset) -> None:
     if not (order.root / STUDY).exists():
         raise InputError(f"a worker cannot see {order.root}. Put --out on a file system that every machine shares.")
     start_jax()
-    for name, value in (JAX_DEFAULTS | order.configs[0]["hashed"].get("jax", {})).items():
+    for name, value in (JAX_DEFAULTS | order.work[0].config["hashed"].get("jax", {})).items():
         if getattr(jax.config, name, value) != value:
             jax.config.update(name, value)
     if order.accelerator and jax.default_backend() == "cpu":
@@ -66,16 +65,17 @@ def _work(order: Order, dataset: Dataset) -> None:
             f"fljax's `{extra}` extra there, and check that JAX_PLATFORMS does not hide the {order.accelerator}."
         )
     resolver = Resolver(order.root, [run_plugin(path, imports) for path, imports in order.plugins.items()])
-    datasets, configs = StudyDatasets(resolver), {}
-    for config in order.configs:
+    datasets, todo = StudyDatasets(resolver), {}
+    for work in order.work:
+        config = work.config
         settings = {key: value for key, value in config["settings"].items() if key != "plugins"}
         settings["dataset"] = {"name": dataset, "augment": config["hashed"]["dataset"]["augment"] or False}
         cell = make_cell(settings, resolver, datasets)
         if cell.id != config["cell"]:
             raise InputError("a worker has another version of fljax, or of an option's file. Install the same on all.")
         cell.labels, cell.axes, cell.tuned = config["labels"], config["axes"], config.get("tuned", {})
-        configs[cell] = config
-    run_cells(order.execution, Store(order.root), configs)
+        todo[cell] = work
+    run_cells(order.execution, Store(order.root), todo)
 
 
 def _resources(ray: ModuleType) -> tuple[str | None, Plain]:
@@ -94,8 +94,8 @@ def execute_on_ray(address: str, study: Study, store: Store, cells: Sequence[Cel
         import ray
     except ImportError:
         raise InputError("--ray needs fljax's `ray` extra, here and on every worker.") from None
-    todo = runner.unsettled(store, cells)
-    configs = configs_of(study, store, todo)
+    todo = unsettled(store, cells)
+    planned = work_for(study, store, todo)
     try:
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
@@ -108,13 +108,13 @@ def execute_on_ray(address: str, study: Study, store: Store, cells: Sequence[Cel
         data = {source: ray.put(source.dataset) for source in {cell.source for cell in todo}}
         for own in by_task(todo):
             for group in (own[start : start + size] for start in range(0, len(own), size)):
-                order = Order(store.root.resolve(), plugins, study.execution, [configs[c] for c in group], accelerator)
+                order = Order(store.root.resolve(), plugins, study.execution, [planned[c] for c in group], accelerator)
                 pending[work.remote(order, data[group[0].source])] = group
         say(f"{study.name}: {len(todo)} of {len(cells)} cells to run on the Ray cluster at {address}, in {store.root}")
         _gather(ray, pending, store)
     finally:
         ray.shutdown()
-    return runner.unsettled(store, todo)
+    return unsettled(store, todo)
 
 
 def _gather(ray: ModuleType, pending: dict[Any, list[Cell]], store: Store) -> None:

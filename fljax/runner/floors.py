@@ -9,25 +9,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import jax
 import numpy as np
 
 from fljax import aggregators, attacks
 from fljax.aggregators.defence import Defence
 from fljax.arrays import read_arrays
-from fljax.engine import round as stages
-from fljax.engine.federation import federate, stacked
+from fljax.engine.checkpoint import from_names
+from fljax.engine.federation import federate
 from fljax.engine.local.loops import Lanes
+from fljax.engine.poisoning import LEARNED as LEARNED_STATE
 from fljax.engine.settings import Attackers
 from fljax.engine.task import Task
 from fljax.errors import Damaged
 from fljax.files import fingerprint
 from fljax.registry import Configured
-from fljax.results.checkpoint import from_names
 from fljax.results.store import LEARNED, MODEL, CellFolder, Store
 from fljax.runner.allocation import allocate, by_task
+from fljax.runner.lockstep import Lockstep, Trajectory
 from fljax.study.cells import Cell
-from fljax.study.entries import NO_ATTACK, Resolver
+from fljax.study.entries import NONE, Resolver
 from fljax.study.flat import TRIAL
 from fljax.study.start import ModelFile, model_vector
 from fljax.study.study import Study
@@ -54,7 +54,7 @@ def _clean_fedavg(cell: Cell) -> Cell:
     resolver, nobody = Resolver(Path()), Attackers(count=0)
     own = {
         "aggregator": resolver.resolve("aggregator", aggregators.fedavg),
-        "attack": resolver.resolve("attack", NO_ATTACK),
+        "attack": resolver.resolve("attack", NONE),
     }
     changes = {"defence": Defence(Configured(aggregators.fedavg)), "honest_only": False, "attackers": nobody}
     changes |= {"server": cell.settings.server.model_copy(update={"f": 0}), **own["attack"].stages}
@@ -141,8 +141,7 @@ def _success(cell: Cell, folder: CellFolder, model: np.ndarray, task: Task, lane
     alone = {"defence": Defence(Configured(aggregators.fedavg)), "update_attack": None}
     federation = federate(cell.settings.model_copy(update=alone), cell.source.dataset, task, lanes)
     state = replace(federation, first_model=model).first_state()  # type: ignore[arg-type]
-    if learned := state.learned:
+    if learned := state.stages.get(LEARNED_STATE):
         final = from_names(read_arrays(folder.path / LEARNED)[0], {"state": learned.state})
-        state = state._replace(learned=learned._replace(**final))
-    team, state = jax.device_put(stacked([(federation.parties, state)]), lanes.devices[0])
-    return round(float(stages.evaluate(task, team, state).metrics["asr"][0]), 6)
+        state.stages[LEARNED_STATE] = learned._replace(**final)
+    return Lockstep(lanes, [Trajectory(federation, 1, start=state)]).evaluate()[0]["asr"]

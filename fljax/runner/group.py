@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-import jax
-
-from fljax.engine.federation import Federation, unstacked
+from fljax.engine.checkpoint import from_arrays, to_arrays
+from fljax.engine.federation import Federation
 from fljax.engine.local.loops import Lanes
 from fljax.memory_limits import out_of_memory
+from fljax.results.attempt import Attempt, Checkpoint
 from fljax.results.lease import LeaseLost
-from fljax.runner.attempt import Attempt, Summary
+from fljax.results.store import CLIENTS, Document
 from fljax.runner.lockstep import Lockstep, Trajectory
+from fljax.runner.outputs import clients_table, final_files
 from fljax.study.cells import Cell
+from fljax.study.execution import Execution
 
 
 class OutOfMemory(Exception):
@@ -26,8 +28,12 @@ class SharedFailure(Exception):
 
 
 @dataclass(eq=False)
-class _Member:
+class Member:
+    """A claimed cell."""
+
+    cell: Cell
     attempt: Attempt
+    start: Checkpoint | None
     trajectory: Trajectory | None = None
     writing: Future[None] | None = None
 
@@ -46,15 +52,15 @@ class Group:
 
     lanes: Lanes
     federate: Callable[[Cell], Federation]
-    checkpoint_seconds: float
+    execution: Execution
     can_shrink: bool
     on_resume: Callable[[Cell, int], None]
     on_round: Callable[[dict[Cell, int]], None]
-    on_end: Callable[[Cell, Summary | None], None]
+    on_end: Callable[[Cell, Document | None], None]
 
-    def rounds(self, attempts: Sequence[Attempt]) -> Iterator[Lockstep]:
+    def rounds(self, members: Sequence[Member]) -> Iterator[Lockstep]:
         """Train the cells, pausing while the device has each round. Closing it early checkpoints them."""
-        self._members = [_Member(attempt) for attempt in attempts]
+        self._members = list(members)
         self._lockstep: Lockstep | None = None
         with ThreadPoolExecutor(1) as self._writer:
             try:
@@ -71,11 +77,11 @@ class Group:
     def _train(self) -> Iterator[Lockstep]:
         for member in list(self._members):
             with self._isolated(member):
-                member.trajectory = trajectory = member.attempt.resume(self.federate(member.attempt.cell))
-                self.on_resume(member.attempt.cell, len(trajectory.history))
+                member.trajectory = trajectory = self._resumed(member)
+                self.on_resume(member.cell, len(trajectory.history))
                 if trajectory.ended:  # its predecessor had all of its rounds
                     alone = Lockstep(self.lanes, [trajectory])
-                    trajectory.final = unstacked(alone.evaluate()[0], 0)
+                    [trajectory.final] = alone.evaluate()
                     self._finish(member, trajectory, alone)
         if not self._members:
             return
@@ -84,28 +90,40 @@ class Group:
             self._lockstep = lockstep = Lockstep(self.lanes, [trajectory for _, trajectory in self._running()])
         saved = time.monotonic()
         while self._members:
-            due = time.monotonic() - saved >= self.checkpoint_seconds
+            due = time.monotonic() - saved >= self.execution.checkpoint_seconds
             with self._shared():
                 lockstep.advance()
             yield lockstep
             if self._members:
                 with self._shared():
                     lockstep.read(spare=0 if due else 1)
-            self.on_round({member.attempt.cell: len(trajectory.history) for member, trajectory in self._running()})
+            self.on_round({member.cell: len(trajectory.history) for member, trajectory in self._running()})
             for member, trajectory in self._running():
                 if trajectory.ended or due:
                     with self._isolated(member):
                         self._finish(member, trajectory, lockstep) if trajectory.ended else self._checkpoint(member)
             saved = time.monotonic() if due else saved
 
-    def _running(self) -> list[tuple[_Member, Trajectory]]:
+    def _resumed(self, member: Member) -> Trajectory:
+        """The cell's course from where its checkpoint left it."""
+        trajectory = Trajectory(self.federate(member.cell), member.cell.settings.rounds)
+        if start := member.start:
+            trajectory.start = from_arrays(start.arrays, trajectory.federation.first_state())
+            trajectory.history, member.start = start.history, None
+        member.attempt.write(CLIENTS, clients_table(member.cell))
+        return trajectory
+
+    def _running(self) -> list[tuple[Member, Trajectory]]:
         return [(member, member.trajectory) for member in self._members if member.trajectory]
 
-    def _finish(self, member: _Member, trajectory: Trajectory, lockstep: Lockstep) -> None:
+    def _finish(self, member: Member, trajectory: Trajectory, lockstep: Lockstep) -> None:
         self._wait(member)
-        self._leave(member, member.attempt.finish(trajectory, lockstep.state_of(trajectory)))
+        if trajectory.divergence:
+            return self._leave(member, member.attempt.diverge(trajectory.history, trajectory.divergence))
+        files = final_files(member.cell, trajectory, lockstep.state_of(trajectory), self.execution)
+        self._leave(member, member.attempt.finish(trajectory.history, files))
 
-    def _checkpoint(self, member: _Member) -> None:
+    def _checkpoint(self, member: Member) -> None:
         """Hand the state to the writing thread. Training need not wait, unless it would change the state in place."""
         self._wait(member)
         if self._lockstep and (trajectory := member.trajectory):
@@ -113,23 +131,24 @@ class Group:
             if trajectory.history and not trajectory.ended:
                 state = self._lockstep.state_of(trajectory)
                 if state.round == len(trajectory.history):
-                    member.writing = self._writer.submit(member.attempt.checkpoint, state, list(trajectory.history))
-                if jax.tree.leaves(state.algorithm):
+                    saved = to_arrays(state), list(trajectory.history)
+                    member.writing = self._writer.submit(member.attempt.checkpoint, *saved)
+                if state.clients:
                     self._wait(member)
 
-    def _wait(self, member: _Member) -> None:
+    def _wait(self, member: Member) -> None:
         writing, member.writing = member.writing, None
         if writing:
             writing.result()
 
-    def _leave(self, member: _Member, summary: Summary | None) -> None:
+    def _leave(self, member: Member, summary: Document | None) -> None:
         self._members.remove(member)
         if member.trajectory:
             member.trajectory.abandoned = True
         member.attempt.release()
-        self.on_end(member.attempt.cell, summary)
+        self.on_end(member.cell, summary)
 
-    def _fail(self, member: _Member, error: Exception) -> None:
+    def _fail(self, member: Member, error: Exception) -> None:
         with contextlib.suppress(OSError, LeaseLost):
             self._wait(member)
         try:
@@ -139,7 +158,7 @@ class Group:
         self._leave(member, summary)
 
     @contextlib.contextmanager
-    def _isolated(self, member: _Member) -> Iterator[None]:
+    def _isolated(self, member: Member) -> Iterator[None]:
         """An error in the block fails this cell and no other. Trouble with the result folder stops the run."""
         try:
             yield

@@ -1,20 +1,17 @@
 """What the result folder records of a study and of each of its cells, so that they can be read without running it."""
 
 import contextlib
-from collections.abc import Sequence
 
 import numpy as np
 
 from fljax.errors import Damaged, InputError
 from fljax.results.outcomes import timing
-from fljax.results.store import MODEL_CODE, Store
+from fljax.results.store import MODEL_CODE, Document, Store
 from fljax.results.stored import StoredCell
 from fljax.results.tuning import Trial, choose, contest
 from fljax.runner.fitted.preparing import seen_in_fitting
-from fljax.runner.lockstep import Record
-from fljax.runner.reuse.predecessor import PREDECESSOR, predecessors
 from fljax.study.cells import Cell
-from fljax.study.flat import RESULT, TRIAL
+from fljax.study.flat import RESULT, TRIAL, Criterion
 from fljax.study.study import Study
 
 
@@ -23,7 +20,7 @@ def _majority_share(labels: np.ndarray) -> float:
     return float(counts.max() / counts.sum())
 
 
-def _entry(cell: Cell) -> Record:
+def _entry(cell: Cell) -> Document:
     settings, loaded = cell.settings, cell.source.loaded
     facts = {
         "num_classes": cell.source.info.num_classes if loaded else None,
@@ -36,24 +33,21 @@ def _entry(cell: Cell) -> Record:
         "majority_share": _majority_share(cell.source.dataset.y_test) if loaded else None,
         **timing(cell.described),
     }
+    by = list(cell.criterion) if cell.tuned and cell.criterion != Criterion() else None
     return {
         "cell": cell.id if loaded else None,
         "key": cell.key,
         "labels": cell.labels,
         "axes": cell.axes,
         "facts": facts,
-    } | {name: value for name, value in (("tuned", cell.tuned), ("role", cell.role)) if value}
+    } | {name: value for name, value in (("tuned", cell.tuned), ("role", cell.role), ("by", by)) if value}
 
 
-def configs_of(study: Study, store: Store, cells: Sequence[Cell]) -> dict[Cell, Record]:
-    """Each cell's config.json. Its `settings` are a study of that one cell, and its name is the hash of `hashed`."""
-    plugins, earlier = [str(plugin.path) for plugin in study.plugins], predecessors(store, cells)
-    return {
-        cell: {**_entry(cell), "settings": {**cell.described, "plugins": plugins}, "hashed": cell.hashed}
-        | ({MODEL_CODE: code} if (code := cell.entries["model"].code) else {})
-        | ({PREDECESSOR: earlier[cell]} if cell in earlier else {})
-        for cell in cells
-    }
+def config_of(study: Study, cell: Cell) -> Document:
+    """A cell's config.json. Its `settings` are a study of that one cell, and its name is the hash of `hashed`."""
+    settings = {**cell.described, "plugins": [str(plugin.path) for plugin in study.plugins]}
+    code = {MODEL_CODE: cell.entries["model"].code} if cell.entries["model"].code else {}
+    return {**_entry(cell), "settings": settings, "hashed": cell.hashed} | code
 
 
 def at_chosen_settings(store: Store, study: Study) -> Study:
@@ -62,7 +56,7 @@ def at_chosen_settings(store: Store, study: Study) -> Study:
         return study
     trials = [cell for cell in study.cells if cell.tuned and cell.role != RESULT]
     rows = [StoredCell(_entry(cell), store.cell(cell.id)) for cell in trials]
-    lost, _ = choose([Trial(row.entry, row.state, row.row().get("val_accuracy")) for row in rows], study.axes)
+    lost, _ = choose([Trial(row.entry, row.row()) for row in rows], study.axes)
     best = {contest(cell.labels, cell.axes, study.axes): cell for cell in trials if cell.id not in lost}
     results = [cell for cell in study.cells if cell.tuned and cell.role != TRIAL]
     winners = {cell: best.get(contest(cell.labels, cell.axes, study.axes)) for cell in results}
@@ -72,12 +66,13 @@ def at_chosen_settings(store: Store, study: Study) -> Study:
     return study.retuned(changed) if changed else study
 
 
-def _is_listed(cell: Cell, entry: Record) -> bool:
+def _is_listed(cell: Cell, entry: Document) -> bool:
     same = entry["cell"] in (cell.id, None) and entry.get("tuned", {}) == cell.tuned
+    same = same and (not cell.tuned or Criterion(*entry.get("by", ())) == cell.criterion)
     return same and entry.get("role") in (cell.role, None)
 
 
-def record_study(store: Store, study: Study) -> Record:
+def record_study(store: Store, study: Study) -> Document:
     """Make this the folder's study, unless it only selects cells of the study that is there. Returns its listing."""
     with contextlib.suppress(Damaged):
         listing = store.study() or {"cells": []}

@@ -1,26 +1,25 @@
-"""Cells that go through their rounds together on shared lanes: the loop around the engine's pure stages."""
+"""Cells that go through their rounds together on shared lanes, with the host a round ahead of the device."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import jax
 import numpy as np
 
-from fljax.engine import round as stages
-from fljax.engine.evaluation import Measured
-from fljax.engine.federation import Federation, stacked, unstacked
-from fljax.engine.local.client import Starts
+from fljax.engine import teams
+from fljax.engine.federation import Federation, planner_of
+from fljax.engine.local.jobs import Jobs
 from fljax.engine.local.loops import Lanes
-from fljax.engine.parties import Parties, State
-from fljax.engine.planning.plan import Plan, Planner
+from fljax.engine.planning.plan import Plan
 from fljax.engine.planning.timetable import Timetable
-from fljax.engine.server import Received
+from fljax.engine.round import Round, State
+from fljax.engine.stacking import stacked, unstacked
+from fljax.engine.stages.evaluate import DETAILS
 from fljax.engine.task import Task
+from fljax.results.history import Record
 from fljax.tree import PyTree
 
-Record = dict[str, PyTree]
-"""One round's numbers, as plain Python values. What was not measured is absent."""
 SHARES = ("accuracy", "worst_client_accuracy", "asr", "ttlr", "asr_unattacked", "val_accuracy")
 """Ratios of counts. Six decimals hold them, and drop the error of a float32 division."""
 HEALTH = {
@@ -37,9 +36,12 @@ def _decimal(array: PyTree) -> np.ndarray:
     return array.astype(str).astype(float) if array.dtype == np.float32 else array
 
 
-def plain(array: np.ndarray) -> list:
-    """Python values."""
-    return _decimal(array).tolist()
+def records_of(ended: Round) -> list[Record]:
+    """What a team's round has recorded, as Python values for each cell. This waits for the device."""
+    columns = Round(logged=jax.tree.map(np.asarray, ended.logged)).diagnostics()
+    values = {name: _decimal(column).tolist() for name, column in columns.items()}
+    rounded = {name: [round(share, 6) for share in values[name]] for name in SHARES if name in values}
+    return [dict(zip(values, cell, strict=True)) for cell in zip(*(values | rounded).values(), strict=True)]
 
 
 @dataclass(eq=False)
@@ -52,130 +54,119 @@ class Trajectory:
     start: State | None = None
     """The state after `history`, if that is not empty. It is dropped once it is on the device."""
     divergence: str | None = None
-    final: Measured | None = None
+    final: Record | None = None
+    """All of the last evaluation, once the cell is done."""
     abandoned: bool = False
 
     @property
     def ended(self) -> bool:
         return self.abandoned or self.divergence is not None or len(self.history) >= self.rounds
 
+    def add(self, diagnostics: Record, measured: Record) -> None:
+        """The next round. A cell that has diverged keeps no metric of it."""
+        number, found = len(self.history) + 1, diagnostics | measured
+        if faults := [fault for check, fault in HEALTH.items() if not found.get(check, True)]:
+            self.divergence, found = f"{faults[0]} in round {number}", diagnostics
+        elif number == self.rounds:
+            self.final = measured
+        self.history.append(
+            {"round": number} | {k: v for k, v in found.items() if k not in HEALTH and k not in DETAILS}
+        )
+
 
 @dataclass(eq=False)
-class _Team:
-    """Cells that take each stage in one launch. One that has ended keeps its place, so that nothing compiles again."""
+class _Members:
+    """A team's cells, and its rounds that the host has not read yet."""
 
-    members: list[Trajectory]
-    parties: Parties
-    state: State
+    cells: list[Trajectory]
+    team: teams.Team
     round: int
-    unread: deque[tuple[stages.Logged, Measured | None]] = field(default_factory=deque)
+    unread: deque[tuple[Round, Round]] = field(default_factory=deque)
 
     @property
     def running(self) -> bool:
-        return self.round < self.members[0].rounds and not all(member.ended for member in self.members)
+        return self.round < self.cells[0].rounds and not all(cell.ended for cell in self.cells)
 
     def read(self) -> None:
-        """Move the oldest unread round into the histories, waiting for the device if need be."""
+        """Move the oldest unread round into the histories."""
         number = self.round - len(self.unread) + 1
-        logged, measured = self.unread[0]
-        diagnostics = jax.tree.map(_decimal, logged).diagnostics()
-        if measured:
-            diagnostics |= jax.tree.map(_decimal, measured.metrics | {"outputs_finite": measured.outputs_finite})
-        columns = {name: column.tolist() for name, column in diagnostics.items()}
-        for index, member in enumerate(self.members):
-            if member.ended or len(member.history) >= number:
-                continue
-            record: Record = {"round": number, **{name: column[index] for name, column in columns.items()}}
-            record |= {name: round(columns[name][index], 6) for name in SHARES if name in columns}
-            if faults := [fault for check, fault in HEALTH.items() if not record.pop(check, True)]:
-                member.divergence = f"{faults[0]} in round {number}"
-                record = {name: value for name, value in record.items() if not measured or name not in measured.metrics}
-            elif number == member.rounds:
-                member.final = unstacked(measured, index)
-            member.history.append(record)
+        diagnostics, measured = map(records_of, self.unread[0])
+        for index, cell in enumerate(self.cells):
+            if not cell.ended and len(cell.history) < number:
+                cell.add(diagnostics[index], measured[index] if measured else {})
         self.unread.popleft()
 
 
 class Lockstep:
-    """Cells of one task and one `clients.per_round`. Only `read` waits for the device."""
+    """Cells of one task, whose rounds have the same number of clients. Only `read` waits for the device."""
 
     def __init__(self, lanes: Lanes, trajectories: Sequence[Trajectory]) -> None:
-        first = trajectories[0].federation
-        self._lanes, self._task = lanes, lanes.everywhere(first.task)
+        self._lanes, self._task = lanes, lanes.everywhere(trajectories[0].federation.task)
         self._home = lanes.at_home(self._task)
         alike = defaultdict(list)
         for one in trajectories:
+            arrays = one.federation.chain, one.start or one.federation.first_state()
+            (leaves, structure), one.start = jax.tree.flatten(arrays), None
             cadence = len(one.history), one.rounds, one.federation.structure.eval.every
-            alike[jax.tree.structure(one.federation.parties), _shapes(one.federation), cadence].append(one)
-        self._teams = [self._team(members) for members in alike.values()]
-        cells = [member.federation.settings for team in self._teams for member in team.members]
-        self._planner = Planner(
-            cells, first.planned.dataset, len(lanes.devices), lanes.count, first.task.net.statistics
-        )
-
-    def _team(self, members: list[Trajectory]) -> _Team:
-        arrays = stacked([(one.federation.parties, one.start or one.federation.first_state()) for one in members])
-        for member in members:
-            member.start = None
-        parties, state = jax.device_put(arrays, self._lanes.devices[0])
-        return _Team(members, parties, state, len(members[0].history))
+            alike[structure, tuple(map(np.shape, leaves)), cadence].append((one, arrays))
+        self._teams = []
+        for cells, arrays in (map(list, zip(*pairs, strict=True)) for pairs in alike.values()):
+            team = teams.Team(*jax.device_put(stacked(arrays), lanes.devices[0]))
+            self._teams.append(_Members(cells, team, len(cells[0].history)))
+        self._planner = planner_of([cell.federation for members in self._teams for cell in members.cells], lanes)
 
     @property
     def running(self) -> bool:
-        return any(team.running for team in self._teams)
+        return any(members.running for members in self._teams)
 
     @property
     def backlog(self) -> int:
         """How many rounds the device has been given and has not finished."""
-        return max(sum(not jax.tree.leaves(logged)[0].is_ready() for logged, _ in t.unread) for t in self._teams)
+        return max(sum(not jax.tree.leaves(round)[-1].is_ready() for round, _ in team.unread) for team in self._teams)
 
-    def _arguments(self) -> tuple[list[Parties], list[State], Plan]:
-        rounds = [t.round + 1 if t.running and not one.ended else None for t in self._teams for one in t.members]
-        return [team.parties for team in self._teams], [team.state for team in self._teams], self._planner.plan(rounds)
+    def _next(self) -> tuple[list[teams.Team], Plan]:
+        rounds = [m.round + 1 if m.running and not cell.ended else None for m in self._teams for cell in m.cells]
+        return [members.team._replace(running=members.running) for members in self._teams], self._planner.plan(rounds)
 
-    def next_training(self) -> tuple[Task, Starts, tuple[Timetable, ...]]:
+    def next_training(self) -> tuple[Task, Jobs, tuple[Timetable, ...]]:
         """What the lanes would be given in the next round."""
-        parties, states, plan = self._arguments()
-        return self._task, self._lanes.everywhere(stages.starts(self._home, parties, states, plan)), plan.timetables
+        everyone, plan = self._next()
+        return self._task, self._lanes.everywhere(teams.first_jobs(self._home, everyone, plan)), plan.timetables
 
-    def advance(self, observe: Callable[[Received], None] | None = None) -> None:
-        """Give the device the next round of every running cell. `observe` sees what each team's server receives."""
-        everyone = deque(stages.train(self._lanes, self._task, *self._arguments()))
-        for team in self._teams:
-            trained = everyone.popleft()  # so that each team's updates are freed after its own step
-            if not team.running:
-                continue
-            state, trained = stages.attack(self._home, team.parties, team.state, trained)
-            if observe:
-                observe(trained.received)
-            state, logged = stages.defend(self._home, team.parties, state, trained)
-            number, first = team.round + 1, team.members[0]
-            due = number % first.federation.structure.eval.every == 0 or number == first.rounds
-            results = logged, stages.evaluate(self._home, team.parties, state) if due else None
-            team.state, team.round, _ = state, number, team.unread.append(results)  # type: ignore[func-returns-value]
+    def advance(self) -> list[Round]:
+        """Give the device the next round of every running cell, and return each team's."""
+        rounds = teams.one_round(self._lanes, self._task, *self._next())
+        for members, round in zip(self._teams, rounds, strict=True):
+            if members.running:
+                number, first = members.round + 1, members.cells[0]
+                team = members.team._replace(state=teams.state_after(round))
+                due = number % first.federation.structure.eval.every == 0 or number == first.rounds
+                logged = (
+                    Round(logged=round.logged),
+                    Round(logged=teams.evaluate(self._home, team).logged if due else ()),
+                )
+                # In one statement, since Ctrl-C between these would leave a state without its round.
+                members.team, members.round, _ = team, number, members.unread.append(logged)  # type: ignore[func-returns-value]
+        return rounds
 
     def read(self, spare: int = 0) -> None:
         """Bring the histories up to date, but for `spare` rounds, which keep the device busy while the host waits."""
-        for team in self._teams:
-            while len(team.unread) > (spare if spare and team.running else 0):
-                team.read()
+        for members in self._teams:
+            while len(members.unread) > (spare if spare and members.running else 0):
+                members.read()
 
-    def rounds(self, observe: Callable[[Received], None] | None = None) -> Iterator[None]:
+    def rounds(self) -> Iterator[None]:
         """Go to the end, and pause after each round."""
         while self.running:
-            self.advance(observe)
+            self.advance()
             self.read()
             yield
 
-    def evaluate(self) -> list[Measured]:
-        """Measure every team's models as they stand."""
-        return [stages.evaluate(self._home, team.parties, team.state) for team in self._teams]
+    def evaluate(self) -> list[Record]:
+        """Measure every cell's model as it stands."""
+        return [record for members in self._teams for record in records_of(teams.evaluate(self._home, members.team))]
 
     def state_of(self, trajectory: Trajectory) -> State:
         """A cell's latest state, on the host."""
-        team = next(team for team in self._teams if trajectory in team.members)
-        return unstacked(team.state, team.members.index(trajectory))
-
-
-def _shapes(federation: Federation) -> tuple[tuple[int, ...], ...]:
-    return tuple(part.shape for part in federation.splits)
+        members = next(members for members in self._teams if trajectory in members.cells)
+        return unstacked(members.team.state, members.cells.index(trajectory))

@@ -5,14 +5,13 @@ from collections import defaultdict
 from datetime import timedelta
 
 import jax
-import numpy as np
 
 from fljax.backend import describe_devices
-from fljax.engine.evaluation import Splits
+from fljax.engine.chain import first_state
 from fljax.engine.federation import federate
-from fljax.engine.parties import Parties, float_options, structure
+from fljax.engine.options import float_options, structure
 from fljax.engine.planning.population import share_of_rounds_over
-from fljax.engine.rehearsal import traceable_options
+from fljax.engine.rehearsal import blank_setup, traceable_options
 from fljax.engine.task import flat_network
 from fljax.inputs import SLOW, Input
 from fljax.runner import floors
@@ -26,7 +25,6 @@ from fljax.study.checks import check_study
 from fljax.study.data_checks import abstract_task
 from fljax.study.flat import RESULT
 from fljax.study.study import Study
-from fljax.tree import PyTree
 
 
 def _count(number: int, noun: str) -> str:
@@ -71,14 +69,10 @@ def _exposure(cells: list[Cell]) -> list[str]:
 
 
 def _state_bytes(cell: Cell) -> int:
-    """What `keep` would store of the cell, but for its history."""
+    """What a done cell would keep for going on, but for its history."""
     settings, task = for_timing(cell.settings), abstract_task(cell)
-    parties = Parties.of(
-        settings, traceable_options(task, settings), task, Splits.blank(settings, task.y_train.shape[0])
-    )
-    model: PyTree = jax.ShapeDtypeStruct((task.net.whole.size,), np.float32)
-    state = parties.first_state(task, settings.clients.per_round, model)
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(state) if leaf is not model)
+    state = first_state(blank_setup(task, settings, traceable_options(task, settings)))
+    return sum(leaf.nbytes for leaf in jax.tree.leaves((state.stages, state.clients)))
 
 
 def _reuse(study: Study, before: list[Cell]) -> list[str]:
@@ -119,7 +113,8 @@ def _seconds(cells: list[Cell], allocation: Allocation) -> float:
             for lockstep in locksteps:
                 action(lockstep)
         marks.append(time.perf_counter())
-        jax.block_until_ready([lockstep.evaluate() for lockstep in locksteps])
+        for lockstep in locksteps:
+            lockstep.evaluate()
         marks.append(time.perf_counter())
     training, evaluating = (marks[3] - marks[2]) / sum(map(round_cost, group)), (marks[4] - marks[3]) / len(group)
     work = sum(

@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 
 from fljax.arrays import read_arrays
+from fljax.columns import CLIENT_COLUMNS, HISTORY_COLUMNS
 from fljax.engine.federation import federate
 from fljax.errors import InputError
 from fljax.results import history, provenance, store
-from fljax.results.columns import RECORDED
 from fljax.results.verification import Verdict
 from fljax.runner.allocation import allocate
-from fljax.runner.attempt import model_arrays
 from fljax.runner.fitted.preparing import prepared
-from fljax.runner.lockstep import Lockstep, Record, Trajectory
+from fljax.runner.lockstep import Lockstep, Trajectory
+from fljax.runner.outputs import model_arrays
 from fljax.runner.progress import Progress
 from fljax.runner.reuse.prefix import started
 from fljax.study.cells import Cell, jax_settings
@@ -44,7 +44,7 @@ def _difference(stored: pd.DataFrame, replayed: pd.DataFrame, tolerance: float) 
     if len(stored) != len(replayed):
         return "it is not among the stored rounds"
     for column in stored:
-        unbounded = column in ("loss", "perplexity", "update_norm") or column.startswith(RECORDED)
+        unbounded = column in ("loss", "perplexity", "update_norm") or column not in HISTORY_COLUMNS + CLIENT_COLUMNS
         for old, new in zip(stored[column], replayed.get(column, [""] * len(stored)), strict=True):
             room = tolerance * max(abs(float(old or 0)), 1) if unbounded else tolerance
             if old and old != new and not (new and abs(float(old) - float(new)) < room):
@@ -52,7 +52,7 @@ def _difference(stored: pd.DataFrame, replayed: pd.DataFrame, tolerance: float) 
     return None
 
 
-def _rebuilt(config: Record, folder: store.CellFolder) -> Cell:
+def _rebuilt(config: store.Document, folder: store.CellFolder) -> Cell:
     try:
         [cell] = load_study(config["settings"]).cells
         changed = [key for key in cell.hashed | config["hashed"] if cell.hashed.get(key) != config["hashed"].get(key)]

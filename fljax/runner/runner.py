@@ -1,4 +1,7 @@
-"""Running a study: what is missing is trained, what was cut off is resumed, and what is there is left alone."""
+"""Running a study: what is missing is trained, what was cut off is resumed, and what is there is left alone.
+
+A cell goes one way: it is planned (`work.py`), claimed (`session.py`), trained (`group.py`) and sealed (`outputs.py`).
+"""
 
 import contextlib
 import os
@@ -18,10 +21,11 @@ from fljax.results.results import Results
 from fljax.results.store import FLOORS, Store
 from fljax.runner import floors
 from fljax.runner.allocation import allocate, by_task, require_room
-from fljax.runner.listing import at_chosen_settings, configs_of, record_study
+from fljax.runner.listing import at_chosen_settings, record_study
 from fljax.runner.progress import say
 from fljax.runner.reuse.prefix import prefixes
 from fljax.runner.session import run_cells
+from fljax.runner.work import unsettled, work_for
 from fljax.study.cells import Cell
 from fljax.study.checks import check_study
 from fljax.study.flat import RESULT, TRIAL
@@ -141,20 +145,8 @@ def shard(cells: Sequence[Cell], number: int, count: int) -> list[Cell]:
     return [cell for own in by_task(cells) for cell in own][number::count]
 
 
-def unsettled(store: Store, cells: Sequence[Cell]) -> list[Cell]:
-    """The cells that are missing, cut off, failed or damaged."""
-    todo = []
-    for cell in cells:
-        folder = store.cell(cell.id)
-        if folder.settled():
-            folder.tidy()
-        else:
-            todo.append(cell)
-    return todo
-
-
 def _execute_here(study: Study, store: Store, cells: Sequence[Cell]) -> list[Cell]:
     """Bring these cells to an end, and return those that failed."""
     todo, more = unsettled(store, cells), f"; {len(study.later)} more follow" if study.later else ""
     say(f"{study.name}: {len(todo)} of {len(cells)} cells to run on {describe_devices()}, in {store.root}{more}")
-    return run_cells(study.execution, store, configs_of(study, store, todo), study.later)
+    return run_cells(study.execution, store, work_for(study, store, todo), study.later)

@@ -19,18 +19,19 @@ from fljax.engine.local.loops import Lanes
 from fljax.engine.rehearsal import rehearse
 from fljax.engine.task import Task
 from fljax.results import provenance
+from fljax.results.attempt import Attempt
 from fljax.results.lease import LeaseLost
-from fljax.results.store import LOG, CellFolder, Store
+from fljax.results.store import LOG, Document, Store
 from fljax.runner.allocation import Allocation, by_task
-from fljax.runner.attempt import Attempt, Summary, recorded_conv
 from fljax.runner.calibration import calibrated
 from fljax.runner.costs import cell_cost, round_cost
 from fljax.runner.fitted.preparing import prepared
-from fljax.runner.group import Group, OutOfMemory, SharedFailure
-from fljax.runner.lockstep import Lockstep, Record
+from fljax.runner.group import Group, Member, OutOfMemory, SharedFailure
+from fljax.runner.lockstep import Lockstep
 from fljax.runner.progress import Progress
-from fljax.runner.reuse.predecessor import PREDECESSOR
+from fljax.runner.reuse.predecessor import inherit
 from fljax.runner.reuse.prefix import started
+from fljax.runner.work import Work, recorded_conv
 from fljax.study.cells import Cell, jax_settings
 from fljax.study.execution import Execution
 from fljax.study.flat import RESULT
@@ -39,25 +40,22 @@ POLL_SECONDS = 1.0
 Rounds = Generator[Lockstep, None, None]
 
 
-def run_cells(
-    execution: Execution, store: Store, configs: Mapping[Cell, Record], later: Sequence[Cell] = ()
-) -> list[Cell]:
-    """Train these cells, each stored with its config.json, and return those that failed.
+def run_cells(execution: Execution, store: Store, work: Mapping[Cell, Work], later: Sequence[Cell] = ()) -> list[Cell]:
+    """Train these cells, and return those that failed.
 
     The estimate of the time left also covers the cells that will be trained `later`.
     """
-    costs = {cell: round_cost(cell) for cell in configs}
-    with Progress(sum(map(cell_cost, [*configs, *later]))) as progress, _noticing_ctrl_c() as stop:
+    with Progress(sum(map(cell_cost, [*work, *later]))) as progress, _noticing_ctrl_c() as stop:
         try:
-            return _Session(execution, store, progress, stop, configs, costs).run()
+            return _Session(execution, store, progress, stop, work).run()
         finally:
             store.flush()
 
 
-def outcome(cell: Cell, summary: Summary, store: Store) -> str:
+def outcome(cell: Cell, summary: Document, store: Store) -> str:
     """One line about a cell that has ended."""
     if summary["status"] == "done":
-        metric = "val_accuracy" if cell.tuned and cell.role != RESULT else "accuracy"
+        metric = cell.criterion.column if cell.tuned and cell.role != RESULT else "accuracy"
         return f"{cell}: {metric} {summary['metrics'][metric]:.3f}"
     log = f"; see {store.cell(cell.id).path / LOG}" if summary["status"] == "failed" else ""
     return f"{cell}: {summary['status']}: {summary['error']}{log}"
@@ -104,12 +102,11 @@ class _Session:
         store: Store,
         progress: Progress,
         stopped: threading.Event,
-        configs: Mapping[Cell, Record],
-        costs: Mapping[Cell, float],
+        work: Mapping[Cell, Work],
     ) -> None:
         self.execution, self.store, self.progress, self.stopped = execution, store, progress, stopped
-        self.configs, self.costs = configs, costs
-        self.open = dict.fromkeys(configs, 0)
+        self.work, self.costs = work, {cell: round_cost(cell) for cell in work}
+        self.open = dict.fromkeys(work, 0)
         """Cells that have not ended, each with the rounds of it that the progress bar has counted."""
         self.alone: set[Cell] = set()
         """Cells whose group has failed."""
@@ -121,7 +118,7 @@ class _Session:
             for cells in tasks:
                 by_conv = defaultdict(list)
                 for cell in cells:
-                    by_conv[recorded_conv(self._predecessor(cell) or self.store.cell(cell.id))].append(cell)
+                    by_conv[recorded_conv(self.store, cell, self.work[cell])].append(cell)
                 for conv, own in by_conv.items():
                     self._run_task(own, calibrated(self.execution, own, conv))
                 if len(tasks) > 2:
@@ -132,9 +129,6 @@ class _Session:
             while self.open and all(self.store.cell(cell.id).running for cell in self.open):
                 time.sleep(POLL_SECONDS)
         return self.failed
-
-    def _predecessor(self, cell: Cell) -> CellFolder | None:
-        return self.store.cell(name) if (name := self.configs[cell].get(PREDECESSOR)) else None
 
     def _run_task(self, cells: list[Cell], allocation: Allocation) -> None:
         while queue := [cell for cell in cells if cell in self.open]:
@@ -161,39 +155,41 @@ class _Session:
             "device": lanes.devices[0].device_kind,
             "execution": allocation.record(),
         }
-        seconds, can_shrink = self.execution.checkpoint_seconds, allocation.smaller() is not None
+        can_shrink = allocation.smaller() is not None
         make = functools.partial(self._federate, allocation, task, lanes)
         while queue:
             make_room_for_programs()
             try:
                 with contextlib.ExitStack() as claims:
-                    attempts = self._claim(queue, allocation.cells, environment, claims)
+                    members = self._claim(queue, allocation.cells, environment, claims)
                     told = self._resumed, self._advanced, self._ended
-                    yield from Group(lanes, make, seconds, can_shrink, *told).rounds(attempts)
+                    yield from Group(lanes, make, self.execution, can_shrink, *told).rounds(members)
             except SharedFailure as failure:
-                suspects = [attempt.cell for attempt in attempts if attempt.cell in self.open]
+                suspects = [member.cell for member in members if member.cell in self.open]
                 self.alone.update(suspects)
                 queue[:0] = suspects
                 cause = type(failure.__cause__).__name__
                 self.progress.note(f"{cause} in a group of {len(suspects)} cells; each goes on alone.", always=True)
 
-    def _claim(self, queue: list[Cell], most: int, environment: Record, claims: contextlib.ExitStack) -> list[Attempt]:
-        """Take as many cells from the queue as train together, and begin them."""
-        attempts: list[Attempt] = []
-        while queue and len(attempts) < most and not (attempts and self.alone & {attempts[0].cell, queue[0]}):
+    def _claim(self, queue: list[Cell], most: int, environment: Document, claims: contextlib.ExitStack) -> list[Member]:
+        """Take as many cells from the queue as train together, and begin them. Another run may have taken one."""
+        members: list[Member] = []
+        while queue and len(members) < most and not (members and self.alone & {members[0].cell, queue[0]}):
             cell = queue.pop(0)
-            attempt = Attempt.claim(cell, self.store.cell(cell.id), self.execution)
-            if attempt is None:
+            if (claim := self.store.cell(cell.id).claim()) is None:
                 continue
-            claims.callback(attempt.release)
-            if attempt.folder.settled():
-                self._ended(cell, attempt.folder.summary())
-                attempt.release()
+            claims.callback(claim.release)
+            if claim.folder.settled():
+                self._ended(cell, claim.folder.summary())
+                claim.release()
                 continue
+            attempt = Attempt(claim, cell.source.dataset.digest, cell.source.dataset.val_digest)
+            config, earlier = self.work[cell]
             with contextlib.suppress(LeaseLost):
-                attempt.begin(self.configs[cell], environment, self._predecessor(cell))
-                attempts.append(attempt)
-        return attempts
+                start = attempt.recover() or (inherit(cell, self.store.cell(earlier)) if earlier else None)
+                attempt.begin(config, environment, start, str(cell))
+                members.append(Member(cell, attempt, start))
+        return members
 
     def _federate(self, allocation: Allocation, task: Task, lanes: Lanes, cell: Cell) -> Federation:
         settings = prepared(cell, allocation, self.store.root, self.progress)
@@ -214,17 +210,17 @@ class _Session:
         if self.stopped.is_set():
             raise KeyboardInterrupt
         if work := sum(self._counted(cell, round) for cell, round in rounds.items()):
-            (cell, round), total = next(iter(rounds.items())), len(self.configs)
+            (cell, round), total = next(iter(rounds.items())), len(self.work)
             self.progress.advance(
                 work, f"cell {total - len(self.open) + 1}/{total}, round {round}/{cell.settings.rounds}"
             )
 
-    def _ended(self, cell: Cell, summary: Summary | None) -> None:
+    def _ended(self, cell: Cell, summary: Document | None) -> None:
         if summary is None:
             warnings.warn(f"Another run took over cell {cell.id}.", stacklevel=2)
             return
         self.progress.skip(self.costs[cell] * (cell.settings.rounds - self.open.pop(cell)))
         if failed := summary["status"] == "failed":
             self.failed.append(cell)
-        total = len(self.configs)
+        total = len(self.work)
         self.progress.note(f"[{total - len(self.open)}/{total}] {outcome(cell, summary, self.store)}", failed)

@@ -1,7 +1,5 @@
 """One cell of a study, handed over for a loop of the user's own."""
 
-from dataclasses import replace
-
 from fljax.engine.federation import Federation, federate
 from fljax.errors import InputError
 from fljax.runner.calibration import calibrated
@@ -34,5 +32,5 @@ def federation(study: StudySource | None = None, **settings: object) -> Federati
     task, lanes = allocation.place(cell)
     with Progress(0) as progress:
         ready = prepared(cell, allocation, None, progress)
-        made = federate(ready, cell.source.dataset, task, replace(lanes, differentiable=True))
+        made = federate(ready, cell.source.dataset, task, lanes)
         return started(made, cell, None, loaded.execution, progress)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pandas as pd
 
+from fljax.columns import CHOSEN, FIGURES, KEYS
 from fljax.errors import Damaged, InputError, suggest
 from fljax.files import runs_folder, sha256
 from fljax.report.csv_text import to_csv, unguard
 from fljax.results import store
-from fljax.results.columns import CHOSEN, FIGURES, KEYS
 from fljax.results.results import Results
 from fljax.results.store import Document, Store
 from fljax.results.verification import verify

@@ -10,6 +10,7 @@ from fljax import engine
 from fljax.aggregators.defence import Defence
 from fljax.aggregators.preparation import Outline
 from fljax.attacks.base import DataAttack
+from fljax.clients.samplers import uniform
 from fljax.data import Augmentation
 from fljax.engine.settings import Protocol, Settings
 from fljax.engine.task import flat_network
@@ -18,8 +19,8 @@ from fljax.files import fingerprint
 from fljax.models import Network
 from fljax.registry import Configured
 from fljax.study.datasets import LazyDataset, StudyDatasets
-from fljax.study.entries import DEFAULT_NAMES, ORACLE, Entry, Resolver, under
-from fljax.study.flat import Plain
+from fljax.study.entries import DEFAULT_NAMES, LISTS, ORACLE, Entry, Resolver, under
+from fljax.study.flat import Criterion, Plain
 from fljax.study.matrix.paths import START, STUDY_KEYS, lookup, with_value
 from fljax.study.start import ModelFile, prefix_settings
 from fljax.study.validation import validate
@@ -27,7 +28,10 @@ from fljax.study.validation import validate
 MAIN = ("dataset", "model", "aggregator", "attack")
 """The components that have columns of their own."""
 _INNER = [key for key in DEFAULT_NAMES if key not in MAIN]
-_WITHOUT_INNER: Plain = {"partition": True, "clients": {"optimizer", "algorithm", "schedule"}, "server": {"optimizer"}}
+_WITHOUT_INNER: Plain = {
+    **{key: True for key in _INNER if "." not in key},
+    **{part: {key.partition(".")[2] for key in _INNER if key.startswith(f"{part}.")} for part in ("clients", "server")},
+}
 
 JAX_DEFAULTS = {
     "jax_default_matmul_precision": None,
@@ -63,6 +67,14 @@ class Cell:
     """Its candidate's value of each key of `tune:` that applies to it."""
     role: str | None = None
     """`TRIAL` or `RESULT`, if `tune.under` gives it only one of those."""
+    by: str | None = None
+    """The metric that `tune.by` names."""
+
+    @property
+    def criterion(self) -> Criterion:
+        """What tuning chooses by."""
+        named = (metric.component for metric in self.settings.metrics if metric.component.name == self.by)
+        return next((Criterion(metric.name, metric.lower_is_better) for metric in named), Criterion())
 
     @property
     def prefix(self) -> "Cell | None":
@@ -126,7 +138,9 @@ def make_cell(raw: Plain, resolver: Resolver, datasets: StudyDatasets) -> Cell:
                 entries[key] = resolver.resolve(key, lookup(raw, key, default))
     values = {key: value for key, value in raw.items() if key not in (*MAIN, START)}
     for key in _INNER:
-        values = with_value(values, key, entries[key].configured)
+        values = with_value(values, key, entries[key].listed if key in LISTS else entries[key].configured)
+    if entries["clients.sampler"].component is not uniform and lookup(values, "attackers.sampling") is None:
+        values = with_value(values, "attackers.sampling", "random")
     protocol = validate(Protocol, values, (*MAIN, START, *STUDY_KEYS))
     with under(START):
         start, start_described = _start(raw, resolver, datasets)
@@ -193,4 +207,8 @@ def _start(raw: Plain, resolver: Resolver, datasets: StudyDatasets) -> tuple[Cel
 
 def _is_default(key: str, entry: Entry) -> bool:
     """Whether an inner component is left alone, so that adding such a key in a later release changes no hash."""
-    return key in _INNER and entry.identity == {"name": DEFAULT_NAMES[key], "options": {}, "revision": 1}
+    return key in _INNER and {"revision": 1} | entry.identity == {
+        "name": DEFAULT_NAMES[key],
+        "options": {},
+        "revision": 1,
+    }

@@ -1,5 +1,6 @@
 """What makes a cell impossible or meaningless once its dataset is known, found before anything trains."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 
 from fljax.aggregators import fedavg
 from fljax.aggregators.requires import TooManyAttackers
+from fljax.columns import TAKEN
 from fljax.engine.rehearsal import rehearse, traceable_options
 from fljax.engine.task import flat_network
 from fljax.errors import InputError, explain
@@ -20,6 +22,7 @@ from fljax.study.data_checks import (
     bad_input_only,
     check_data_attack,
     check_partition,
+    check_rounds,
     check_sizes,
     check_trigger,
 )
@@ -72,6 +75,15 @@ def _inspection(cell: Cell) -> None:
             rehearse(task, alone, traceable_options(task, alone))
 
 
+def _metrics(cell: Cell) -> None:
+    names = [metric.component.name for metric in cell.settings.metrics]
+    for metric in (metric.component for metric in cell.settings.metrics):
+        if names.count(metric.name) > 1:
+            raise InputError(f"{metric} is listed twice, but has one column. To compare its options, use a matrix.")
+        if not metric.builtin and (metric.name in TAKEN or not re.fullmatch(r"(?!val_|class_)\w+", metric.name)):
+            raise InputError(f"{metric} needs another `name`: one word that is no other column's.")
+
+
 def _tunable(cell: Cell) -> None:
     if cell.tuned and not cell.settings.clients.holdout and cell.source.loaded and cell.source.dataset.x_val is None:
         raise InputError(
@@ -115,6 +127,8 @@ _CHECKS: list[Check] = [
     ("tune", _tunable, ("dataset", "clients")),
     ("attackers", _attackers, ("attack", "attackers", "clients", "rounds")),
     ("partition", check_partition, ("dataset", "model", "partition", "clients", "attackers", "server")),
+    ("clients", check_rounds, ("dataset", "partition", "clients", "rounds", "seed")),
+    ("metrics", _metrics, ("metrics",)),
     ("start_from", check_unseen, ("start_from", "dataset", "partition", "clients", "server", "seed")),
     ("aggregator", _defence, ("aggregator", "clients", "server", "dataset", "model", "rounds")),
     ("aggregator", _inspection, ("aggregator", "server", "dataset", "model")),
@@ -133,7 +147,9 @@ def check_study(study: Study, load: bool, rehearse_users: bool = False) -> None:
         load: Check against the real data, and not its description.
         rehearse_users: Also refuse a user's rule or attack that raises. A run only fails that function's own cells.
     """
-    users: list[Check] = [("matrix", _users_functions, ("aggregator", "attack", "dataset", "model", "clients"))]
+    users: list[Check] = [
+        ("matrix", _users_functions, ("aggregator", "attack", "dataset", "model", "clients", "server", "metrics"))
+    ]
     with under(study.origin):
         if load:
             with under("dataset"):

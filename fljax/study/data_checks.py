@@ -10,16 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fljax.aggregators import fedavg
+from fljax.aggregators.defence import Defence
 from fljax.attacks.base import ATTACKS, DataAttack
 from fljax.data import Dataset
 from fljax.data.base import require_images
 from fljax.data.forms import PADDING
 from fljax.data.partitions import natural
-from fljax.engine.evaluation import Splits
-from fljax.engine.parties import Parties
+from fljax.engine.chain import first_state
 from fljax.engine.planning.population import Population
-from fljax.engine.poisoning import Backdoor, Poisoner, triggered
-from fljax.engine.rehearsal import rehearse_poisoning, traceable_options
+from fljax.engine.poisoning import LEARNED, Backdoor, Poisoner, triggered
+from fljax.engine.rehearsal import blank_setup, rehearse, traceable_options
 from fljax.engine.settings import Settings
 from fljax.engine.task import Task, flat_network
 from fljax.errors import InputError
@@ -93,9 +94,20 @@ def labelled(source: LazyDataset, cells: list[Settings]) -> tuple[list[Settings]
     return whole, cast(Dataset, SimpleNamespace(y_train=labels, groups=labels, client_ids=None))
 
 
+def check_rounds(cell: Cell) -> None:
+    """Call a user's sampler and schedule for every round, so that neither fails once training has begun."""
+    [settings], dataset = labelled(cell.source, [cell.settings])
+    sampler, schedule = settings.clients.sampler, settings.clients.schedule
+    population = None if sampler.component.builtin else Population.draw(settings, dataset)
+    for round in range(1, settings.rounds + 1) if population or not schedule.component.builtin else ():
+        schedule(round=round, rounds=settings.rounds)
+        if population:
+            population.sample(settings, round)
+
+
 def check_partition(cell: Cell) -> None:
     [settings], dataset = labelled(cell.source, [cell.settings])
-    sizes = np.array([len(own) for own in Population.draw(settings, dataset).train])
+    sizes = Population.draw(settings, dataset).sizes
     fewest = settings.fewest_examples(flat_network(cell.network).statistics)
     if idle := np.sum(sizes < fewest):
         warnings.warn(
@@ -140,11 +152,14 @@ def check_data_attack(cell: Cell) -> None:
             )
     task = abstract_task(cell)
     with bad_input_only():
-        options = traceable_options(task, settings)
-        parties = Parties.of(settings, options, task, Splits.blank(settings, info.num_train))
-        rehearse_poisoning(task, parties, settings)
+        alone = settings.model_copy(
+            update={"defence": Defence(Configured(fedavg)), "update_attack": None, "metrics": ()}
+        )
+        options = traceable_options(task, alone)
+        rehearse(task, alone, options, lambda component: component is attack.component)
         if cell.source.loaded and not attack.component.builtin:
-            _check_labels(cell, attack, parties)
+            learned = first_state(blank_setup(task, alone, options)).stages.get(LEARNED)
+            _check_labels(cell, attack, learned and learned.state)
 
 
 def _sample(cell: Cell, x: np.ndarray, y: np.ndarray) -> Task:
@@ -154,17 +169,15 @@ def _sample(cell: Cell, x: np.ndarray, y: np.ndarray) -> Task:
     return Task(*arrays, flat_network(cell.network), data.num_classes)  # type: ignore[arg-type, call-arg]
 
 
-def _check_labels(cell: Cell, attack: Configured[DataAttack], parties: Parties) -> None:
+def _check_labels(cell: Cell, attack: Configured[DataAttack], first: PyTree) -> None:
     """Try a user's data attack on real batches, from first round to last. The loss would pass over what is no class."""
     settings, data, info = cell.settings, cell.source.dataset, cell.source.info
-    size, abstract = settings.clients.batch_size, abstract_task(cell)
+    size = settings.clients.batch_size
     one_of_each = np.zeros(0, int) if info.next_token else np.unique(data.y_train, return_index=True)[1]
     drawn = np.random.default_rng(0).integers(info.num_train, size=TRIAL_BATCHES * size)
     positions = np.concatenate([one_of_each, drawn[len(one_of_each) % size :]])
     task = _sample(cell, data.x_train[positions], data.y_train[positions])
     batches = np.arange(len(positions), dtype=np.int32).reshape(-1, size)
-    model: PyTree = jax.ShapeDtypeStruct((abstract.net.whole.size,), np.float32)
-    learned = parties.first_state(abstract, settings.clients.per_round, model).learned
     poisoner = Poisoner(attack, withheld=batches[-1] if attack.component.withhold else None)
 
     @jax.jit
@@ -175,7 +188,7 @@ def _check_labels(cell: Cell, attack: Configured[DataAttack], parties: Parties) 
 
     rounds = np.linspace(settings.attackers.start, settings.rounds, len(batches)).astype(np.int32)
     trials = enumerate(zip(batches, rounds, strict=True))
-    labels = np.unique([poisoned(task, learned and learned.state, batch, n, round) for n, (batch, round) in trials])
+    labels = np.unique([poisoned(task, first, batch, n, round) for n, (batch, round) in trials])
     if wrong := labels[(labels < (PADDING if info.next_token else 0)) | (labels >= info.num_classes)].tolist():
         raise InputError(
             f"{attack.component} gives the label {wrong[-1]}, but the labels of {cell.labels['dataset']} run from 0 to "

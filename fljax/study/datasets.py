@@ -16,7 +16,7 @@ from fljax.data.forms import Form, Pixels
 from fljax.data.labels import MIN_EXAMPLES
 from fljax.data.layouts import stem
 from fljax.data.loading import as_written, file_keys, is_table, takes_keys
-from fljax.data.partitions import natural
+from fljax.data.partitions import Indices, natural
 from fljax.data.reading import InMemory, Reading
 from fljax.data.text.corpus import CLASSIFIED_LENGTH
 from fljax.engine.settings import Clients, Section, Server, Settings
@@ -192,7 +192,7 @@ class LazyDataset:
     def _description(self) -> DatasetInfo:
         info = self._limited(self._call(describe_dataset))
         statistics = self._statistics(info)
-        return replace(info, image_shape=(*info.image_shape[:2], len(statistics[0]))) if statistics else info
+        return replace(info, input_shape=(*info.input_shape[:2], len(statistics[0]))) if statistics else info
 
     @property
     def remarks(self) -> tuple[str, ...]:
@@ -219,9 +219,7 @@ class LazyDataset:
             return {}  # it need not be loaded yet
         info = self.info
         own = len(self._client_sizes) if partition in (None, natural.name) else 0
-        clients = (
-            {"partition": natural.name, "clients": {"total": own} | _at_most(Clients, per_round=own)} if own else {}
-        )
+        clients = {"partition": natural.name} | _for_clients(own) if own else {}
         if images and info.kind == Pixels.kind:
             return clients
         spare, most = max(info.num_train - MIN_EXAMPLES * own, 0), MOST_ANCHOR_PROBABILITIES // info.num_classes
@@ -265,6 +263,10 @@ class LazyDataset:
         return found
 
 
+def _for_clients(total: int) -> Plain:
+    return {"clients": {"total": total} | _at_most(Clients, per_round=total)}
+
+
 def _at_most(section: type[Section], **limits: int) -> dict[str, int]:
     return {key: min(limit, section.model_fields[key].default) for key, limit in limits.items()}
 
@@ -284,13 +286,15 @@ class StudyDatasets:
             model = self._resolver.resolve("model", raw.get("model", DEFAULT_NAMES["model"]))
             wanted = preprocessing(model.configured.component, model.options)
         with under("partition"):
-            partition = self._resolver.resolve("partition", raw["partition"]).name if "partition" in raw else None
+            partition = self._resolver.resolve("partition", raw["partition"]) if "partition" in raw else None
         with under(START):
             start = self._start_file(self._resolver.path(raw[START])) if isinstance(raw.get(START), str) else None
             start = start if start and start.form else None  # another program's file has no encoding to follow
         with under("dataset"):
             entry, source = self.resolve(raw.get("dataset", DEFAULT_NAMES["dataset"]), wanted, start)
-            defaults = source.defaults(partition)
+            defaults = source.defaults(partition.name if partition else None)
+        if partition and isinstance(listed := partition.options.get("indices"), Indices):
+            defaults |= _for_clients(len(listed.shares))
         merged = defaults | raw
         for key, section in defaults.items():
             if isinstance(section, dict) and isinstance(raw.get(key), Mapping | None):

@@ -12,16 +12,20 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 import jax
+import optax
 
 from fljax import aggregators
 from fljax.aggregators.base import AGGREGATORS, PRE_AGGREGATORS, Aggregator, PreAggregator, Rule
 from fljax.attacks.base import ATTACKS, Attack, DataAttack
-from fljax.data import PARTITIONS
-from fljax.engine.local.algorithms import ALGORITHMS
+from fljax.clients.algorithms import ALGORITHMS, Algorithm
+from fljax.clients.samplers import SAMPLERS, Sampler
+from fljax.clients.schedules import SCHEDULES, Schedule
+from fljax.clients.transforms import TRANSFORMS, Transform
+from fljax.data.partitions import PARTITIONS, Indices, Partition
 from fljax.engine.local.program import CLIENT_OPTIMIZERS, ClientOptimizer
-from fljax.engine.optimizers import OPTIMIZERS
-from fljax.engine.schedules import SCHEDULES
+from fljax.engine.optimizers import OPTIMIZERS, Optimizer
 from fljax.errors import InputError, plain_name, suggest
+from fljax.example_metrics import METRICS, Metric
 from fljax.files import fingerprint, sha256
 from fljax.inputs import Input
 from fljax.models import MODELS, Model, as_model
@@ -41,28 +45,47 @@ DEFAULT_NAMES = {
     "clients.optimizer": "sgd",
     "clients.algorithm": "sgd",
     "clients.schedule": "constant",
+    "clients.sampler": "uniform",
+    "clients.send": "none",
     "server.optimizer": "sgd",
+    "metrics": "none",
 }
 """The keys that hold a component."""
+LISTS = ("clients.send", "metrics")
+"""Those that hold a list of them. It is read as its first entry, with the rest under `then`, and `none` is empty."""
 
-NO_ATTACK, ORACLE = "none", "oracle"
+NONE, ORACLE = "none", "oracle"
 
 KINDS: dict[str, tuple[Registry[Any], tuple[type[Component], ...]]] = {
     "model": (MODELS, (Model,)),
     "aggregator": (AGGREGATORS, (Aggregator,)),
     "pre": (PRE_AGGREGATORS, (PreAggregator,)),
     "attack": (ATTACKS, (Attack, DataAttack)),
-    "partition": (PARTITIONS, ()),
+    "partition": (PARTITIONS, (Partition,)),
     "clients.optimizer": (CLIENT_OPTIMIZERS, (ClientOptimizer,)),
-    "clients.algorithm": (ALGORITHMS, ()),
-    "clients.schedule": (SCHEDULES, ()),
-    "server.optimizer": (OPTIMIZERS, ()),
+    "clients.algorithm": (ALGORITHMS, (Algorithm,)),
+    "clients.schedule": (SCHEDULES, (Schedule,)),
+    "clients.sampler": (SAMPLERS, (Sampler,)),
+    "clients.send": (TRANSFORMS, (Transform,)),
+    "server.optimizer": (OPTIMIZERS, (Optimizer,)),
+    "metrics": (METRICS, (Metric,)),
 }
 _F = Option("f", Index, None)
 
 
 class Typed(str):
     """Text from an override. As a path, it is looked for in the working folder before the study's."""
+
+
+@dataclass(frozen=True)
+class MadeOptimizer:
+    """An optax optimiser that has its rate, as a factory: `server.lr` scales its steps."""
+
+    transformation: optax.GradientTransformation
+    __name__ = "optax"
+
+    def __call__(self, lr: float) -> optax.GradientTransformation:
+        return optax.chain(self.transformation, optax.scale(lr))
 
 
 @contextlib.contextmanager
@@ -76,7 +99,10 @@ def under(key: object) -> Iterator[None]:
 
 def as_mapping(key: str, value: object) -> Plain:
     """An entry in its long form, `{name: ..., options}`."""
-    if key == "clients.optimizer" and isinstance(value, list | tuple) and all(map(callable, value)):
+    if key in LISTS and isinstance(value, list | tuple):
+        first, *rest = value or [NONE]
+        return as_mapping(key, first) | ({"then": rest} if rest else {})
+    if key == "clients.optimizer" and isinstance(value, MadeOptimizer):
         raise InputError("takes a factory, such as optax.adam, and not an optimiser that is already made.")
     if isinstance(value, list | tuple):
         raise InputError(f"takes one value, not a list. To compare several, list them under `matrix: {key}:`.")
@@ -84,8 +110,8 @@ def as_mapping(key: str, value: object) -> Plain:
     if "name" not in entry and key not in ("partition", "dataset"):
         raise InputError(f"needs a name, as in {{name: {DEFAULT_NAMES.get(key, 'nnm')}, ...}}.")
     entry.setdefault("name", DEFAULT_NAMES.get(key))
-    if key == "attack" and entry["name"] is None:
-        entry["name"] = NO_ATTACK
+    if key in ("attack", *LISTS) and entry["name"] is None:
+        entry["name"] = NONE
     return entry
 
 
@@ -150,6 +176,11 @@ class Entry:
         return Configured(self.component, self.options)
 
     @property
+    def listed(self) -> tuple[Configured[Any], ...]:
+        """The components of a list."""
+        return (*([self.configured] if self.component else []), *(self.then.listed if self.then else ()))
+
+    @property
     def probes(self) -> bool:
         """Whether an attack tries its updates on the real defence."""
         return bool(update := self.stages["update_attack"]) and Input.DEFENCE in update.needs
@@ -200,7 +231,7 @@ class Resolver:
         """The canonical name and the component. `none` has no component, and `oracle` has FedAvg."""
         registry, classes = KINDS[key]
         if isinstance(source, str):
-            special = {"attack": NO_ATTACK, "aggregator": ORACLE}.get(key)
+            special = (dict.fromkeys(("attack", *LISTS), NONE) | {"aggregator": ORACLE}).get(key)
             if plain_name(source) == special:
                 return special, aggregators.fedavg if special == ORACLE else None
             provided = [component for component in self.provided if isinstance(component, classes)]
@@ -209,10 +240,9 @@ class Resolver:
             if source.kind != registry.kind:
                 raise InputError(f"{source} is not a {registry.kind}.")
             component = source
-        elif classes and callable(source):
+        elif callable(source):
             if (key, id(source)) not in self._live:
-                maker = ClientOptimizer.around if ClientOptimizer in classes else classes[0]
-                made = as_model(source) if key == "model" else maker(source, name=describe(source))
+                made = as_model(source) if key == "model" else classes[0].around(source, describe(source))
                 self._live[key, id(source)] = source, made
             component = self._live[key, id(source)][1]
         else:
@@ -227,7 +257,7 @@ class Resolver:
             known.add("f")
         if component and not _is_builtin(key, component):
             known.add("version")
-        if isinstance(component, DataAttack):
+        if isinstance(component, DataAttack) or (component and key in LISTS):
             known.add("then")
         return known | {"pre"} if key == "aggregator" else known
 
@@ -272,7 +302,8 @@ class Resolver:
             steps = extras.get("pre") or []
             pre = tuple(self.resolve("pre", step) for step in (steps if isinstance(steps, list | tuple) else [steps]))
         with under("then"):
-            then = self._then(extras["then"]) if extras.get("then") else None
+            follow = functools.partial(self.resolve, key) if key in LISTS else self._then
+            then = follow(extras["then"]) if extras.get("then") else None
         if pre:
             described["pre"], identity["pre"] = [step.described for step in pre], [step.identity for step in pre]
         if then:
@@ -364,6 +395,8 @@ class Resolver:
 
     def _identify(self, value: object, versions: list[str], owner: str) -> Plain:
         """A live object's fingerprint, or a name that no later run has if it has no version or cannot be read."""
+        if isinstance(value, Indices):
+            return {"content": value.digest}
         versions = [*versions, self.version] if self.version else versions
         found = self._fingerprint(value)
         if not versions:

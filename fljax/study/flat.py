@@ -1,7 +1,7 @@
 """Settings as the names and values of table columns."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 Plain = dict[str, Any]
 """Nested settings as a study file holds them, before they are validated."""
@@ -12,6 +12,17 @@ ROUNDS_AXIS = "rounds_planned"
 """The column of an axis `rounds`, since that name is already the column of rounds done."""
 TRIAL, RESULT = "trial", "result"
 """Roles under `tune.under`: a cell that only helps to choose settings, and one that only takes the chosen ones."""
+
+
+class Criterion(NamedTuple):
+    """The metric by which tuning chooses."""
+
+    metric: str = "accuracy"
+    lower_is_better: bool = False
+
+    @property
+    def column(self) -> str:
+        return f"val_{self.metric}"
 
 
 def flatten(settings: Mapping[str, object], prefix: str = "") -> Plain:

@@ -15,7 +15,7 @@ import numpy as np
 from fljax.aggregators import fedavg, host
 from fljax.aggregators.defence import Defence
 from fljax.aggregators.host import Hostable
-from fljax.engine.parties import map_components
+from fljax.engine.options import map_components
 from fljax.engine.rehearsal import rehearse, traceable_options
 from fljax.inputs import Input
 from fljax.registry import Configured

@@ -18,7 +18,7 @@ from fljax.data import Dataset
 from fljax.data.forms import Form, Pixels
 from fljax.data.loading import stored_info
 from fljax.engine.settings import Section
-from fljax.engine.task import Layout
+from fljax.engine.task import Layout, tensor_name
 from fljax.errors import Damaged, InputError
 from fljax.files import fingerprint, sha256
 from fljax.study.flat import Plain
@@ -28,6 +28,8 @@ from fljax.study.validation import validate
 MODEL = "model.safetensors"
 _TASK = ("dataset", "model", "precision", "partition", "seed")
 _SERVER = ("server.root_size", "server.anchor_size", "server.buffers")
+_OWN_METHOD = ("clients.algorithm", "clients.sampler", "clients.send")
+"""These are a cell's method, as its rule is, so the run that cells start from has none of them."""
 
 
 class Prefix(Section):
@@ -35,7 +37,7 @@ class Prefix(Section):
 
 
 def _inherited(path: str) -> bool:
-    return path in _SERVER or (path.startswith("clients.") and path != "clients.algorithm")
+    return path in _SERVER or (path.startswith("clients.") and path not in _OWN_METHOD)
 
 
 def prefix_settings(raw: Plain) -> tuple[Plain, list[str]]:
@@ -123,11 +125,6 @@ class ModelFile:
                     f"{names.index(moved[0])}. Give both datasets the same classes."
                 )
             warnings.warn(f"start_from: {self.path} was trained on other classes than this dataset's.", stacklevel=2)
-
-
-def tensor_name(path: jax.tree_util.KeyPath) -> str:
-    """Such as `params/hidden/kernel`."""
-    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def _read(path: Path) -> tuple[dict[str, np.ndarray], Plain]:

@@ -8,20 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import optax
 
 from fljax.backend import start_jax
+from fljax.data.partitions import Indices
 from fljax.data.reading import InMemory
 from fljax.errors import InputError, suggest
 from fljax.files import runs_folder
 from fljax.study import robustfl, yaml_file
 from fljax.study.cells import Cell, make_cell
 from fljax.study.datasets import StudyDatasets
-from fljax.study.entries import Resolver, Typed, text_or_none, under
+from fljax.study.entries import MadeOptimizer, Resolver, Typed, as_mapping, text_or_none, under
 from fljax.study.execution import Execution
 from fljax.study.flat import RESULT, TRIAL, Plain
 from fljax.study.matrix.expansion import Matrix, Point
 from fljax.study.matrix.labels import label
-from fljax.study.matrix.paths import STUDY_KEYS, dotted, with_value
+from fljax.study.matrix.paths import STUDY_KEYS, dotted, lookup, with_value
 from fljax.study.plugins import Plugin, load_plugin
 from fljax.study.validation import validate
 
@@ -67,11 +69,21 @@ def _locate(source: str | os.PathLike[str]) -> Path:
     raise InputError(f"the study file {path} does not exist. {suggest(source, [*nearby, *bundled])}")
 
 
+def _listed(partition: object) -> object:
+    """A list of index arrays as an entry, so that it is not taken for an axis. An axis may hold such lists."""
+    if Indices.are_in(partition):
+        return {"name": "listed", "indices": Indices(partition)}  # type: ignore[arg-type]
+    return list(map(_listed, partition)) if isinstance(partition, list) else partition
+
+
 def _plain(value: object, text: type[str] = str) -> Any:
     """NumPy's values as Python's, and paths and strings as `text`."""
     value = InMemory.around(value)
+    if isinstance(value, optax.GradientTransformation):
+        return MadeOptimizer(value)
     if isinstance(value, Mapping):
-        return {key: _plain(item, text) for key, item in value.items()}
+        plain = {key: _plain(item, text) for key, item in value.items()}
+        return plain | {"partition": _listed(plain["partition"])} if "partition" in plain else plain
     if isinstance(value, np.ndarray | np.generic):
         return _plain(value.tolist(), text)
     if isinstance(value, list | tuple | range):
@@ -90,7 +102,7 @@ def load_study(source: StudySource, overrides: Mapping[str, object] | None = Non
         settings, base = yaml_file.read(path), path.resolve().parent
         if robustfl.recognises(settings):
             settings, base = robustfl.convert(settings), Path.cwd()
-        return _load(settings, overrides or {}, path.stem, str(path), base)
+        return _load(_plain(settings), overrides or {}, path.stem, str(path), base)
 
 
 def _distinct(
@@ -111,6 +123,21 @@ def _distinct(
     if not found:
         raise InputError("exclude: it leaves no cell.")
     return dict(found.values())
+
+
+def _measuring(point: Point, by: object, resolver: Resolver) -> Point:
+    """The point, with the metric that tuning goes `by` among its own."""
+    if by is None:
+        return point
+    with under("tune: by"):
+        wanted = resolver.resolve("metrics", by)
+        if len(wanted.listed) != 1:
+            raise InputError(f"takes one metric, not {by!r}.")
+    with under("metrics"):
+        entry = as_mapping("metrics", point.settings.get("metrics"))
+        listed = [metric.component.name for metric in resolver.resolve("metrics", entry).listed]
+    metrics = entry if wanted.name in listed else [by, entry] if listed else by
+    return point._replace(settings=point.settings | {"metrics": metrics})
 
 
 def _load(settings: Plain, given: Mapping[str, object], name: str, origin: str, base: Path) -> Study:
@@ -134,7 +161,10 @@ def _load(settings: Plain, given: Mapping[str, object], name: str, origin: str, 
     name = text_or_none("name", settings.get("name")) or name
 
     def expand(matrix: Matrix, points: Iterable[Point] | None = None) -> Study:
-        found = _distinct(points or matrix.expand(resolver), matrix.tuned, resolver, datasets)
+        measuring = (_measuring(point, by, resolver) for point in points or matrix.expand(resolver))
+        found = _distinct(measuring, matrix.tuned, resolver, datasets)
+        for cell in found if by else ():
+            cell.by = resolver.resolve("metrics", by).name
         axes = label(list(found), list(found.values()), list(matrix.axes), matrix.tuned)
         study = Study(name, origin, list(found), axes, execution, plugins, tuning=matrix.tuning)
 
@@ -147,7 +177,8 @@ def _load(settings: Plain, given: Mapping[str, object], name: str, origin: str, 
         study.retuned = retuned if matrix.trials else None
         return study
 
-    matrix = Matrix.read(settings)
+    matrix, by = Matrix.read(settings), lookup(settings, "tune.by")
+    by = None if by in ("accuracy", "val_accuracy") else by.removeprefix("val_") if isinstance(by, str) else by
     study = expand(matrix.override(overrides))
     study.selects = not overrides.keys().isdisjoint(matrix.axes)
     if study.selects and not matrix.trials:

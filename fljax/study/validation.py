@@ -1,14 +1,15 @@
 """Turning pydantic's errors into one sentence about one key."""
 
-import re
+import contextlib
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, TypeAdapter, ValidationError
 
 from fljax.errors import InputError, suggest
 
 M = TypeVar("M", bound=BaseModel)
+_NUMBER: TypeAdapter[int | float] = TypeAdapter(Annotated[int | FiniteFloat, Field(union_mode="left_to_right")])
 
 
 def unquoted(value: object) -> object:
@@ -17,10 +18,8 @@ def unquoted(value: object) -> object:
         return {key: unquoted(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(unquoted, value))
-    if isinstance(value, str) and re.fullmatch(r"[-+]?[0-9]{1,99}", value.strip()):
-        return int(value)
-    if isinstance(value, str) and re.fullmatch(r"[-+]?(\.[0-9]+|[0-9]+\.?[0-9]*)([eE][-+]?[0-9]+)?", value.strip()):
-        return float(value)
+    with contextlib.suppress(ValidationError):
+        return _NUMBER.validate_python(value) if isinstance(value, str) else value
     return value
 
 

@@ -2,17 +2,9 @@
 
 import re
 from pathlib import Path
-from types import MappingProxyType
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
-from ruamel.yaml import YAML
-from ruamel.yaml.composer import Composer
-from ruamel.yaml.error import MarkedYAMLError, StreamMark, YAMLError
-from ruamel.yaml.events import AliasEvent
-from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
-from ruamel.yaml.resolver import VersionedResolver
-from ruamel.yaml.scanner import Scanner
-from ruamel.yaml.tokens import ScalarToken
+import yaml
 
 from fljax.errors import InputError
 
@@ -30,40 +22,31 @@ _SCALARS = {
 }
 
 
-class _CoreSchema(VersionedResolver):
-    """ruamel.yaml's own schema would make a date of the label `2024-01-31`, and a number of `10_20`."""
+class _Loader(yaml.SafeLoader):
+    """Refuses a file as soon as it passes a limit, or sets a key twice.
 
-    processing_version = (1, 2)
-    versioned_resolver = MappingProxyType(
-        {None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"^(?:{form})$")) for tag, form in _SCALARS.items()]}
-    )
+    YAML 1.1's scalars would make a text of `5e-4`, a date of the label `2024-01-31`, and a number of `10_20`.
+    """
 
+    yaml_implicit_resolvers: ClassVar = {  # type: ignore[misc]
+        None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"^(?:{form})$")) for tag, form in _SCALARS.items()]
+    }
 
-class _Scanner(Scanner):
-    """Reads `{seed:[1, 2]}`, in which ruamel.yaml takes the colon for a part of the key."""
-
-    def scan_plain(self) -> ScalarToken:
-        token, reader = super().scan_plain(), self.reader
-        in_mapping = self.flow_context[-1:] == ["{"]
-        if in_mapping and token.value[1:].endswith(":") and reader.peek(-1) == ":" and reader.peek() in ",[]{}":
-            token.value = token.value[:-1].rstrip()
-            reader.pointer, reader.index, reader.column = reader.pointer - 1, reader.index - 1, reader.column - 1
-        return token
-
-
-class _LimitedComposer(Composer):
-    """Refuses a file as soon as it passes a limit, or sets a key twice."""
-
-    def __init__(self, loader: YAML) -> None:
-        super().__init__(loader)
-        self.warn_double_anchors, self._values = False, 0
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = self._values = 0
         self._sizes: dict[int, int] = {}
 
-    def compose_node(self, parent: Node | None, index: object) -> Node:
-        mark, alias, before = self.parser.peek_event().start_mark, self.parser.check_event(AliasEvent), self._values
-        if self.depth >= MAX_DEPTH:
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event, before = self.peek_event(), self._values
+        mark, alias = event.start_mark, isinstance(event, yaml.AliasEvent)
+        if self._depth >= MAX_DEPTH:
             _refuse(mark, f"values are nested more than {MAX_DEPTH} deep")
-        node = super().compose_node(parent, index)
+        if not alias:
+            self.anchors.pop(event.anchor, None)  # an anchor may be set again
+        self._depth += 1
+        node: Any = super().compose_node(parent, index)
+        self._depth -= 1
         if alias and id(node) not in self._sizes:
             _refuse(mark, "an alias refers to the value that contains it")
         self._values += self._sizes[id(node)] if alias else 1
@@ -71,8 +54,8 @@ class _LimitedComposer(Composer):
         if self._values > MAX_VALUES:
             _refuse(mark, f"with its aliases expanded, the file holds more than {MAX_VALUES:,} values")
         lines: dict[str, int] = {}
-        for key, _ in node.value if isinstance(node, MappingNode) else ():
-            if not isinstance(key, ScalarNode):
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if not isinstance(key, yaml.ScalarNode):
                 _refuse(key.start_mark, "a key must be a plain word")
             if key.value in lines:
                 _refuse(key.start_mark, f"'{key.value}' is also set on line {lines[key.value]}; keep one of them")
@@ -80,8 +63,11 @@ class _LimitedComposer(Composer):
         return node
 
 
-def _refuse(mark: StreamMark, problem: str) -> NoReturn:
-    raise MarkedYAMLError(problem=problem, problem_mark=mark)
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))  # 010 is ten
+
+
+def _refuse(mark: yaml.Mark, problem: str) -> NoReturn:
+    raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
 def _with_plain_spaces(text: str) -> str:
@@ -95,15 +81,14 @@ def _with_plain_spaces(text: str) -> str:
 
 
 def parse(text: str) -> Any:
-    text, yaml = _with_plain_spaces(text), YAML(typ="safe", pure=True)
-    yaml.Scanner, yaml.Resolver, yaml.Composer = _Scanner, _CoreSchema, _LimitedComposer  # type: ignore[assignment]
+    text = _with_plain_spaces(text)
     try:
-        return yaml.load(text)
-    except MarkedYAMLError as error:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         context = f" ({error.context}, line {error.context_mark.line + 1})" if error.context_mark else ""
         raise InputError(f"{where}{error.problem}{context}.") from None
-    except (YAMLError, ValueError, LookupError, AssertionError) as error:  # the last two: `!!bool maybe`, `%YAML 1.9`
+    except (yaml.YAMLError, ValueError, LookupError) as error:  # the last is for `!!bool maybe`
         raise InputError(f"this is not YAML text: {str(error).splitlines()[0]}.") from None
 
 

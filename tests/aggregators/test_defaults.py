@@ -95,7 +95,7 @@ def test_the_root_run_takes_the_clients_mean_number_of_steps(changes, steps):
     run = tiny.Run(clients={"batch_size": 8, "epochs": 2}, **changes)
     usual = round(np.mean([2 * -(-len(own) // 8) for own in run.population.train]))
     assert usual not in (3, 6)
-    assert run.planner.plan([1]).cast.steps[0, -1] == (usual if steps is None else steps or 1)
+    assert run.planner.plan([1]).cohort.steps[0, -1] == (usual if steps is None else steps or 1)
     assert run.federation.settings.trains_root == (steps != 0)
 
 
@@ -115,7 +115,7 @@ def test_fldetector_acts_in_a_short_run_and_takes_back_what_the_attackers_did():
         run.round()
     assert [record["recorded/restart"] for record in run.history] == [0, 0, 1]
     np.testing.assert_array_equal(run.state.model, run.federation.first_model)
-    assert not any(leaf.any() for leaf in jax.tree.leaves(run.state.optimizer))
+    assert not any(leaf.any() for leaf in jax.tree.leaves(run.state.stages["optimizer"]))
     run.round()
     assert (run.history[-1]["attacker_weight"], run.history[-1]["recorded/restart"]) == (0, 0)
 
@@ -126,7 +126,7 @@ def test_fldetector_acts_in_a_short_run_and_takes_back_what_the_attackers_did():
 def test_a_late_ban_of_a_client_that_did_little_restarts_nothing(rounds, restart, expected):
     state, given = (
         None,
-        dict(global_params=jnp.zeros(2), key=jax.random.key(0), start=2, rounds=rounds, restart=restart),
+        dict(global_params=jnp.zeros(2), key=jax.random.key(0), start=2, num_rounds=rounds, restart=restart),
     )
     for sign in (1, -1, 1):
         (_, weights, state), records = aggregators.fldetector.run(

@@ -57,7 +57,7 @@ def test_pgd_is_as_long_as_an_honest_update_from_the_first_round_on():
     for record in run.history:
         lengths, malicious = np.array(record["update_norm"]), np.array(record["malicious"])
         assert 0 < lengths[malicious].max() <= 1.001 * np.median(lengths[~malicious])
-    assert run.state.honest_length == pytest.approx(np.median(lengths[~malicious]), rel=1e-4)
+    assert run.state.stages["honest_length"] == pytest.approx(np.median(lengths[~malicious]), rel=1e-4)
 
 
 def test_ibas_bound_is_in_deviations_of_the_pixels_unless_it_is_given():
@@ -76,7 +76,7 @@ def test_edge_case_aims_at_a_class_that_is_far_from_its_tail():
 
 @pytest.mark.parametrize(("rounds", "shrunk"), [(20, 0.7), (None, 1)])
 def test_poisonedfl_tests_its_progress_within_a_short_run(rounds, shrunk):
-    given = dict(global_params=jnp.zeros(50), previous_update=jnp.ones(50), key=jax.random.key(0), rounds=rounds)
+    given = dict(global_params=jnp.zeros(50), previous_update=jnp.ones(50), key=jax.random.key(0), num_rounds=rounds)
     state = None
     for _ in range(3):
         state = attacks.poisonedfl(jnp.ones((9, 50)), malicious=MALICIOUS, state=state, **given).state

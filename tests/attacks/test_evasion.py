@@ -10,7 +10,7 @@ from fljax import attacks, tree
 from fljax.aggregators import Aggregate
 from fljax.attacks.rescaling import rescaling
 from fljax.attacks.search import Memory, search
-from fljax.engine.poisoning import poisoned_loss
+from fljax.engine.poisoning import Poisoner, poisoned_loss
 from tests import tiny
 from tests.attacks.support import JIT, defence, random_round
 
@@ -119,11 +119,11 @@ def test_rop_is_the_authors_formula():
 
 def test_the_backdoors_loss_is_that_of_the_poisoned_examples_alone():
     run = tiny.Run(model={"name": "mlp", "hidden": []}, attack={"name": "badnets", "target_label": 2, "then": "evade"})
-    task, parties, model = run.federation.task, run.federation.parties, run.federation.first_state().model
-    cast = jax.tree.map(lambda x: x[0], run.planner.plan([1]).cast)
-    first = cast.attacker_examples.reshape(8, 32)[:, :9].ravel()
+    task, poisoner, model = run.federation.task, Poisoner.of(run.federation.setup), run.federation.first_state().model
+    cohort = jax.tree.map(lambda x: x[0], run.planner.plan([1]).cohort)
+    first = cohort.attacker_examples.reshape(8, 32)[:, :9].ravel()
     logits = task.forward(model)(task.examples(first)[0].at[:, -4:, -4:].set(1))
-    got = poisoned_loss(task, parties.poisoner, cast)(model)
+    got = poisoned_loss(task, poisoner, cohort)(model)
     np.testing.assert_allclose(got, -jax.nn.log_softmax(logits)[:, 2].mean(), rtol=1e-5)
 
 

@@ -68,7 +68,7 @@ def test_grey_and_boolean_images():
 
 
 def test_the_square_reading_settles_tiny_images():
-    assert both(noise(30, 4, 4, 1)).image_shape == both(noise(30, 1, 4, 4)).image_shape == (4, 4, 1)
+    assert both(noise(30, 4, 4, 1)).input_shape == both(noise(30, 1, 4, 4)).input_shape == (4, 4, 1)
 
 
 def test_class_names_keep_the_numbers_of_absent_classes():

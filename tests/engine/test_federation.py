@@ -11,10 +11,10 @@ from flax import nnx
 
 import fljax
 from fljax.attacks.base import Attack
+from fljax.columns import DIAGNOSTICS, METRICS
 from fljax.models.blocks import ConvNorm, Style
 from fljax.models.initialisers import WeightSampler, fan_in_uniform
 from fljax.models.layers import Mode
-from fljax.results.columns import DIAGNOSTICS, METRICS
 from fljax.study.entries import KINDS
 from tests import kinds, tiny
 from tests.models.folders import resnet_folder
@@ -115,7 +115,7 @@ def test_a_sweep_of_a_float_option_compiles_once(tmp_path, caplog):
     study = tiny.study(matrix={"attack": ["sign_flip", stretch], "clients.lr": [0.01, 0.02]}, execution={"devices": 1})
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         cells = fljax.run(study, tmp_path, **{"attack.scale": [0.5, 1, 2, 3, 4], "attack.factor": [-2, 5]}).cells
-    assert [compilations(caplog, name) for name in ("attack_updates", "device_loop", "serve")] == [2, 1, 1]
+    assert [compilations(caplog, name) for name in ("attack_updates", "device_loop", "aggregation")] == [2, 1, 1]
     assert cells["loss"].nunique() == len(cells) - 2  # sign_flip at 2 is stretch at -2
 
 

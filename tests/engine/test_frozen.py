@@ -46,7 +46,7 @@ def test_data_are_prepared_as_the_pretrained_model_wants(tmp_path):
     images = cell_of(tiny.study(model=model)).source.dataset
     np.testing.assert_array_equal(images.x_test, np.repeat(tiny.dataset().x_test, 3, axis=3))
     np.testing.assert_allclose(images.form.mean, [0.485, 0.456, 0.406])
-    assert cell_of({"dataset": "mnist", "model": model}).source.info.image_shape == (28, 28, 3)
+    assert cell_of({"dataset": "mnist", "model": model}).source.info.input_shape == (28, 28, 3)
 
 
 @pytest.mark.parametrize(

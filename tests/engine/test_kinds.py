@@ -13,11 +13,14 @@ from sklearn import metrics as sklearn
 import fljax
 from fljax.aggregators.base import AGGREGATORS
 from fljax.attacks.base import ATTACKS, Attack
+from fljax.clients.algorithms import ALGORITHMS
 from fljax.data import DatasetInfo
-from fljax.engine import evaluation
-from fljax.engine.local.algorithms import ALGORITHMS
+from fljax.engine import teams
 from fljax.engine.objectives import NextToken
-from fljax.engine.planning.population import Population
+from fljax.engine.planning.population import Population, Splits
+from fljax.engine.round import Round
+from fljax.engine.stages.evaluate import Evaluate
+from fljax.engine.stages.evidence import evidence
 from fljax.engine.task import Task
 from fljax.study.datasets import network_for
 from fljax.study.study import load_study
@@ -77,7 +80,7 @@ def test_next_token_metrics_and_evidence_skip_padding_whatever_the_chunk(tmp_pat
     assert (data.y_test < 0).any()
     assert jax.tree.map(float, federation.evaluate(state)) == pytest.approx(expected, rel=1e-4)
 
-    found = jax.jit(evaluation.evidence)(federation.task, federation.splits, state.model[None], np.array([3]))
+    found = jax.jit(evidence)(federation.task, federation.splits, state.model[None], np.array([3]))
     assert found.local_accuracy[0] == pytest.approx(accuracy(population.held_out[3]))
     asked = np.asarray(federation.task.questions(population.anchor)[0])
     rows, places = np.arange(len(asked)), (asked >= 0).sum(axis=1) - 1
@@ -107,9 +110,14 @@ def test_evaluation_never_holds_a_test_set_of_logits_over_a_large_vocabulary(tmp
     form = jax.tree_util.register_static(words)(**vars(cell.source.info.form))
     info = DatasetInfo((64,), 50_000, 4000, 2000, next_token=True, form=form)
     task = Task.abstract(info, network_for(info, cell.entries["model"], "float32"), None)
-    evaluator = evaluation.Evaluator(evaluation.Splits.blank(cell.settings, 4000), None, None, 15)
+    evaluator = Evaluate(Splits.blank(cell.settings, 4000), None, (), None, 15)
     model = jax.ShapeDtypeStruct((task.net.whole.size,), np.float32)
-    memory = evaluation.evaluate.lower(task, evaluator, model).compile().memory_analysis()
+    memory = (
+        jax.jit(lambda *given: teams.stepped(*given).records)
+        .lower(evaluator, Round(task, model))
+        .compile()
+        .memory_analysis()
+    )
     assert memory.temp_size_in_bytes < 4 * 2000 * 64 * 50_000 / 50
 
 

@@ -1,6 +1,5 @@
 """Cases worked out from the definitions, each of which some implementation gets wrong."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,12 +7,17 @@ from flax import nnx
 
 from fljax import Aggregate, aggregators
 from fljax.aggregators.defence import Defence
+from fljax.clients import algorithms, schedules
 from fljax.data.forms import Pixels
-from fljax.engine import optimizers, schedules, server
-from fljax.engine.federation import stacked
-from fljax.engine.local import algorithms, client, program
-from fljax.engine.planning.plan import blank_cast
-from fljax.engine.task import FlatNetwork, Task
+from fljax.engine import optimizers, teams
+from fljax.engine.local import client
+from fljax.engine.planning.plan import blank_cohort
+from fljax.engine.round import Round
+from fljax.engine.stacking import stacked
+from fljax.engine.stages import server
+from fljax.engine.stages.settle import Settle, SettleAlgorithm
+from fljax.engine.stages.train import AlgorithmHooks
+from fljax.engine.task import FlatNetwork, Layout, Task
 from fljax.models import as_model, build_network
 from fljax.registry import Configured
 
@@ -46,8 +50,8 @@ def test_local_momentum_starts_from_zero_in_every_round():
 
 
 def test_fedprox_gradient():
-    change = one_step(0.0, [4.0, 5.0], [1.0, 0, 0], origin=jnp.ones(2), terms=(program.Proximal(jnp.float32(0.1)),))
-    np.testing.assert_allclose(-change, [0.3, 0.4], rtol=1e-5)
+    given = {"params": jnp.array([4.0, 5.0]), "global_params": jnp.ones(2)}
+    np.testing.assert_allclose(algorithms.fedprox(jnp.zeros(2), mu=0.1, **given), [0.3, 0.4], rtol=1e-5)
 
 
 def test_a_gradient_mask_also_stops_weight_decay():
@@ -66,31 +70,39 @@ def test_a_gradient_mask_also_stops_weight_decay():
     ],
 )
 def test_server_steps_for_two_unit_aggregates(optimizer, want):
-    state = optimizer().init(jnp.zeros(1))
+    given = Configured(optimizer), 0.1, Layout(jnp.zeros(1)), jnp.zeros(1)
+    state = optimizers.first_state(*given)
     for expected in want:
-        change, state = server.optimise(Configured(optimizer), 0.1, jnp.ones(1), state)
+        change, state = optimizers.optimise(*given, jnp.ones(1), state)
         np.testing.assert_allclose(change, expected, atol=1e-5)
 
 
-def work(ids, steps):
-    effective = algorithms.effective_steps(np.full(len(ids), steps), 0.0)
-    return algorithms.Work(np.array(ids), np.ones(len(ids)), effective, 0.1)
+def scaffold_after(sent, steps, variate):
+    """The variates of four clients and of the server, once the first few have sent these updates at a rate of 0.1."""
+    n, updates = len(sent), jnp.array(sent)[:, None] * jnp.ones(2)
+    round = Round(
+        task=tiny_task(Slope, {}, (1, 1, 1)),
+        model=jnp.zeros(2),
+        cohort=blank_cohort(n, False)._replace(owners=np.array([*range(n), 4]), steps=np.full(n + 1, steps)),
+        stages={"algorithm": jnp.full(2, variate)},
+        clients={"algorithm": jnp.full((4, 2), variate)},
+        updates=updates,
+        client_lr=0.1,
+        aggregate=Aggregate(jnp.zeros(2)),
+        accepted=jnp.isfinite(updates[:, 0]),
+    )
+    round = teams.stepped(SettleAlgorithm(AlgorithmHooks(Configured(algorithms.scaffold)), 0.0, 4), round)
+    return teams.stepped(Settle(), round).clients["algorithm"][:, 0], round.stages["algorithm"]
 
 
 def test_scaffolds_client_variate_counts_every_step():
-    scaffold = algorithms.scaffold()
-    state = scaffold.settle(
-        jax.device_put(scaffold.init(4, 1)), None, jnp.array([[0.4 - 1]]), jnp.array([True]), work([0], 2 * 3)
-    )
-    np.testing.assert_allclose(state["clients"][0], 1, rtol=1e-6)
+    np.testing.assert_allclose(scaffold_after([0.4 - 1], 2 * 3, 0.0)[0][0], 1, rtol=1e-6)
 
 
 def test_scaffolds_server_variate_divides_by_all_clients_and_skips_invalid_rows():
-    state = {"clients": jnp.ones((4, 1)), "server": jnp.ones(1)}
-    sent = jnp.array([[-0.3], [-0.3], [jnp.nan]])
-    state = algorithms.scaffold().settle(state, None, sent, jnp.array([True, True, False]), work([0, 1, 2], 1))
-    np.testing.assert_allclose(state["clients"].ravel(), [3, 3, 1, 1], rtol=1e-6)
-    np.testing.assert_allclose(state["server"], 2, rtol=1e-6)
+    clients, on_server = scaffold_after([-0.3, -0.3, np.nan], 1, 1.0)
+    np.testing.assert_allclose(clients, [3, 3, 1, 1], rtol=1e-6)
+    np.testing.assert_allclose(on_server, 2, rtol=1e-6)
 
 
 def test_statistics_follow_the_rules_weights():
@@ -117,13 +129,13 @@ def test_fedadam_does_not_touch_a_variance():
         def __call__(self, x):
             return self.norm(x.reshape(-1, 2))
 
-    task, adam = tiny_task(OneNorm, {}, (1, 1, 2)), Configured(optimizers.fedadam)
-    fedadam = server.Server(Defence(Configured(aggregators.fedavg)), adam, 0.1, task.net.params, 0, 3, False)
-    received = server.Received(blank_cast(3, False), jnp.full((3, 4), -0.005), jnp.full((3, 4), 0.005))
-    served = server.serve(
-        task, fedadam, server.ServerState(jnp.full(8, 0.01), adam().init(jnp.zeros(4)), None), received
-    )
-    np.testing.assert_allclose(task.net.whole.unflatten(served.state.model)["buffers"]["norm"]["var"], 0.005, rtol=1e-6)
+    task, adam = tiny_task(OneNorm, {}, (1, 1, 2)), server.ServerStep(Configured(optimizers.fedadam), 0.1, None)
+    sent = {"updates": jnp.full((3, 4), -0.005), "statistics": jnp.full((3, 4), 0.005)}
+    round = Round(task, jnp.full(8, 0.01), blank_cohort(3, False), **sent)
+    round = round._replace(stages={adam.name: adam.init(round)})
+    for stage in (server.Aggregation(Defence(Configured(aggregators.fedavg)), None, 0, 3, None, False), adam):
+        round = teams.stepped(stage, round)
+    np.testing.assert_allclose(task.net.whole.unflatten(round.model)["buffers"]["norm"]["var"], 0.005, rtol=1e-6)
 
 
 @pytest.mark.parametrize("momentum", [0.0, 0.5, 0.9, 0.99])

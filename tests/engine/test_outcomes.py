@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import fljax
-from fljax.results.checkpoint import from_arrays, to_arrays
+from fljax.engine.checkpoint import from_arrays, to_arrays
 from fljax.runner.lockstep import Lockstep, Trajectory
 from tests import tiny
 

@@ -84,6 +84,6 @@ def test_a_part_of_an_epoch_is_the_first_batches_of_whole_ones(epochs, steps):
 
 def test_a_part_of_an_epoch_is_planned_and_a_whole_one_has_one_name():
     run = tiny.Run(clients={"epochs": 0.5}, aggregator="fedpareto")
-    cast = run.planner.plan([1]).cast
+    cast = run.planner.plan([1]).cohort
     assert cast.steps[0].tolist() == [*np.ceil(np.ceil(cast.num_samples[0] / 16) / 2), 1]
     assert len({load_study({"clients": {"epochs": epochs}}).cells[0].key for epochs in (2, 2.0, "2")}) == 1

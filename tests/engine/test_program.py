@@ -7,8 +7,6 @@ import optax
 import pytest
 
 import fljax
-from fljax.engine import round as stages
-from fljax.engine.federation import stacked
 from fljax.engine.local import client
 from fljax.runner.lockstep import Lockstep, Trajectory
 from fljax.study.study import load_study
@@ -97,7 +95,7 @@ def test_attackers_have_their_own_rate_and_epochs_while_they_attack():
 
 def test_attackers_strike_in_every_kth_round_of_their_window():
     run = tiny.Run(attack="sign_flip", attackers={"start": 2, "every": 3, "stop": 9}, rounds=12)
-    assert [r for r in range(1, 13) if run.planner.plan([r]).cast.malicious.any()] == [2, 5, 8]
+    assert [r for r in range(1, 13) if run.planner.plan([r]).cohort.malicious.any()] == [2, 5, 8]
 
 
 @pytest.mark.parametrize(("loop", "lanes"), LOOPS)
@@ -112,7 +110,7 @@ def test_a_loss_and_a_projection_reach_the_attackers_alone(loop, lanes):
     where = {"loop": loop, "lanes": lanes, "clients": {"weight_decay": 0}}
     honest, _ = first_round(**where)
     sent, malicious = first_round(attack=idle, **where)
-    steps = tiny.Run().planner.plan([1]).cast.steps[0, :-1]
+    steps = tiny.Run().planner.plan([1]).cohort.steps[0, :-1]
     np.testing.assert_allclose(sent, np.where(malicious[:, None], steps[:, None], honest), atol=1e-6)
 
 
@@ -121,7 +119,7 @@ def test_ways_of_training_compose():
     chain = {"name": "blended", "then": ["neurotoxin", {"name": "pgd", "epsilon": 0.05}, {"name": "model_replacement"}]}
     run = tiny.Run(attack=chain, **{"attackers": {"start": 2}})
     run.round()
-    previous = np.abs(run.state.previous_update)
+    previous = np.abs(run.state.stages["previous_update"])
     run.round()
     [sent] = run.sent[1][run.history[1]["malicious"]]
     assert np.linalg.norm(sent) == pytest.approx(5 * 0.05, rel=1e-3)
@@ -160,7 +158,6 @@ def test_cells_with_different_programs_share_lanes():
 
 def test_a_plain_cell_carries_nothing_for_programs():
     run = tiny.Run(attack="badnets")
-    team, state = stacked([(run.federation.parties, run.federation.init())])
-    starts = stages.starts(run.federation.task, [team], [state], run.planner.plan([1]))
-    lane = jax.eval_shape(client.fresh_lanes, run.federation.task, starts, np.zeros(1, np.int32))
-    assert (lane.origin, lane.terms, lane.mask, lane.tampering) == (None, (), None, None)
+    task, jobs, _ = run.lockstep.next_training()
+    lane = jax.eval_shape(client.fresh_lanes, task, jobs, np.zeros(1, np.int32))
+    assert (lane.origin, lane.mask, lane.modifiers, lane.progress) == (None, None, (), None)

@@ -44,7 +44,7 @@ def test_every_client_and_the_root_run_take_the_given_steps(steps):
     run = tiny.Run(clients={"steps": steps}, aggregator="fedpareto", model=EVERYTHING["model"])
     assert len({len(own) for own in run.population.train}) > 4
     plan = run.planner.plan([1])
-    assert plan.cast.steps.tolist() == [[steps] * 6]
+    assert plan.cohort.steps.tolist() == [[steps] * 6]
     assert (plan.timetables[0].job >= 0).sum() == 6 * steps
 
 

@@ -65,7 +65,7 @@ def test_host_functions_get_numpy_a_seed_the_round_and_their_state():
         return np.sort(updates[~malicious][0])
 
     run = tiny.simulate(aggregator=counting, attack=shuffled, attackers={"start": 2})
-    assert run.state.rule.sum() == 3 * 5 * 2
+    assert run.state.stages["rule"].sum() == 3 * 5 * 2
     assert [record["recorded/when"] for record in run.history] == [1, 2, 3]
     assert len({record["recorded/draw"] for record in run.history}) == 3
     np.testing.assert_array_equal([record["recorded/present"] for record in run.history], [np.nan, 1, 1])

@@ -9,13 +9,13 @@ import yaml
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from fljax.columns import FIGURES, METRICS, ROUND_COLUMNS
 from fljax.errors import InputError
 from fljax.files import sha256
 from fljax.interop.foreign import read_foreign
 from fljax.report import StudyData, write_report
 from fljax.report.csv_text import to_csv
 from fljax.report.figures import gallery
-from fljax.results.columns import FIGURES, METRICS, ROUND_COLUMNS
 from tests.report.studies import cells, study
 
 HEADER = "dataset,model,aggregator,attack,seed,accuracy,loss,partition.alpha\n"

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fljax.columns import CELL_COLUMNS, FACT_COLUMNS, FIGURES, KEYS, METRICS, ROUND_COLUMNS
 from fljax.report import StudyData
-from fljax.results.columns import CELL_COLUMNS, FACT_COLUMNS, FIGURES, KEYS, METRICS, ROUND_COLUMNS
 
 
 def check(table, **columns):

@@ -1,6 +1,7 @@
 """Verdicts, recorded values, lifespans and triggers."""
 
 import io
+import json
 import shutil
 
 import jax.numpy as jnp
@@ -9,9 +10,9 @@ import pandas as pd
 import pytest
 
 import fljax
+from fljax.columns import FIGURES
 from fljax.results import outcomes, store
-from fljax.results.columns import FIGURES
-from fljax.runner.attempt import Attempt
+from fljax.results.attempt import Attempt
 from tests import tiny
 from tests.results.test_results import STORED
 from tests.runner.test_recovery import interrupt_in_round
@@ -153,7 +154,8 @@ def test_a_running_study_is_reported_with_its_rounds_so_far(tmp_path, monkeypatc
 
     def watched(attempt, state, records):
         checkpoint(attempt, state, records)
-        if attempt.cell.settings.seed == 2 and len(records) == 4 and not attempt.cell.settings.clean:
+        config = json.loads((attempt.folder.path / "config.json").read_text())
+        if config["labels"]["seed"] == 2 and len(records) == 4 and not config["facts"]["clean"]:
             results = fljax.load(tmp_path)
             seen.extend([list(results.states().values()), list(results.cells["rounds"]), len(results.rounds)])
             seen.append(results.report().exists())

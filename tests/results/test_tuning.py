@@ -26,7 +26,9 @@ def trials(scores, **axes):
             labels = {"dataset": "d", "model": "m", "aggregator": "a", "attack": attack}
             for seed, score in enumerate(seeds):
                 entry = {"cell": f"{rate} {attack} {seed}", "labels": labels, "axes": axes, "tuned": {"lr": rate}}
-                yield Trial(entry, *((score, None) if isinstance(score, str) else ("done", score)))
+                yield Trial(
+                    entry, {"status": score} if isinstance(score, str) else {"status": "done", "val_accuracy": score}
+                )
 
 
 @pytest.mark.parametrize(

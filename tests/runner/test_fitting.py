@@ -8,7 +8,7 @@ import pytest
 import fljax
 from fljax.aggregators.learned.encoder import Encoder, is_shared
 from fljax.engine.planning.population import server_sets
-from fljax.runner.fitted import workshop
+from fljax.runner.fitted import simulation
 from fljax.study.study import load_study
 from tests import tiny
 
@@ -41,13 +41,13 @@ def test_fit_use_and_refusals(tmp_path, fljax_cli):
 
 
 def test_the_papers_form_fits_once_per_task_on_the_anchor_set_alone(tmp_path, monkeypatch):
-    simulations, federate = [], workshop.federate
+    simulations, federate = [], simulation.federate
 
     def watched(settings, dataset, *rest):
         simulations.append((settings, dataset))
         return federate(settings, dataset, *rest)
 
-    monkeypatch.setattr(workshop, "federate", watched)
+    monkeypatch.setattr(simulation, "federate", watched)
     study = tiny.study(aggregator=QUICK, matrix={"attack": ["omniscient", "gaussian"], "seed": [1, 2]})
     results = fljax.run(study, tmp_path)
     assert set(results.cells["status"]) == {"done"}
@@ -73,8 +73,8 @@ def test_fit_needs_one_task(tmp_path, fljax_cli):
 def test_the_general_form_fits_on_varied_runs_of_the_anchor_set_and_last_against_itself(
     tmp_path, monkeypatch, fljax_cli
 ):
-    simulations, federate = [], workshop.federate
-    monkeypatch.setattr(workshop, "federate", lambda *given: simulations.append(given[:2]) or federate(*given))
+    simulations, federate = [], simulation.federate
+    monkeypatch.setattr(simulation, "federate", lambda *given: simulations.append(given[:2]) or federate(*given))
     attacks = ["sign_flip", "word_trigger", {"name": "opt_ipm", "evals": 2}]
     rule = {"name": "attention", "fit": {"rounds": 3, "steps": 4, "attacks": attacks}}
     path = tiny.study_file(tmp_path, aggregator=rule, attack="sign_flip")

@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 
 import fljax
-from fljax.engine import round as stages
 from fljax.results import lease, store
 from tests import tiny
 
@@ -39,14 +38,7 @@ def unbroken(tmp_path_factory):
 
 
 def interrupt_in_round(monkeypatch, round):
-    defend = stages.defend
-
-    def interrupted(task, team, state, trained):
-        if trained.received.cast.round[0] == round:
-            os.kill(os.getpid(), signal.SIGINT)
-        return defend(task, team, state, trained)
-
-    monkeypatch.setattr(stages, "defend", interrupted)
+    tiny.before_aggregating(monkeypatch, lambda rounds: rounds[0] == round and os.kill(os.getpid(), signal.SIGINT))
 
 
 @pytest.mark.optimised

@@ -69,7 +69,7 @@ def attention_paper(
 
     Examples:
         >>> import numpy as np
-        >>> from fljax.aggregators.attention_encoder import Encoder, initial_weights
+        >>> from fljax.aggregators.learned.encoder import Encoder, initial_weights
         >>> untrained = Encoder(initial_weights(2, True, np.random.default_rng(0)))
         >>> rows = np.array([[1.0, 1.0], [1.0, 1.1], [1.1, 1.0], [-1.0, -1.0]])
         >>> float(attention_paper(rows, encoder=untrained).weights[3])
@@ -130,7 +130,7 @@ def attention(
 
     Examples:
         >>> import numpy as np
-        >>> from fljax.aggregators.attention_encoder import Encoder, initial_weights
+        >>> from fljax.aggregators.learned.encoder import Encoder, initial_weights
         >>> untrained = Encoder(initial_weights(22, False, np.random.default_rng(0)) | {"spread": np.float32(0.1)})
         >>> rows = np.random.default_rng(0).normal(1, 0.5, (5, 100)) * [[1], [1], [1], [1], [-9]]
         >>> float(attention(rows, encoder=untrained).weights[4])

@@ -14,7 +14,7 @@ from fljax.aggregators.learned.oddities import oddities, pooled, spread
 from fljax.aggregators.learned.options import GeneralFitting, Recipe
 from fljax.aggregators.learned.simulating import Run, joined, simulate
 from fljax.aggregators.learned.training import Passes, Rounds, Vary, detection, flipped_axes, made_odd, train_encoder
-from fljax.aggregators.preparation import KnownAttack, Option, Outline, Preparation, Workshop
+from fljax.aggregators.preparation import KnownAttack, Option, Outline, Preparation, Simulator
 from fljax.errors import InputError
 from fljax.tree import PyTree
 
@@ -66,7 +66,7 @@ class _Fitting(Preparation):
 
 
 def _trained(
-    workshop: Workshop,
+    simulator: Simulator,
     attacks: Sequence[KnownAttack],
     option: Option,
     examples: tuple[Rounds, dict[str, Rounds]],
@@ -74,8 +74,8 @@ def _trained(
     shared: bool = False,
 ) -> Encoder:
     fit: Recipe = option("fit")
-    (training, validation), outline, passes = examples, workshop.outline, Passes(*map(option, Passes._fields))
-    with workshop.progress("fitting attention: training", fit.steps) as advance:
+    (training, validation), outline, passes = examples, simulator.outline, Passes(*map(option, Passes._fields))
+    with simulator.progress("fitting attention: training", fit.steps) as advance:
         weights, loss = train_encoder(training, joined([*validation.values()]), passes, shared, fit, advance, vary)
     fitted_for = {
         "dataset": outline.dataset,
@@ -106,8 +106,8 @@ class PaperEncoderFitting(_Fitting):
                 f"Give it an encoder from `fljax fit STUDY clients.per_round={rows}`."
             )
 
-    def make(self, workshop: Workshop, attacks: Sequence[KnownAttack], option: Option) -> Encoder:
-        sight, rounds, n = _Components(option("components")), option("fit").rounds, workshop.outline.clients
+    def make(self, simulator: Simulator, attacks: Sequence[KnownAttack], option: Option) -> Encoder:
+        sight, rounds, n = _Components(option("components")), option("fit").rounds, simulator.outline.clients
         cases = [(None, 0), *((attack, count) for attack in attacks for count in range(1, (n + 1) // 2))]
         # Runs alternate between a model that attackers never reached and one that they shaped freely, since a real run
         # lies in between, and an encoder that knows only the first is lost after its first mistake.
@@ -115,8 +115,8 @@ class PaperEncoderFitting(_Fitting):
             [Run(attack, count, run, rounds, honest_only=(run + count) % 2 == 0) for run in range(RUNS)]
             for attack, count in cases
         ]
-        examples = simulate(workshop, sight, f"{sight.count} components", scenarios)
-        encoder = _trained(workshop, attacks, option, examples, flipped_axes, shared=True)
+        examples = simulate(simulator, sight, f"{sight.count} components", scenarios)
+        encoder = _trained(simulator, attacks, option, examples, flipped_axes, shared=True)
         return Encoder(encoder.weights, encoder.fitted_for | {"components": sight.count})
 
 
@@ -133,9 +133,9 @@ class GeneralEncoderFitting(_Fitting):
             return encoder.check(outline.tensors)
         super().check(outline, rows, option)
 
-    def make(self, workshop: Workshop, attacks: Sequence[KnownAttack], option: Option) -> Encoder:
+    def make(self, simulator: Simulator, attacks: Sequence[KnownAttack], option: Option) -> Encoder:
         fit: GeneralFitting = option("fit")
-        counts = [max(round(share * workshop.outline.clients), 1) for share in SHARES]
+        counts = [max(round(share * simulator.outline.clients), 1) for share in SHARES]
 
         def runs(attack: KnownAttack | None, encoder: Encoder | None = None) -> list[Run]:
             own = counts if attack else [0] * 2 * len(counts)
@@ -145,16 +145,16 @@ class GeneralEncoderFitting(_Fitting):
             ]
 
         blind = [attack for attack in attacks if not attack.probes]
-        training, validation = simulate(workshop, oddities, ODDITIES, [runs(one) for one in (None, *blind)])
-        encoder = self._learn(workshop, attacks, option, training, validation)
+        training, validation = simulate(simulator, oddities, ODDITIES, [runs(one) for one in (None, *blind)])
+        encoder = self._learn(simulator, attacks, option, training, validation)
         if probing := [runs(attack, encoder) for attack in attacks if attack.probes]:
-            more, judged = simulate(workshop, oddities, ODDITIES, probing)
-            encoder = self._learn(workshop, attacks, option, joined([training, more]), validation | judged)
+            more, judged = simulate(simulator, oddities, ODDITIES, probing)
+            encoder = self._learn(simulator, attacks, option, joined([training, more]), validation | judged)
         return encoder
 
     def _learn(
         self,
-        workshop: Workshop,
+        simulator: Simulator,
         attacks: Sequence[KnownAttack],
         option: Option,
         training: Rounds,
@@ -169,5 +169,5 @@ class GeneralEncoderFitting(_Fitting):
 
         judged = {name: own for name, rounds in validation.items() if len((own := ready(rounds)).valid)}
         vary = functools.partial(made_odd, share=option("fit").exposure)
-        encoder = _trained(workshop, attacks, option, (ready(training), judged), vary)
+        encoder = _trained(simulator, attacks, option, (ready(training), judged), vary)
         return Encoder(encoder.weights | {SPREAD: usual}, encoder.fitted_for)

@@ -11,7 +11,7 @@ from fljax import tree
 from fljax.aggregators.learned.encoder import Encoder
 from fljax.aggregators.learned.features import trainable_tensors
 from fljax.aggregators.learned.training import Rounds
-from fljax.aggregators.preparation import KnownAttack, Workshop
+from fljax.aggregators.preparation import KnownAttack, Simulator
 from fljax.arrays import read_arrays, write_arrays
 from fljax.errors import Damaged
 from fljax.files import fingerprint
@@ -35,7 +35,7 @@ class _Observer:
 
 
 class Run(NamedTuple):
-    """One simulation, in the terms of `Workshop.simulate`. Runs that differ only in `number` differ in their seed."""
+    """One simulation, in the terms of `Simulator.simulate`. Runs that differ only in `number` differ in their seed."""
 
     attack: KnownAttack | None
     attackers: int
@@ -46,18 +46,18 @@ class Run(NamedTuple):
     encoder: Encoder | None = None
 
 
-def _simulated(workshop: Workshop, sight: Sight, revision: str, run: Run) -> Rounds:
-    """From the workshop's folder if it is there."""
+def _simulated(simulator: Simulator, sight: Sight, revision: str, run: Run) -> Rounds:
+    """From the simulator's folder if it is there."""
     attack = run.attack
-    name = fingerprint([workshop.identity, revision, attack and attack.identity, run[1:-1]])
-    path = workshop.folder / "features" / f"{name}.safetensors" if workshop.folder and not run.encoder else None
+    name = fingerprint([simulator.identity, revision, attack and attack.identity, run[1:-1]])
+    path = simulator.folder / "features" / f"{name}.safetensors" if simulator.folder and not run.encoder else None
     if path and path.exists():
         try:
             return Rounds(**read_arrays(path)[0])
         except Damaged:
             path.unlink()
     seed = SEEDS + int(fingerprint([attack and attack.name, run.attackers, run.number], 12), 16)
-    examples = workshop.simulate(
+    examples = simulator.simulate(
         _Observer(sight),
         attack,
         run.attackers,
@@ -79,14 +79,14 @@ def joined(runs: Sequence[Rounds]) -> Rounds:
 
 
 def simulate(
-    workshop: Workshop, sight: Sight, revision: str, scenarios: Sequence[Sequence[Run]]
+    simulator: Simulator, sight: Sight, revision: str, scenarios: Sequence[Sequence[Run]]
 ) -> tuple[Rounds, dict[str, Rounds]]:
     """Rounds to train on, and by attack those to validate on: each scenario's last run. `revision` names the sight."""
     training: list[Rounds] = []
     validation: dict[str, list[Rounds]] = {}
-    with workshop.progress("fitting attention: simulating", len(scenarios)) as advance:
+    with simulator.progress("fitting attention: simulating", len(scenarios)) as advance:
         for scenario in scenarios:
-            *runs, last = (_simulated(workshop, sight, revision, run) for run in scenario)
+            *runs, last = (_simulated(simulator, sight, revision, run) for run in scenario)
             training += runs
             attack = scenario[-1].attack
             validation.setdefault((attack.label or attack.name) if attack else "none", []).append(last)

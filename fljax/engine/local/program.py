@@ -1,8 +1,8 @@
-"""The client program: terms in the loss, an optax optimiser, and what an attacker does to a step."""
+"""The clients' optimisers, which are optax's."""
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias, overload
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from fljax.errors import InputError
 from fljax.options import Decay, Positive
-from fljax.registry import Component, Registry
+from fljax.registry import Component, Function, Registry, is_key
 from fljax.tree import Update
 
 Transformation: TypeAlias = optax.GradientTransformation
@@ -21,28 +21,6 @@ class Rates(NamedTuple):
     lr: ArrayLike
     momentum: ArrayLike
     weight_decay: ArrayLike
-
-
-class Proximal(NamedTuple):
-    """The term (strength/2)·‖θ − global‖²."""
-
-    strength: jax.Array
-
-    def added_to(self, gradient: Update, params: Update, origin: Update) -> Update:
-        return optax.tree.add_scale(gradient, self.strength, optax.tree.sub(params, origin))
-
-
-class Linear(NamedTuple):
-    """The term ⟨slope, θ⟩."""
-
-    slope: Update
-
-    def added_to(self, gradient: Update, params: Update, origin: Update) -> Update:
-        return optax.tree.add(gradient, self.slope)
-
-
-Term = Proximal | Linear
-"""A term of the local loss whose gradient is known. Its leaves are numbers or updates, and at zero it adds nothing."""
 
 
 class ClientOptimizer(Component):
@@ -57,7 +35,7 @@ class ClientOptimizer(Component):
         return any(map(holds_a_key, jax.tree.leaves(state)))
 
     @classmethod
-    def around(cls, factory: Callable[..., Transformation], name: str) -> "ClientOptimizer":
+    def around(cls, factory: Callable[..., Transformation], name: str) -> Self:
         """From an optax factory, such as `optax.rmsprop`, which is given the learning rate."""
         try:
             if not isinstance(made := factory(1.0), optax.GradientTransformation):
@@ -74,8 +52,7 @@ class ClientOptimizer(Component):
 
 def holds_a_key(leaf: jax.Array) -> bool:
     """Whether a leaf of an optimiser's state is a random key, of either of JAX's kinds."""
-    dtype = getattr(leaf, "dtype", float)
-    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or (dtype == np.uint32 and leaf.shape == (2,))
+    return is_key(leaf) or (getattr(leaf, "dtype", None) == np.uint32 and leaf.shape == (2,))
 
 
 def rekeyed(state: optax.OptState, words: jax.Array) -> optax.OptState:
@@ -86,8 +63,18 @@ def rekeyed(state: optax.OptState, words: jax.Array) -> optax.OptState:
 CLIENT_OPTIMIZERS: Registry[ClientOptimizer] = Registry("client optimizer")
 
 
-def client_optimizer(fn: Callable[..., Transformation]) -> ClientOptimizer:
-    return CLIENT_OPTIMIZERS.add(ClientOptimizer(fn))
+@overload
+def client_optimizer(fn: Function, /, **settings: Any) -> ClientOptimizer: ...
+@overload
+def client_optimizer(**settings: Any) -> Callable[[Function], ClientOptimizer]: ...
+def client_optimizer(fn: Function | None = None, /, **settings: Any) -> object:
+    """Make `fn(*, lr, ...)` a client optimiser, for `clients.optimizer`. It may ask for `momentum` and `weight_decay`.
+
+    Args:
+        fn: Returns an optax optimiser. Any other keyword is an option, which needs a default.
+        **settings: `name`, `aliases`, `version` and `revision`, as for `aggregator`.
+    """
+    return CLIENT_OPTIMIZERS.decorator(ClientOptimizer, fn, **settings)
 
 
 @client_optimizer

@@ -21,7 +21,9 @@ class Occupancy:
         starts = range(0, len(cells), together)
         starts = starts[:: -(-len(starts) // GROUPS)]
         workloads = [Workload(cells[start : start + together], dataset) for start in starts]
-        rounds = range(1, ROUNDS // len(workloads) + 1)
+        # A user's sampler may know no round after the last.
+        known = min(ROUNDS if cell.clients.sampler.component.builtin else cell.rounds for cell in cells)
+        rounds = range(1, min(ROUNDS // len(workloads), known) + 1)
         self._devices = devices
         self._samples = [
             (workload, work, [workload.jobs(work, round) for round in rounds])

@@ -6,30 +6,31 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fljax.data import Dataset
 from fljax.engine.planning.population import Population
-from fljax.engine.planning.streams import Stream, generator, key_bits
+from fljax.engine.planning.streams import Stream, as_key, generator, key_bits
 from fljax.engine.planning.timetable import Capacity, Timetable, batch_orders, step_counts
 from fljax.engine.settings import Settings
 from fljax.tree import PyTree
 
 Array: TypeAlias = PyTree
 """NumPy's while the host plans, and JAX's in the round."""
-KEYED = (Stream.RULE, Stream.ATTACK, Stream.PROBE, Stream.GRADIENT_MASK, Stream.ADAPT, Stream.OPTIMIZER)
+KEYED = (Stream.RULE, Stream.ATTACK, Stream.PROBE, Stream.GRADIENT_MASK, Stream.ADAPT, Stream.OPTIMIZER, Stream.SEND)
 """The streams that give each round a JAX key."""
 LOSS_EXAMPLES = 256
 """Examples of the attackers' own on which `attacker_loss` is measured, and a data attack adapts."""
 
 
-class Cast(NamedTuple):
-    """Who takes part in a cell's round. With n clients, the server's root run counts as client n."""
+class Cohort(NamedTuple):
+    """Who takes part in a cell's round. It has n clients, and the server's root run is one more job."""
 
     round: Array
-    clients: Array
-    """(n,), in the order in which the rule gets their rows."""
+    owners: Array
+    """(n + 1,): the clients, in the order of the rule's rows, and then `clients.total` for the root run."""
     attacker: Array
     """(n,): each one's number among the malicious clients, or -1 if it does not attack in this round."""
     num_samples: Array
@@ -42,17 +43,21 @@ class Cast(NamedTuple):
     """Positions in the training set; empty unless an attack needs them."""
 
     @property
+    def clients(self) -> Array:
+        return self.owners[..., :-1]
+
+    @property
     def malicious(self) -> Array:
         return self.attacker >= 0
 
-    def key_bits(self, stream: Stream) -> Array:
-        return self.keys[KEYED.index(stream)]
+    def key(self, stream: Stream) -> jax.Array:
+        return as_key(self.keys[KEYED.index(stream)])
 
 
 class Plan(NamedTuple):
     """One round of the cells that share the lanes. Row r of cell c is job c · (n + 1) + r."""
 
-    cast: Cast
+    cohort: Cohort
     """With a leading axis of cells."""
     timetables: tuple[Timetable, ...]
     """One for each batch size. Only root runs can have another than the clients'."""
@@ -65,15 +70,15 @@ class _Draws:
 
     def __init__(self, settings: Settings, dataset: Dataset) -> None:
         self.settings, self.population = settings, Population.draw(settings, dataset)
-        self.sizes = np.array([len(own) for own in self.population.train])
+        self.sizes = self.population.sizes
         self.attacker = np.full(settings.clients.total, -1, np.int32)
         self.attacker[self.population.malicious] = np.arange(len(self.population.malicious))
-        self.one_batch = settings.clients.algorithm().one_batch
+        self.one_batch = settings.clients.algorithm.component.one_batch
         usual = round(self._lengths(self.sizes, settings.clients.batch_size, self.epochs(False)).mean())
         batches = max(-(-len(self.population.root) // settings.root_batch_size), 1)
         self.root_training = settings.root_batch_size, settings.root_epochs or usual / batches
         """The root run's batch size and epochs."""
-        self.cohort = functools.lru_cache(maxsize=1)(self._cohort)
+        self.sampled = functools.lru_cache(maxsize=1)(self._sampled)
 
     @staticmethod
     def key(settings: Settings) -> Hashable:
@@ -82,8 +87,8 @@ class _Draws:
         attackers = settings.num_malicious, settings.malicious_per_round, settings.attackers.sampling
         own = settings.attackers.epochs and not settings.clean and settings.attackers, settings.withholding
         root = server.anchor_size, server.root_size, settings.root_batch_size, settings.root_epochs
-        dealing = settings.partition, clients.holdout, settings.attackers.data
-        return settings.seed, dealing, sizes, attackers, own, root, clients.algorithm().one_batch
+        dealing = settings.partition, clients.sampler, clients.holdout, settings.attackers.data
+        return settings.seed, dealing, sizes, attackers, own, root, clients.algorithm.component.one_batch
 
     def epochs(self, attacked: bool) -> np.ndarray:
         """Each client's, in a round with or without an attack."""
@@ -100,11 +105,11 @@ class _Draws:
         if root:
             return self._lengths([len(self.population.root)], *self.root_training)
         epochs = self.epochs(self.settings.attackers.active(round))
-        return self._lengths(self.sizes, self.settings.clients.batch_size, epochs)[self.cohort(round)[0]]
+        return self._lengths(self.sizes, self.settings.clients.batch_size, epochs)[self.sampled(round)[0]]
 
-    def _cohort(self, round: int) -> tuple[np.ndarray, np.ndarray]:
+    def _sampled(self, round: int) -> tuple[np.ndarray, np.ndarray]:
         keys = np.stack([key_bits(self.settings.seed, stream, round) for stream in KEYED])
-        return self.population.cohort(self.settings, round), keys
+        return self.population.sample(self.settings, round), keys
 
     def orders(self, round: int, root: bool, statistics: bool) -> np.ndarray:
         """The batches of the round's clients, one after another, or those of the root run."""
@@ -114,8 +119,8 @@ class _Draws:
         if root:
             return batch_orders(self.population.root, *self.root_training, stream(clients.total), full)[:most]
         size, epochs, train = clients.batch_size, self.epochs(settings.attackers.active(round)), self.population.train
-        cohort = self.cohort(round)[0].tolist()
-        return np.concatenate([batch_orders(train[c], size, epochs[c], stream(c), full)[:most] for c in cohort])
+        chosen = self.sampled(round)[0].tolist()
+        return np.concatenate([batch_orders(train[c], size, epochs[c], stream(c), full)[:most] for c in chosen])
 
     def most_steps(self, root: bool) -> list[int]:
         """The lengths of the longest jobs that a round can have."""
@@ -175,20 +180,20 @@ class Planner:
         workload, self._statistics = Workload(cells, dataset), statistics
         self._cells, self._draws, self._work = cells, workload.draws, workload.work
         self.populations = [draws.population for draws in self._draws]
-        self._sampled = [settings.samples_attackers for settings in cells]
+        self._with_examples = [settings.samples_attackers for settings in cells]
         kinds = [
             (draws, own.clients.schedule, own.rounds, own.clean or own.attackers, sampled)
-            for own, draws, sampled in zip(cells, self._draws, self._sampled, strict=True)
+            for own, draws, sampled in zip(cells, self._draws, self._with_examples, strict=True)
         ]
         self._kinds = list(map(kinds.index, kinds))
-        """For each cell, the first that has the same casts."""
+        """For each cell, the first that has the same cohorts."""
         self._capacities = [workload.capacity(work, devices, lanes) for work in self._work.values()]
 
     def plan(self, rounds: Sequence[int | None]) -> Plan:
         """The plan for each cell's given round. A cell with None has ended, and gets no lane."""
-        cast = self._cast(rounds)
-        n, timetables, before = cast.clients.shape[1], [], 0
-        places = np.zeros(cast.steps.shape, np.int32)
+        cohort = self._cohort(rounds)
+        n, timetables, before = cohort.clients.shape[1], [], 0
+        places = np.zeros(cohort.steps.shape, np.int32)
         for (batch_size, work), capacity in zip(self._work.items(), self._capacities, strict=True):
             orders, firsts, given = [np.ones((0, batch_size + 3), np.uint32)], np.zeros_like(places), places < 0
             drawn: dict[Hashable, tuple[np.ndarray, np.ndarray]] = {}
@@ -200,42 +205,43 @@ class Planner:
                     steps = draws.steps(round, root)
                     drawn[draws, round, root] = steps, sum(map(len, orders)) + np.cumsum(steps) - steps
                     orders.append(draws.orders(round, root, self._statistics))
-                (cast.steps[cell, rows], firsts[cell, rows]), given[cell, rows] = drawn[draws, round, root], True
+                (cohort.steps[cell, rows], firsts[cell, rows]), given[cell, rows] = drawn[draws, round, root], True
             numbers = np.flatnonzero(given)
-            jobs = np.column_stack([numbers, firsts[given], cast.steps[given], numbers // (n + 1)])
+            jobs = np.column_stack([numbers, firsts[given], cohort.steps[given], numbers // (n + 1)])
             timetable, slots = capacity.timetable(np.concatenate(orders), jobs)
             places[given] = before + slots
             before += capacity.devices * capacity.slots
             timetables.append(timetable)
-        return Plan(cast, tuple(timetables), places)
+        return Plan(cohort, tuple(timetables), places)
 
-    def _cast(self, rounds: Sequence[int | None]) -> Cast:
-        cast = blank_cast(self._cells[0].clients.per_round, any(self._sampled), len(rounds))
+    def _cohort(self, rounds: Sequence[int | None]) -> Cohort:
+        cohort = blank_cohort(self._cells[0].clients.per_round, any(self._with_examples), len(rounds))
         alike = defaultdict(list)
         for cell, (kind, round) in enumerate(zip(self._kinds, rounds, strict=True)):
             if round is not None:
                 alike[kind, round].append(cell)
         for (first, round), cells in alike.items():
             settings, draws = self._cells[first], self._draws[first]
-            clients, cast.keys[cells] = draws.cohort(round)
-            cast.round[cells], cast.clients[cells], cast.num_samples[cells] = round, clients, draws.sizes[clients]
-            cast.lr_factor[cells] = settings.clients.schedule(round=round, rounds=settings.rounds)
+            clients, cohort.keys[cells] = draws.sampled(round)
+            cohort.round[cells], cohort.num_samples[cells] = round, draws.sizes[clients]
+            cohort.owners[cells] = np.append(clients, settings.clients.total)
+            cohort.lr_factor[cells] = settings.clients.schedule(round=round, rounds=settings.rounds)
             if not settings.clean and settings.attackers.active(round):
-                cast.attacker[cells] = draws.attacker[clients]
-            if self._sampled[first]:
-                cast.attacker_examples[cells] = draws.attacker_examples(round)
-        return cast
+                cohort.attacker[cells] = draws.attacker[clients]
+            if self._with_examples[first]:
+                cohort.attacker_examples[cells] = draws.attacker_examples(round)
+        return cohort
 
 
-def blank_cast(n: int, sampled: bool, *cells: int) -> Cast:
-    """A cast of the right shapes, in which nobody attacks."""
+def blank_cohort(n: int, sampled: bool, *cells: int) -> Cohort:
+    """A cohort of the right shapes, in which nobody attacks."""
 
     def full(value: float, dtype: type, *shape: int) -> np.ndarray:
         return np.full((*cells, *shape), value, dtype)
 
-    return Cast(
+    return Cohort(
         round=full(0, np.int32),
-        clients=full(0, np.int32, n),
+        owners=full(0, np.int32, n + 1),
         attacker=full(-1, np.int32, n),
         num_samples=full(1, np.float32, n),
         steps=full(1, np.int32, n + 1),

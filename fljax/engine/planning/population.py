@@ -1,12 +1,15 @@
 """Who holds which examples, who is malicious, and who takes part in each round."""
 
+import functools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from fljax.data import Dataset
 from fljax.data.labels import MIN_EXAMPLES, TOPICS, place_among_own
+from fljax.data.partitions import Indices
 from fljax.engine.planning.streams import Stream, generator
 from fljax.engine.settings import Protocol, Server, Settings
 from fljax.errors import InputError
@@ -25,7 +28,9 @@ def server_sets(dataset: Dataset, server: Server) -> tuple[np.ndarray, np.ndarra
 
 
 def _shares(protocol: Protocol, dataset: Dataset, pool: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
-    ids = None if dataset.client_ids is None else dataset.client_ids[pool]
+    listed = protocol.partition.value("indices")
+    ids = listed.client_ids(len(dataset.y_train)) if isinstance(listed, Indices) else dataset.client_ids
+    ids = None if ids is None else ids[pool]
     try:
         return protocol.partition(dataset.groups[pool], num_clients=protocol.num_shares, rng=rng, client_ids=ids)
     except InputError as error:
@@ -74,20 +79,59 @@ class Population:
             train, held_out = (_without(withheld[0], shares) for shares in (train, held_out))
         return cls(anchor, root, train, held_out, malicious, honest, withheld)
 
-    def cohort(self, protocol: Protocol, round: int) -> np.ndarray:
-        """A round's clients, in a random order that tells a rule nothing."""
-        rng = generator(protocol.seed, Stream.SCHEDULE, round)
-        size = protocol.clients.per_round
+    @functools.cached_property
+    def sizes(self) -> np.ndarray:
+        """Each client's training examples."""
+        return np.array([len(own) for own in self.train])
+
+    def sample(self, protocol: Protocol, round: int) -> np.ndarray:
+        """A round's clients. Their order tells a rule nothing, since the attackers' numbers are random."""
+        rng, size = generator(protocol.seed, Stream.SCHEDULE, round), protocol.clients.per_round
+
+        def draw(among: np.ndarray, count: int) -> np.ndarray:
+            known = {"num_clients": len(among), "num_samples": self.sizes[among], "round": round, "rng": rng}
+            return among[protocol.clients.sampler(per_round=count, **known)].astype(np.int32)
+
         if protocol.attackers.sampling == "random":
-            return rng.choice(protocol.clients.total, size, replace=False).astype(np.int32)
-        attackers = rng.choice(self.malicious, protocol.malicious_per_round, replace=False)
-        honest = rng.choice(self.honest, size - len(attackers), replace=False)
-        return rng.permutation(np.concatenate([attackers, honest])).astype(np.int32)
+            return draw(np.arange(protocol.clients.total), size)
+        attackers = draw(self.malicious, protocol.malicious_per_round)
+        return rng.permutation(np.concatenate([attackers, draw(self.honest, size - len(attackers))]))
 
     def class_mix(self, dataset: Dataset) -> np.ndarray:
         """Training examples by client and class; by topic where each token has a label."""
         count = TOPICS if dataset.info.next_token else dataset.num_classes
         return np.stack([np.bincount(dataset.groups[own], minlength=count) for own in self.train])
+
+
+class Splits(NamedTuple):
+    """What the device knows of a population: examples by their positions, in shapes that do not depend on the seed."""
+
+    anchor: np.ndarray
+    held_out: np.ndarray
+    """Every client's evaluation split, one after another, and then filler."""
+    starts: np.ndarray
+    """Where each client's split starts, and where the last one ends."""
+    honest: np.ndarray
+    """For each client, whether it is honest. A clean cell leaves out the same clients as an attacked one."""
+    withheld: tuple[np.ndarray, np.ndarray] | None
+    """As in `Population`."""
+
+    @classmethod
+    def blank(cls, settings: Settings, num_train: int) -> Self:
+        server, total = settings.server, settings.clients.total
+        dealt = max(num_train - server.anchor_size - server.root_size, 0) * math.ceil(total / settings.num_shares)
+        most = int(settings.clients.holdout * dealt) + total
+        anchor, held_out, starts, one = (np.zeros(n, np.int32) for n in (server.anchor_size, most, total + 1, 1))
+        return cls(anchor, held_out, starts, np.zeros(total, bool), (one, one) if settings.withholding else None)
+
+    @classmethod
+    def of(cls, settings: Settings, num_train: int, population: Population) -> Self:
+        splits = cls.blank(settings, num_train)
+        splits.anchor[:] = population.anchor
+        splits.starts[1:] = np.cumsum(list(map(len, population.held_out)))
+        splits.held_out[: splits.starts[-1]] = np.concatenate(population.held_out)
+        splits.honest[population.honest] = True
+        return splits._replace(withheld=population.withheld)
 
 
 def share_of_rounds_over(protocol: Protocol, f: int) -> float:

@@ -22,6 +22,7 @@ class Stream(enum.IntEnum):
     PROBE = 11
     ADAPT = 12
     OPTIMIZER = 13
+    SEND = 14
 
 
 def generator(seed: int, stream: Stream, round: int = 0, client: int = 0) -> np.random.Generator:

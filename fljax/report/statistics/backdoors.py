@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
+from fljax.columns import DETECTION, STATUSES
 from fljax.report.statistics.final import macro_means
 from fljax.report.statistics.pairing import measured
-from fljax.results.columns import DETECTION, STATUSES
 
 _SETTINGS = ["attack_stop", "eval_every", "lifespan_threshold"]
 _RATES = ["peak_asr", "asr_at_stop", "asr", "asr_unattacked"]

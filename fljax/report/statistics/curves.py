@@ -2,8 +2,8 @@
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
+from fljax.report.statistics.intervals import welch
 from fljax.report.statistics.pairing import IDENTITY, Paired
 
 
@@ -17,7 +17,7 @@ def learning_curves(cells: pd.DataFrame, attack: str, paired: Paired, history: p
     """Each rule's `mean` and `margin` by round, over the paired cells whose rounds are known.
 
     After its last evaluation a diverged cell counts as it does in the tables: as chance in accuracy, and not at all in
-    a success rate. The margin is the limit of `bootstrap_interval` for many resamples.
+    a success rate.
     """
     names = dict(zip(zip(*(cells[key].tolist() for key in IDENTITY), strict=True), cells["cell"], strict=True))
     curves = {}
@@ -35,11 +35,5 @@ def learning_curves(cells: pd.DataFrame, attack: str, paired: Paired, history: p
 
 
 def _macro(values: np.ndarray, task: np.ndarray) -> pd.DataFrame:
-    groups = [values[task == number] for number in np.unique(task)]
-    mean, margin = np.mean([group.mean(0) for group in groups], 0), np.nan
-    seeds = np.array([[len(group)] for group in groups])
-    if seeds.min() > 1:
-        variances = np.array([group.var(0, ddof=1) for group in groups]) / seeds + 1e-30
-        freedom = variances.sum(0) ** 2 / (variances**2 / (seeds - 1)).sum(0)
-        margin = stdtrit(freedom, 0.975) * np.sqrt(variances.sum(0)) / len(groups)
+    mean, margin = welch([values[task == number] for number in np.unique(task)])
     return pd.DataFrame({"mean": mean, "margin": margin})

@@ -17,10 +17,10 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from fljax.columns import STATUSES
 from fljax.errors import InputError, suggest
 from fljax.report.statistics.intervals import more_seeds, t_interval
 from fljax.report.statistics.pairing import Paired, flag, measured, pair, scores, shared_runs
-from fljax.results.columns import STATUSES
 
 _RULE = ["attack", "aggregator"]
 _RANK_COLUMNS = ["aggregator", "rank", "wins", "tasks", "diverged"]

@@ -1,13 +1,12 @@
 """95% intervals over seeds."""
 
-import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-RESAMPLES = 4000
 MOST_SEEDS = 100
 
 
@@ -35,15 +34,11 @@ def t_interval(values: ArrayLike) -> Estimate:
     return Estimate(float(sample.mean()), float(stdtrit(len(sample) - 1, 0.975) * error))
 
 
-def bootstrap_interval(values: ArrayLike, tasks: ArrayLike) -> Estimate:
-    """The mean over tasks of each task's mean over seeds, with an interval from a bootstrap stratified by task.
+def welch_interval(values: ArrayLike, tasks: ArrayLike) -> Estimate:
+    """The mean over tasks of each task's mean over seeds, with Welch's interval. NaNs are left out.
 
-    Seeds are resampled within each task; the tasks are fixed. The draws depend only on the number of seeds of each
-    task, so every rule gets the same ones. To compare two rules, pass their differences seed by seed.
-
-    Percentiles of so few seeds cover far less than 95%, which two corrections repair: a task's deviations are scaled
-    by sqrt(n / (n - 1)), and the bootstrap's standard error is multiplied by Student's quantile at the
-    Welch-Satterthwaite degrees of freedom. One task gives `t_interval`. A task with one seed gives no interval.
+    The tasks are fixed, and each has its own variance over seeds. One task gives `t_interval`, and a task with one seed
+    gives no interval. To compare two rules, pass their differences seed by seed.
 
     Args:
         values: One for each task and seed.
@@ -51,21 +46,22 @@ def bootstrap_interval(values: ArrayLike, tasks: ArrayLike) -> Estimate:
     """
     sample = np.asarray(values, float)
     measured = ~np.isnan(sample)
-    _, task, seeds = np.unique(np.asarray(tasks)[measured], return_inverse=True, return_counts=True)
-    sample = sample[measured]
-    if len(seeds) < 2:
+    sample, tasks = sample[measured], np.asarray(tasks)[measured]
+    if len(names := np.unique(tasks)) < 2:
         return t_interval(sample)
-    means = np.bincount(task, sample) / seeds
-    if seeds.min() < 2:
-        return Estimate(float(means.mean()), np.nan)
-    deviations = (sample - means[task]) * np.sqrt(seeds / (seeds - 1))[task]
-    variances = np.bincount(task, deviations**2) / seeds**2
-    if not variances.any():
-        return Estimate(float(means.mean()), 0.0)
-    shares = variances / variances.sum()
-    freedom = 1 / (shares**2 / (seeds - 1)).sum()
-    resampled = _resampling_weights(tuple(seeds)) @ deviations[np.argsort(task, kind="stable")]
-    return Estimate(float(means.mean()), float(stdtrit(freedom, 0.975) * resampled.std()))
+    return Estimate(*map(float, welch([sample[tasks == name] for name in names])))
+
+
+def welch(groups: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of the groups' means and its margin, along each group's first axis."""
+    mean = np.mean([group.mean(axis=0) for group in groups], axis=0)
+    if min(map(len, groups)) < 2:
+        return mean, np.full_like(mean, np.nan)
+    variances = [group.var(axis=0, ddof=1) / len(group) for group in groups]
+    total = np.sum(variances, axis=0)
+    shares = [np.divide(variance, total, out=np.ones_like(total), where=total > 0) for variance in variances]
+    freedom = 1 / sum(share**2 / (len(group) - 1) for share, group in zip(shares, groups, strict=True))
+    return mean, stdtrit(freedom, 0.975) * np.sqrt(total) / len(groups)
 
 
 def ends(mean: ArrayLike, margin: ArrayLike, least: float = 0, most: float = 1) -> tuple[np.ndarray, np.ndarray]:
@@ -84,10 +80,3 @@ def more_seeds(difference: Estimate, seeds: int, tasks: int) -> float:
     widths = stdtrit(tasks * (counts - 1), 0.975) / np.sqrt(counts)
     decided = difference.margin * widths / widths[0] < abs(difference.mean)
     return float(decided.argmax()) if decided.any() else np.inf
-
-
-@functools.lru_cache(maxsize=8)
-def _resampling_weights(seeds: tuple[int, ...]) -> np.ndarray:
-    """The weight of each task and seed in the macro mean of each resample."""
-    random = np.random.default_rng(0)
-    return np.hstack([random.multinomial(n, np.full(n, 1 / n), RESAMPLES) / n for n in seeds]) / len(seeds)

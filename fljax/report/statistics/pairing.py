@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fljax.columns import METRICS
 from fljax.errors import InputError, suggest
-from fljax.report.statistics.intervals import Estimate, bootstrap_interval
-from fljax.results.columns import METRICS
+from fljax.report.statistics.intervals import Estimate, welch_interval
 
 IDENTITY = ["dataset", "model", "aggregator", "attack", "seed"]
 HIGHER_IS_BETTER = ("accuracy", "worst_client_accuracy", "val_accuracy", "balanced_accuracy", "macro_f1", "auc", "tpr")
@@ -84,7 +84,7 @@ class Paired:
         return (sums.T / np.bincount(self.task)).T
 
     def estimate(self, values: np.ndarray) -> Estimate:
-        return bootstrap_interval(values, self.task)
+        return welch_interval(values, self.task)
 
     def only(self, runs: list[Run], rules: list[str]) -> "Paired":
         row = {run: index for index, run in enumerate(self.runs)}

@@ -4,7 +4,7 @@ import pandas as pd
 
 from fljax.errors import InputError
 from fljax.report.statistics.final import pairwise, task_means, worst_case
-from fljax.report.statistics.intervals import bootstrap_interval
+from fljax.report.statistics.intervals import welch_interval
 from fljax.report.statistics.pairing import flag, measured
 
 _TASK = ["dataset", "model"]
@@ -30,9 +30,7 @@ def _against(cells: pd.DataFrame, other: str | None, name: str) -> pd.DataFrame:
 def _over_attacks(cells: pd.DataFrame, metric: str) -> pd.DataFrame:
     """The macro mean of each task and seed's mean over the attacks under which the metric was measured."""
     runs = cells.assign(value=measured(cells, metric)).groupby(["aggregator", *_TASK, "seed"])["value"].mean()
-    rows = {
-        rule: bootstrap_interval(own, own.groupby(_TASK).ngroup()) for rule, own in runs.dropna().groupby("aggregator")
-    }
+    rows = {rule: welch_interval(own, own.groupby(_TASK).ngroup()) for rule, own in runs.dropna().groupby("aggregator")}
     return pd.DataFrame(list(rows.values()), index=list(rows), columns=[metric, f"{metric}_margin"], dtype=float)
 
 

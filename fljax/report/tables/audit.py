@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import pandas as pd
 
+from fljax.columns import KEYS
 from fljax.report import wording
 from fljax.report.csv_text import plain
 from fljax.report.faceting import Facet, with_facts
@@ -13,7 +14,6 @@ from fljax.report.statistics.final import macro_means
 from fljax.report.tables.final import as_grid, faceted, rank_and_wins
 from fljax.report.tables.formats import Table
 from fljax.report.tables.summary import mean_entry
-from fljax.results.columns import KEYS
 
 LISTED_CELLS = 100
 ERROR_LENGTH = 160

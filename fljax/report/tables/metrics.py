@@ -1,11 +1,13 @@
 """The tables of metrics other than accuracy and success rates, each for the studies that measured it."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from fljax.columns import DETECTION
 from fljax.report.faceting import Facet
 from fljax.report.statistics.backdoors import detection_rates
 from fljax.report.statistics.final import macro_means
@@ -14,7 +16,6 @@ from fljax.report.tables.final import Entry, as_grid, as_list, faceted
 from fljax.report.tables.formats import Table
 from fljax.report.tables.summary import mean_entry
 from fljax.report.wording import estimate, marked, percent
-from fljax.results.columns import DETECTION
 
 _LEFT_OUT = "Diverged cells are left out."
 _METRICS = {
@@ -42,8 +43,21 @@ def _beyond_accuracy(cells: pd.DataFrame, metric: str) -> pd.DataFrame:
     return macro_means(cells, metric) if differs.any() else pd.DataFrame()
 
 
-def metric_tables(facets: list[Facet]) -> list[Table]:
-    return [
+def _number_entry(row: Any) -> str:
+    return marked(estimate(row.mean, row.margin, ".4g", -np.inf, np.inf), row)
+
+
+def _further_table(facets: list[Facet], metric: str) -> Table:
+    statistic, caption = (
+        functools.partial(macro_means, metric=metric),
+        f"The final {metric} on the test set. {_LEFT_OUT}",
+    )
+    return faceted(facets, f"metric_{metric}", metric, statistic, as_grid(_number_entry), caption)
+
+
+def metric_tables(facets: list[Facet], further: Sequence[str] = ()) -> list[Table]:
+    added = [_further_table(facets, metric) for metric in further if not metric.startswith("val_")]
+    usual = [
         faceted(
             facets,
             metric,
@@ -54,6 +68,7 @@ def metric_tables(facets: list[Facet]) -> list[Table]:
         )
         for metric, (title, caption) in _METRICS.items()
     ]
+    return usual + added
 
 
 def detection_table(facets: list[Facet]) -> Table:

@@ -38,17 +38,21 @@ def tuning_tables(data: StudyData) -> list[Table]:
         return []
     choices = choices.assign(candidates=[", ".join(map(plain, values)) for values in choices["candidates"]])
     axes = [axis for axis in data.axes if axis in choices]
+    column = next(name for name in choices if name.startswith("val_"))
+    metric = column.removeprefix("val_")
+    shown_as = percent if metric.endswith("accuracy") else "{:.4g}".format
     parts: dict[str, list[tuple[str, ...]]] = {}
     for row in choices.to_dict("records"):
         place = [f"{axis} = {plain(row[axis])}" for axis in axes if plain(row[axis])]
         remarks = ["at the edge"] * bool(row["at_edge"]) + ["provisional"] * (not row["complete"])
         chosen = plain(row["value"]) + (f" ({', '.join(remarks)})" if remarks else "")
-        entries = row["aggregator"], row["key"], chosen, row["candidates"], percent(row["val_accuracy"])
+        entries = row["aggregator"], row["key"], chosen, row["candidates"], shown_as(row[column])
         parts.setdefault("; ".join([f"{row['model']} on {row['dataset']}", *place]), []).append(entries)
-    header = ["aggregator", "setting", "chosen", "tried", "validation accuracy"]
+    header = ["aggregator", "setting", "chosen", "tried", f"validation {metric}"]
     caption = (
-        "For each task and rule, the candidate with the best validation accuracy (%) under its worst condition. The "
-        "test set played no part in the choice, and the other candidates' test results are in no table."
+        f"For each task and rule, the candidate with the best validation {metric}{' (%)' * (shown_as is percent)} "
+        "under its worst condition. The test set played no part in the choice, and the other candidates' test results "
+        "are in no table."
     )
     shown = [(title, pd.DataFrame(rows, columns=header).set_index("aggregator")) for title, rows in parts.items()]
     return [Table("tuning", "The settings that tuning chose", caption, choices, shown)]

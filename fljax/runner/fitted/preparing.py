@@ -10,7 +10,7 @@ from fljax.engine.settings import Settings
 from fljax.errors import InputError
 from fljax.files import fingerprint
 from fljax.runner.allocation import Allocation, allocate
-from fljax.runner.fitted.workshop import AnchorWorkshop, task_identity, with_product
+from fljax.runner.fitted.simulation import AnchorSimulator, task_identity, with_product
 from fljax.runner.progress import Progress
 from fljax.study.cells import Cell
 from fljax.study.entries import Entry, Resolver
@@ -26,7 +26,7 @@ def _name(cell: Cell, rule: Entry) -> str:
 def _make(cell: Cell, rule: Entry, allocation: Allocation, progress: Progress, folder: Path | None) -> Product:
     attacks, configured = [a for a in rule.fitted_on if a.component and cell.source.fits(a)], rule.configured
     return configured.component.prepare.make(
-        AnchorWorkshop(cell, rule, allocation, progress, folder), attacks, configured.value
+        AnchorSimulator(cell, rule, allocation, progress, folder), attacks, configured.value
     )
 
 

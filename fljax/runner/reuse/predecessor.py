@@ -1,29 +1,24 @@
 """Going on from a finished cell that differs only in `rounds` or `eval.every`, to a fresh run's result."""
 
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-import numpy as np
-
-from fljax.arrays import read_arrays, write_arrays
-from fljax.engine.parties import State
+from fljax.arrays import read_arrays
+from fljax.columns import METRICS
+from fljax.engine import checkpoint
 from fljax.engine.task import flat_network
+from fljax.errors import Damaged, InputError
 from fljax.files import fingerprint
 from fljax.inputs import Input
 from fljax.results import pooling, store
-from fljax.results.checkpoint import to_arrays
-from fljax.results.columns import METRICS
+from fljax.results.attempt import Checkpoint, attempts_of
+from fljax.results.history import further_metrics
 from fljax.results.store import CellFolder, Document, Store
-from fljax.runner.lockstep import Record
 from fljax.runner.progress import say
 from fljax.study.cells import Cell
-from fljax.study.execution import KEPT_MB, Execution
+from fljax.study.execution import KEPT_MB
 from fljax.study.start import model_vector
-
-PREDECESSOR = "predecessor"
-"""The key under which a cell's config names the cell to go on from, until its attempt begins."""
-_MODEL = "model.0"
-"""The array of a checkpoint that a finished cell has in a file of its own."""
 
 
 def _lineage(hashed: Document) -> str:
@@ -33,17 +28,17 @@ def _lineage(hashed: Document) -> str:
 
 def _obstacle(cell: Cell, folder: CellFolder, settings: Document) -> str | None:
     """Why the cell cannot go on from the finished one that has these settings."""
-    own, rounds, every = cell.settings, settings["rounds"], settings["eval"]["every"]
+    wanted, rounds, every = cell.settings, settings["rounds"], settings["eval"]["every"]
     summary = folder.summary() or {}
     if summary.get("status") != "done":
         return "it diverged"
     if summary.get("validation") != cell.source.dataset.val_digest:
         return "it was not measured on this validation set"
-    if rounds != own.rounds and "rounds" in own.clients.schedule.needs:
-        return f"the {own.clients.schedule.component} gives each round a rate that depends on `rounds`"
-    if rounds != own.rounds and Input.ROUNDS in own.defence.needs | own.attack_needs:
+    if rounds != wanted.rounds and "rounds" in wanted.clients.schedule.needs:
+        return f"the {wanted.clients.schedule.component} gives each round a rate that depends on `rounds`"
+    if rounds != wanted.rounds and Input.NUM_ROUNDS in wanted.defence.needs | wanted.attack_needs:
         return "its rule or attack is timed by `rounds`"
-    if any(number % every for number in range(own.eval.every, rounds, own.eval.every)):
+    if any(number % every for number in range(wanted.eval.every, rounds, wanted.eval.every)):
         return f"it was evaluated every {every} rounds, and the models in between were not kept"
     if not (folder.path / store.STATE).exists():
         return f"its state was pruned or not kept (execution.keep_state keeps up to {KEPT_MB} MB by default)"
@@ -74,19 +69,18 @@ def predecessors(results: Store, cells: Sequence[Cell]) -> dict[Cell, str]:
     return found
 
 
-def keep(folder: CellFolder, state: State, history: Sequence[Record], execution: Execution) -> None:
-    """Store what a longer cell would need beside the final model, if that is wanted."""
-    arrays = {name: array for name, array in to_arrays(state).items() if name != _MODEL}
-    if execution.keeps(sum(array.nbytes for array in arrays.values())):
-        write_arrays(folder.path / store.STATE, arrays, history)
-
-
-def inherit(cell: Cell, folder: CellFolder) -> tuple[dict[str, np.ndarray], list[Record]]:
+def inherit(cell: Cell, folder: CellFolder) -> Checkpoint | None:
     """The checkpoint that the cell would have written after the finished one's last round."""
-    arrays, history = read_arrays(folder.path / store.STATE)
-    arrays[_MODEL] = model_vector(folder.path / store.MODEL, flat_network(cell.network).whole)
+    try:
+        attempts = [{"cell": folder.id, **attempt} for attempt in attempts_of(folder)]
+        arrays, history = read_arrays(folder.path / store.STATE)
+        arrays[checkpoint.MODEL] = model_vector(folder.path / store.MODEL, flat_network(cell.network).whole)
+    except (Damaged, InputError, FileNotFoundError) as error:
+        warnings.warn(f"Cell {cell.id} trains from round 1, not from {folder.id}: {error}.", stacklevel=2)
+        return None
+    measured = (*METRICS, *further_metrics(history))
     for record in history:
         if record["round"] % cell.settings.eval.every and record["round"] != cell.settings.rounds:
-            for name in METRICS:
+            for name in measured:
                 record.pop(name, None)
-    return arrays, history
+    return Checkpoint(arrays, history, attempts)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fljax.errors import InputError, plain_name, suggest
 from fljax.study.datasets import DatasetKeys
-from fljax.study.entries import DEFAULT_NAMES, NO_ATTACK, Resolver, as_mapping, under
+from fljax.study.entries import DEFAULT_NAMES, LISTS, NONE, Resolver, as_mapping, under
 from fljax.study.flat import RESULT, TRIAL, Plain
 from fljax.study.matrix import per_rule
 from fljax.study.matrix.paths import SECTIONS, START, STUDY_KEYS, check_path, default, dotted, lookup, owner, with_value
@@ -17,6 +17,7 @@ from fljax.study.validation import unquoted
 
 MAX_CELLS = 100_000
 _LISTS = (
+    *LISTS,
     ".pre",
     ".attacks",
     "model.hidden",
@@ -161,9 +162,9 @@ class Matrix:
         if unquoted(point.place.get(key)) != 0:
             return point
         with under("attack"):
-            listed = [one for one in self.axes.get("attack", ()) if resolver.resolve("attack", one).name == NO_ATTACK]
+            listed = [one for one in self.axes.get("attack", ()) if resolver.resolve("attack", one).name == NONE]
         place = {path: value for path, value in point.place.items() if owner(path) != "attack"}
-        return Point(point.settings | {"attack": listed[0] if listed else NO_ATTACK}, place, point.own)
+        return Point(point.settings | {"attack": listed[0] if listed else NONE}, place, point.own)
 
 
 def _values(value: object) -> list[object]:
@@ -204,9 +205,11 @@ class _Setter:
         entry = as_mapping(key, current)
         first, _, rest = option.partition(".")
         known = set(DatasetKeys.model_fields) if key == "dataset" else self.resolver.keys(key, entry["name"])
-        if first == "then" and rest:
-            inner = self._option(key, entry["then"], rest, value, path) if entry.get("then") else None
-            self.offered.setdefault(path, set())
+        further_on = key in LISTS and first not in known  # in a list, an option goes to the first entry that has it
+        if further_on or (first == "then" and rest):
+            wanted = option if further_on else rest
+            inner = self._option(key, entry["then"], wanted, value, path) if entry.get("then") else None
+            self.offered.setdefault(path, set()).update(known if further_on else ())
             return None if inner is None else {**entry, "then": inner}
         self.offered.setdefault(path, set()).update(known)
         if first not in known:

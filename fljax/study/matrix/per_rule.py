@@ -11,11 +11,13 @@ _UNSET = object()
 
 
 def candidates(tune: object, axes: Collection[str]) -> tuple[Plain, Plain]:
-    """The key `tune` by dotted path, and apart from it what stands `under`."""
+    """The key `tune` by dotted path, and apart from it what stands `under`. `by` is left out."""
     if not isinstance(tune, Mapping | None):
         raise InputError("must map settings to lists of candidates, as in `clients.lr: [0.01, 0.1]`.")
     found = dotted(tune or {})
     trials = found.pop("under", {})
+    if found.pop("by", None) and not found:
+        raise InputError("by: there is nothing to tune. Add candidates, as in `clients.lr: [0.01, 0.1]`.")
     if not isinstance(trials, Mapping) or trials.keys() - {"attack", "seed"}:
         raise InputError(f"under: takes `attack` and `seed`, as in {{attack: [none, ipm], seed: 0}}, not {trials!r}.")
     if trials and not found:

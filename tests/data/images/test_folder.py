@@ -85,7 +85,7 @@ def test_class_folders_alone_are_split_and_clutter_is_ignored(tmp_path):
     }
     clutter = [".DS_Store", "thé/Thumbs.db", "thé/._n° 1.png", "__MACOSX/thé/1.png", ".ipynb_checkpoints/1.png"]
     data, notes = load(tmp_path, files | dict.fromkeys([*clutter, "thé/notes.txt"], b"junk"))
-    assert (data.name, data.class_names, data.image_shape) == ("my pictures", ("café noir", "thé", "train"), (5, 5, 1))
+    assert (data.name, data.class_names, data.input_shape) == ("my pictures", ("café noir", "thé", "train"), (5, 5, 1))
     assert data.y_test.tolist() == [0, 1, 2] == (data.x_test[:, 0, 0, 0] // 100).tolist()
     assert "3 of the 15 images are held out" in notes and "class folder: thé/notes.txt." in notes
     assert noted(describe_dataset, str(tmp_path / "my pictures"))[0] == data.info
@@ -104,8 +104,8 @@ def test_numbered_classes_keep_their_numbers(tmp_path):
 
 def test_sizes_with_no_majority(tmp_path):
     files = {name: encoded(noise(9 + n, 7)) for n, name in enumerate(SPLIT)}
-    assert load(tmp_path, files)[0].image_shape == (32, 32, 1)
-    assert load(tmp_path, files, image_size=10)[0].image_shape == (10, 10, 1)
+    assert load(tmp_path, files)[0].input_shape == (32, 32, 1)
+    assert load(tmp_path, files, image_size=10)[0].input_shape == (10, 10, 1)
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_a_dataset_is_prepared_and_then_loads_offline(tfds, tmp_path, monkeypatc
         assert_toy(load_dataset("tfds:fljax_toy", root=tmp_path))
     assert not capsys.readouterr().out
     data, notes = noted(load_dataset, "tfds:fljax_toy/plain:1.0.0", root=tmp_path, image_size=4)
-    assert data.image_shape == (4, 4, 3) and "resized" in notes
+    assert data.input_shape == (4, 4, 3) and "resized" in notes
 
 
 def test_array_records_with_hidden_test_labels(tfds, tmp_path):

@@ -27,3 +27,7 @@ RECORDED = "recorded/"
 """What stands before the name of a value that a rule or attack recorded."""
 CHOSEN = "chosen"
 """Under `tune:`, whether a cell has its rule's chosen settings. The tuned keys' columns come after it."""
+TAKEN = frozenset(
+    (*CELL_COLUMNS, *HISTORY_COLUMNS, *CLIENT_COLUMNS, *FACT_COLUMNS, CHOSEN, "label", "clients", "weights", "recall")
+) | {"client_accuracy", "model_finite", "outputs_finite", "variances_positive", "honest_alive", "partition", "metrics"}
+"""Names that a user's metric cannot have."""

@@ -11,13 +11,13 @@ import numpy as np
 from fljax import aggregators
 from fljax.aggregators.defence import Defence
 from fljax.aggregators.preparation import KnownAttack, Product
+from fljax.clients.samplers import uniform
 from fljax.data import PARTITIONS, Dataset
 from fljax.data.base import subset
 from fljax.data.labels import MIN_EXAMPLES
 from fljax.engine.federation import federate
 from fljax.engine.local.loops import Lanes
 from fljax.engine.planning.population import server_sets
-from fljax.engine.server import Received
 from fljax.engine.settings import Attackers, Eval
 from fljax.engine.task import Layout, Task
 from fljax.registry import Configured
@@ -46,8 +46,9 @@ def with_product(rule: Configured[PyTree], product: Product) -> Configured[PyTre
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _observed(observe: Callable[[Updates, PyTree, jax.Array], T], layout: Layout, received: Received) -> T:
-    return observe(layout.unflatten(received.updates[0]), layout.trainable, received.cast.malicious[0])
+def _observed(observe: Callable[[Updates, PyTree, jax.Array], T], layout: Layout, *rows: jax.Array) -> T:
+    updates, attacker = rows
+    return observe(layout.unflatten(updates[0]), layout.trainable, attacker[0] >= 0)
 
 
 def _scaled(part: object, limits: dict[str, float], factor: float) -> object:
@@ -58,8 +59,8 @@ def _scaled(part: object, limits: dict[str, float], factor: float) -> object:
     return Configured(part.component, {**part.options, **changed})
 
 
-class AnchorWorkshop:
-    """The `Workshop` of a cell's task."""
+class AnchorSimulator:
+    """What a `Preparation` gets to simulate a cell's task with."""
 
     def __init__(
         self, cell: Cell, rule: Entry, allocation: Allocation, progress: Progress, folder: Path | None
@@ -98,19 +99,21 @@ class AnchorWorkshop:
         product: Product | None = None,
     ) -> list[T]:
         real, (dataset, task, lanes), crowd = self._cell.settings, self._placed(varied), 2 if varied else 1
-        natural = "client_ids" in real.partition.needs
-        partition = Configured(PARTITIONS.find("dirichlet")) if natural else real.partition
+        partition = Configured(PARTITIONS.find("dirichlet")) if real.partition.component.fixed else real.partition
         stages = self._stages(cast(Entry, attack)) if attack else {}
         strength, skew = (3 ** np.random.default_rng(seed).uniform(-1, 1, 2)).tolist() if varied else (1.0, 1.0)
         changes = {
             "seed": seed,
             "rounds": rounds,
             "partition": _scaled(partition, {"alpha": np.inf}, skew),
-            "clients": real.clients.model_copy(update={"total": crowd * real.clients.per_round}),
+            "clients": real.clients.model_copy(
+                update={"total": crowd * real.clients.per_round, "sampler": Configured(uniform)}
+            ),
             "attackers": Attackers(count=crowd * attackers, sampling="random" if varied else "fixed"),
             "server": real.server.model_copy(update={"root_size": 0, "anchor_size": 0, "f": 0}),
             "eval": Eval(every=rounds + 1),
             "defence": Defence(with_product(self._rule, product) if product else Configured(aggregators.fedavg)),
+            "metrics": (),
             "honest_only": honest_only,
             "data_attack": None,
             "training": (),
@@ -122,6 +125,7 @@ class AnchorWorkshop:
         layout, seen = task.net.shared(real.server.buffers), list[T]()
         lockstep = Lockstep(lanes, [Trajectory(federation, rounds + 1)])  # so that no evaluation is ever due
         while lockstep.running and len(seen) < rounds:
-            lockstep.advance(lambda received: seen.append(_observed(observe, layout, received)))
+            [round] = lockstep.advance()
+            seen.append(_observed(observe, layout, round.updates, round.cohort.attacker))
             lockstep.read(spare=1)
         return seen

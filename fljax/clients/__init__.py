@@ -1,0 +1,1 @@
+"""What honest clients do: who takes part in a round, how they train, and what they send."""

@@ -1,0 +1,1 @@
+"""The stages of a round. `fljax/engine/chain.py` has their order."""

@@ -1,0 +1,151 @@
+"""Measuring the global model: on the test set, on the clients' evaluation splits, and under a trigger."""
+
+import operator
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fljax import metrics
+from fljax.engine.objectives import Outcome
+from fljax.engine.planning.population import Splits
+from fljax.engine.poisoning import LEARNED, Backdoor, triggered
+from fljax.engine.round import Round, Setup, Stage, static
+from fljax.engine.task import Part, Task, chunked
+from fljax.example_metrics import Metric
+from fljax.recording import Records
+from fljax.registry import Configured
+from fljax.tree import PyTree
+
+DETAILS = ("recall", "client_accuracy", "outputs_finite")
+"""What an evaluation records beside its metrics: a share for each class, one for each client, and a sign of health."""
+
+
+class Examples(NamedTuple):
+    """What a model is measured on."""
+
+    read: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+    """Embedded inputs and their labels, by position."""
+    positions: np.ndarray
+
+    @classmethod
+    def stored(cls, task: Task, part: Part, positions: np.ndarray | None = None) -> Self:
+        labels = task.labels(part)
+        every = np.arange(len(labels), dtype=np.int32)
+        return cls(lambda chunk: (task.stored(chunk, part), labels[chunk]), every if positions is None else positions)
+
+    @classmethod
+    def stamped(cls, task: Task, backdoor: Backdoor, state: PyTree) -> Self:
+        """Test inputs with the trigger on them, and the labels that the attacker wants."""
+
+        def read(chunk: jax.Array) -> tuple[jax.Array, jax.Array]:
+            inputs = triggered(task, backdoor, state, chunk)
+            return task.embed(inputs), task.objective.aims(inputs, backdoor.target)
+
+        return cls(read, backdoor.positions(task))
+
+
+class Scored(NamedTuple):
+    """What a model has made of a set."""
+
+    outcome: Outcome
+    labels: jax.Array
+    values: tuple[jax.Array, ...]
+    """For each of the study's further metrics, a value for each label."""
+
+
+def hits(task: Task, outcome: Outcome, labels: jax.Array) -> jax.Array:
+    """`(m, 2)`: how many of each example's labels are predicted, and how many are scored."""
+    counted = jnp.stack([outcome.predictions == labels, task.objective.scored(labels)], axis=-1)
+    return counted.reshape(len(labels), -1, 2).sum(axis=1, dtype=jnp.int32)
+
+
+def _share(hits: jax.Array) -> jax.Array:
+    """NaN where nothing is scored."""
+    return hits[..., 0] / hits[..., 1]
+
+
+class Evaluate(Stage):
+    reads = frozenset({"model", LEARNED})
+
+    splits: Splits
+    backdoor: Backdoor | None
+    further: tuple[Configured[Metric], ...]
+    flip: tuple[int, int] | None = static()
+    """The class that the attackers relabel, and the class that they want it read as."""
+    ece_bins: int = static()
+
+    @classmethod
+    def of(cls, cell: Setup) -> Self:
+        settings = cell.settings
+        return cls(cell.splits, Backdoor.of(cell), settings.metrics, settings.flip, settings.eval.ece_bins)
+
+    def _values(self, logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, ...]:
+        rows = logits.reshape(labels.size, -1), jnp.maximum(labels.ravel(), 0)
+        return tuple(metric(*rows).reshape(labels.shape) for metric in self.further)
+
+    def _scored(self, task: Task, model: jax.Array, sets: dict[str, Examples]) -> dict[str, Scored]:
+        """One loop takes all sets, so that the network compiles once."""
+        readers, forward = [examples.read for examples in sets.values()], task.forward(model)
+        chunks = [chunked(examples.positions, task.chunk) for examples in sets.values()]
+        counts = list(map(len, chunks))
+
+        def one(which_and_chunk: tuple[jax.Array, jax.Array]) -> Scored:
+            inputs, labels = jax.lax.switch(which_and_chunk[0], readers, which_and_chunk[1])
+            logits = forward(inputs)
+            return Scored(task.objective.outcome(logits, labels), labels, self._values(logits, labels))
+
+        which = np.repeat(np.arange(len(sets), dtype=np.int32), counts)
+        rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), jax.lax.map(one, (which, jnp.concatenate(chunks))))
+        starts = dict(zip(sets, task.chunk * np.cumsum([0, *counts]), strict=False))
+        places = {name: slice(start, start + len(sets[name].positions)) for name, start in starts.items()}
+        return {name: jax.tree.map(operator.itemgetter(place), rows) for name, place in places.items()}
+
+    def _means(self, task: Task, scored: Scored, counted: jax.Array, prefix: str = "") -> Records:
+        """The further metrics of a set, in which only some examples count."""
+        counted = task.objective.scored(scored.labels) & jnp.expand_dims(counted, range(1, scored.labels.ndim))
+        return {
+            prefix + metric.component.name: metric.component.mean(values, scored.labels, counted, task.num_classes)
+            for metric, values in zip(self.further, scored.values, strict=True)
+        }
+
+    def _on_clients(self, task: Task, found: dict[str, Scored]) -> Records:
+        """Without a validation set, the honest clients' evaluation splits stand in for one."""
+        splits, held_out = self.splits, found["held out"]
+        owners = jnp.searchsorted(splits.starts[1:], jnp.arange(len(splits.held_out)), side="right")
+        by_client = jax.ops.segment_sum(hits(task, *held_out[:2]), owners, len(splits.honest))
+        if "val" in found:
+            val, counted = found["val"], jnp.ones(len(found["val"].labels), bool)
+        else:
+            val, counted = held_out, jnp.append(splits.honest, False)[owners]
+        return self._means(task, val, counted, "val_") | {
+            "val_accuracy": _share(jnp.sum(hits(task, *val[:2]), axis=0, where=counted[:, None])),
+            "client_accuracy": _share(by_client),
+            "worst_client_accuracy": jnp.nanmin(_share(by_client)),
+        }
+
+    def step(self, state: None, round: Round) -> tuple[None, Round]:
+        task, backdoor, learned = round.task, self.backdoor, round.stages.get(LEARNED)
+        sets = {"test": Examples.stored(task, "test"), "held out": Examples.stored(task, "train", self.splits.held_out)}
+        sets |= {} if task.y_val is None else {"val": Examples.stored(task, "val")}
+        sets |= {"stamped": Examples.stamped(task, backdoor, learned and learned.state)} if backdoor else {}
+        found = self._scored(task, round.model, sets)
+        predictions, labels = found["test"].outcome.predictions.ravel(), task.y_test.ravel()
+        usual, finite = task.objective.metrics(found["test"].outcome, task.y_test, self.ece_bins)
+        measured = self._means(task, found["test"], jnp.ones(len(task.y_test), bool)) | usual
+        measured |= self._on_clients(task, found) | {"outputs_finite": finite}
+        measured["recall"] = metrics.accuracy_by(labels, predictions, labels, count=task.num_classes)
+
+        if backdoor:
+            (fooled, aims, _), true = found["stamped"], task.y_test[backdoor.positions(task)]
+            measured |= task.objective.success(fooled.predictions, aims, true)
+            if learned and backdoor.compares:
+                before = jnp.where(learned.begun, learned.unattacked, round.model)
+                fooled = self._scored(task, before, {"stamped": sets["stamped"]})["stamped"].outcome
+                measured["asr_unattacked"] = task.objective.success(fooled.predictions, aims, true)["asr"]
+        elif self.flip:
+            source, target = self.flip
+            measured["asr"] = jnp.mean(predictions == target, where=labels == source)
+        return None, round.recording(measured)
