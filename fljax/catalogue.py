@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from fljax.data import DATASETS
 from fljax.data.base import NamedDataset
 from fljax.registry import Component
-from fljax.study.entries import KINDS, NONE, ORACLE
+from fljax.study.entries import GROUPS, KINDS, NONE, ORACLE
 from fljax.study.flat import compact
 
 TITLES = {
@@ -28,7 +28,10 @@ _SPECIAL = {
         ("tfds:NAME, FILE, FOLDER", "A TensorFlow dataset, or your own images, table, text or LEAF files.", "")
     ],
     "aggregator": [(ORACLE, "FedAvg of the honest clients only: a reference line, not a defence.", "")],
-    "attack": [(NONE, "No attack, with the same f and the same schedule.", "")],
+    "attack": [
+        (NONE, "No attack, with the same f and the same schedule.", ""),
+        (GROUPS, "The attackers, split evenly among the attacks that `of` lists.", "of"),
+    ],
 }
 
 

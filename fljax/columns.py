@@ -6,6 +6,8 @@ METRICS = (
     *("asr_unattacked", "val_accuracy", "balanced_accuracy", "macro_f1", "auc", "perplexity"),
 )
 """What an evaluation measures."""
+SPENDING = ("epsilon", "delta", "noise_multiplier", "bytes_sent")
+"""What follows from a cell's settings and draws. Only studies with `privacy` or `clients.send` have these."""
 DETECTION = ("tpr", "fpr", "clean_fpr")
 OUTCOMES = (*DETECTION, "peak_asr", "lifespan", "lifespan_censored")
 """What a cell's rounds tell together."""
@@ -28,6 +30,17 @@ RECORDED = "recorded/"
 CHOSEN = "chosen"
 """Under `tune:`, whether a cell has its rule's chosen settings. The tuned keys' columns come after it."""
 TAKEN = frozenset(
-    (*CELL_COLUMNS, *HISTORY_COLUMNS, *CLIENT_COLUMNS, *FACT_COLUMNS, CHOSEN, "label", "clients", "weights", "recall")
+    (
+        *CELL_COLUMNS,
+        *SPENDING,
+        *HISTORY_COLUMNS,
+        *CLIENT_COLUMNS,
+        *FACT_COLUMNS,
+        CHOSEN,
+        "label",
+        "clients",
+        "weights",
+        "recall",
+    )
 ) | {"client_accuracy", "model_finite", "outputs_finite", "variances_positive", "honest_alive", "partition", "metrics"}
 """Names that a user's metric cannot have."""

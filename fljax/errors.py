@@ -12,6 +12,18 @@ from types import ModuleType
 _LIBRARIES = ("purelib", "platlib", "stdlib")
 _ON_HOST = ("sklearn", "scipy", "pandas", "torch")
 _UNTRACEABLE = re.compile(r"Tracer|Concretization|NonConcreteBooleanIndex|JAX arrays are immutable|slice indices must")
+_ELSEWHERE = {
+    "dpsgd dpadam opacus": "privacy: {level: example, clip: 1, epsilon: 8}",
+    "dp dpfedavg dpfl centraldp cdp userdp differentialprivacy": "privacy: {level: client, clip: 1, epsilon: 8}",
+    "ldp localdp": "privacy: {level: local, clip: 1, epsilon: 8}",
+    "topk compression compress sparsification errorfeedback": "clients: {send: [{name: top_k, error_feedback: true}]}",
+    "randomk randk": "clients: {send: [random_k]}",
+    "qsgd quantisation quantization": "clients: {send: [qsgd]}",
+    "signsgd": "clients: {send: [sign]}, with aggregator: majority_vote",
+    "fedbuff fedasync async staleness": "clients: {delay: {name: uniform, max: 4}}",
+    "secagg secureaggregation": "aggregator: {name: median, pre: [bucketing]}, for secure sums in groups",
+}
+"""Methods that users look for by name, and the settings that give them."""
 
 
 class InputError(ValueError):
@@ -30,6 +42,9 @@ def plain_name(name: str) -> str:
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else all of them."""
     names = {plain_name(candidate): candidate for candidate in known}
+    for methods, setting in _ELSEWHERE.items():
+        if plain_name(str(name)) in set(methods.split()) - names.keys():
+            return f"Set {setting}."
     nearest = difflib.get_close_matches(plain_name(str(name)), names, n=1)
     if nearest:
         return f"Did you mean '{names[nearest[0]]}'?"

@@ -39,6 +39,7 @@ class Input(enum.StrEnum):
     VALID = enum.auto()
     NUM_SAMPLES = enum.auto()
     CLIENT_IDS = enum.auto()
+    STALENESS = enum.auto()
     NUM_CLIENTS = enum.auto()
     MALICIOUS = enum.auto()
     KEY = enum.auto()
@@ -72,6 +73,9 @@ TABLE = {
     Input.VALID: Row("(n,) bool", "False for a row with a non-finite entry or a norm above 1e15.", Taker.RULE),
     Input.NUM_SAMPLES: Row("(n,)", "Each client's training examples; 0 for an invalid row.", Taker.RULE),
     Input.CLIENT_IDS: Row("(n,) int", "Each row's client.", Taker.RULE | Taker.ATTACK, per_client=True),
+    Input.STALENESS: Row(
+        "(n,) int", "How many rounds old each client's start model is.", Taker.RULE | Taker.ATTACK, per_client=True
+    ),
     Input.NUM_CLIENTS: Row("int, static", "How many clients there are in all.", Taker.RULE),
     Input.MALICIOUS: Row("(n,) bool", "The attackers' rows.", Taker.ATTACK),
     Input.KEY: Row("random key", "A key for this round, or for a data attack this batch.", Taker.ANY),

@@ -237,7 +237,7 @@ def poisonedfl() -> Iterator[Outcome]:
     def agreement(federation: fljax.Federation, plans: tree.PyTree) -> tuple[jax.Array, jax.Array]:
         def step(state: tree.PyTree, plan: tree.PyTree) -> tuple[tree.PyTree, jax.Array]:
             state = federation.round(state, plan)[0]
-            return state, jnp.mean(jnp.sign(state.model - federation.first_model) == state.stages["attack"].signs)
+            return state, jnp.mean(jnp.sign(state.model - federation.first_model) == state.stages["attack"][0].signs)
 
         state, shares = jax.lax.scan(step, federation.init(), plans)
         return shares[9], shares[-1], federation.evaluate(state)["accuracy"]

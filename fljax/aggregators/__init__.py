@@ -20,6 +20,7 @@ from fljax.aggregators.similarity import fltrust, foolsgold
 from fljax.aggregators.sparse import lasa, sparsefed
 from fljax.aggregators.spectral import caf, dnc
 from fljax.aggregators.subsets import mda, smea
+from fljax.aggregators.voting import majority_vote
 
 attention_general = attention
 
@@ -54,6 +55,7 @@ __all__ = [
     "geometric_median",
     "krum",
     "lasa",
+    "majority_vote",
     "mars",
     "mda",
     "meamed",

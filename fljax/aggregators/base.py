@@ -142,7 +142,7 @@ class Rule(Hostable):
         """The rows as the function sees them, the supplied values with their defaults, and the options."""
         supplied, options = self.split(given)
         n = tree.count(updates)
-        for name in ("valid", "num_samples", "client_ids"):
+        for name in ("valid", "num_samples", "client_ids", "staleness"):
             if name in supplied:
                 supplied[name] = jnp.asarray(supplied[name])
                 if supplied[name].shape != (n,):
@@ -153,6 +153,7 @@ class Rule(Hostable):
         supplied = {
             "client_ids": jnp.arange(n),
             "num_clients": n,
+            "staleness": jnp.zeros(n, int),
             "trainable": jax.tree.map(lambda _: True, updates),
             "state": None,
             "num_rounds": None,

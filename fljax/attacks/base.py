@@ -96,6 +96,7 @@ class Attack(Attacker):
             "client_ids": jnp.arange(n),
             "trainable": jax.tree.map(lambda _: True, updates),
             "server_lr": 1.0,
+            "staleness": jnp.zeros(n, int),
             **dict.fromkeys(LOSSES),
             "shapes": jax.tree.map(_row_shape, updates),
             "num_rounds": None,

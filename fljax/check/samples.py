@@ -63,6 +63,7 @@ def per_client(n: int, seed: int) -> Supplied:
     return {
         "num_samples": rng.integers(50, 200, n, np.int32),
         "client_ids": rng.permutation(2 * n)[:n].astype(np.int32),
+        "staleness": rng.integers(0, 4, n, np.int32),
         "evidence": evidence,
         "reported_evidence": evidence,
     }

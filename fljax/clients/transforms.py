@@ -25,10 +25,11 @@ class Transform(Component):
         flat: bool = False,
         init: Function | None = None,
         bits: Function | None = None,
+        form: Function | None = None,
         **settings: Any,
     ) -> None:
         super().__init__(fn, **settings)
-        self.flat, self.init, self.bits = flat, init, bits
+        self.flat, self.init, self.bits, self.form = flat, init, bits, form
         if (init is None) == ("state" in self.needs):
             raise InputError(f"{self}: a stateful transform takes `state` and declares `init=`; this has only one.")
 
@@ -37,15 +38,19 @@ class Transform(Component):
         seen = tree.ravel(update) if self.flat else update
         return self.init and call_by_name(self.init, self.parse_options(options), seen)
 
-    def run(self, update: Update, given: Mapping[str, PyTree]) -> tuple[Update, PyTree]:
-        """What is sent, and the next state."""
+    def run(self, update: Update, given: Mapping[str, PyTree], conform: bool = False) -> tuple[Update, PyTree]:
+        """What is sent, and the next state. With `conform`, the update is only brought into the form of a message."""
         supplied, options = self.split(given)
         if self.init and supplied.get("state") is None:
             supplied["state"] = self.initial_state(update, **options)
         if self.flat and "global_params" in supplied:
             supplied["global_params"] = tree.ravel(supplied["global_params"])
         seen = tree.ravel(update) if self.flat else update
-        result = self.fn(seen, **self.asked_for(supplied), **options)
+        if conform and self.form:
+            formed = call_by_name(self.form, options, seen)
+            result = (formed, supplied["state"]) if self.init else formed
+        else:
+            result = self.fn(seen, **self.asked_for(supplied), **options)
         if self.init and not (isinstance(result, tuple) and len(result) == 2):
             raise ValueError(f"{self} has a state, so it must return (update, state)")
         sent, state = result if self.init else (result, None)
@@ -81,5 +86,7 @@ def client_transform(fn: Function | None = None, /, **settings: Any) -> object:
             - `init`: `init(update, *, ...) -> state`, what each client keeps between rounds. It may ask for options.
             - `bits`: `bits(size, *, ...) -> number`, the length of a message for an update of `size` numbers. It may
               ask for options. This makes the transform a compression, whose form attackers must send too.
+            - `form`: `form(update, *, ...) -> update`, which makes an attacker's update a valid message. By default
+              that is the transform itself. Give it if the transform would change a message that is valid already.
     """
     return TRANSFORMS.decorator(Transform, fn, **settings)

@@ -53,6 +53,10 @@ class Form(abc.ABC):
         """What a data attack on this kind may ask for, by name."""
         return {}
 
+    def shifted(self, stored: np.ndarray, strength: float, rng: np.random.Generator) -> np.ndarray:
+        """One client's stored examples, as an instrument with errors of its own would have measured them."""
+        raise InputError(f"feature_shift is for images and tables, and this dataset holds {self.kind}. Remove it.")
+
     @abc.abstractmethod
     def noise(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         """A batch of random inputs."""
@@ -102,6 +106,12 @@ class Pixels(Form):
 
     def attack_inputs(self) -> dict[str, object]:
         return {"pixel_mean": self.mean, "pixel_std": self.std}
+
+    def shifted(self, stored: np.ndarray, strength: float, rng: np.random.Generator) -> np.ndarray:
+        """Each channel gets a contrast and a brightness."""
+        gain, offset = strength * rng.standard_normal((2, stored.shape[-1]), np.float32)
+        mean, std = 255 * np.asarray(self.mean), 255 * np.asarray(self.std)
+        return np.rint(np.clip(mean + np.exp(gain) * (stored - mean) + offset * std, 0, 255)).astype(np.uint8)
 
     def noise(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return jax.random.uniform(key, shape, jnp.float32)

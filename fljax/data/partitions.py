@@ -26,7 +26,7 @@ class Partition(Drawn):
 
     kind = "partition"
     positional = 1
-    supplied = frozenset({"num_clients", "rng", "client_ids"})
+    supplied = frozenset({"num_clients", "rng", "client_ids", "feature_shift"})
 
     @property
     def fixed(self) -> bool:

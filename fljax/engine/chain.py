@@ -7,9 +7,11 @@ from fljax.aggregators import Evidence
 from fljax.engine.planning.plan import blank_cohort
 from fljax.engine.round import Round, Setup, Stage, State
 from fljax.engine.stages.attack import AttackUpdates
+from fljax.engine.stages.delay import Delay
 from fljax.engine.stages.evaluate import Evaluate
 from fljax.engine.stages.evidence import GatherEvidence, ReportEvidence
-from fljax.engine.stages.send import Send
+from fljax.engine.stages.groups import by_group
+from fljax.engine.stages.send import Conform, LocalNoise, Send
 from fljax.engine.stages.server import Aggregation, Diagnose, RememberStep, ServerStep
 from fljax.engine.stages.settle import Settle, SettleAlgorithm
 from fljax.engine.stages.train import Train
@@ -17,12 +19,13 @@ from fljax.engine.stages.trigger import AdaptTrigger, ProjectAgain
 from fljax.tree import PyTree
 
 ROUND: tuple[tuple[type[Stage], ...], ...] = (
-    (AdaptTrigger,),  # a data attack fits its trigger to the global model
+    (by_group(AdaptTrigger),),  # a data attack fits its trigger to the global model
+    (Delay,),  # late clients get an old model
     (Train,),  # the clients train, and make their updates
     (ReportEvidence,),  # they report how their own models behave
-    (ProjectAgain,),  # attackers shorten theirs to the honest updates' length
-    (Send,),  # each client transforms its update, as by compression
-    (AttackUpdates,),  # attackers replace theirs
+    (by_group(ProjectAgain),),  # attackers shorten theirs to the honest updates' length
+    (LocalNoise, Send),  # each client adds noise to its update, and compresses it
+    (by_group(AttackUpdates), Conform),  # attackers replace theirs, and must compress them too
     (GatherEvidence,),  # the server tries the models that it has received
     (Aggregation, SettleAlgorithm, ServerStep, Diagnose),  # it runs the rule, and steps the model
     (RememberStep,),  # attackers note that step
@@ -45,7 +48,7 @@ def chain_of(cell: Setup) -> Chain:
 def blank_round(cell: Setup) -> Round:
     """The shapes of all that a round of this cell gives before it aggregates."""
     settings, task = cell.settings, cell.task
-    n, whole, size = settings.clients.per_round, task.net.whole.size, task.net.shared(settings.server.buffers).size
+    n, whole, size = settings.cohort_size, task.net.whole.size, task.net.shared(settings.server.buffers).size
 
     def shaped(*shape: int, dtype: type = np.float32) -> PyTree:
         return jax.ShapeDtypeStruct(shape, dtype)
@@ -56,6 +59,7 @@ def blank_round(cell: Setup) -> Round:
         task=task,
         model=cell.first_model,
         cohort=blank_cohort(n, settings.samples_attackers),
+        start_models=shaped(n + 1, whole) if settings.starts_apart else None,
         local_models=shaped(n + settings.trains_root, whole),
         updates=shaped(n, size),
         statistics=shaped(n, whole - size),

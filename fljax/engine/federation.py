@@ -13,12 +13,13 @@ from fljax.engine import teams
 from fljax.engine.chain import Chain, chain_of, first_state
 from fljax.engine.local.loops import Lanes
 from fljax.engine.options import Options, structure, with_options
+from fljax.engine.planning.accounting import Ledger
 from fljax.engine.planning.plan import Plan, Planner
 from fljax.engine.planning.population import Population, Splits
 from fljax.engine.planning.streams import Stream, generator
-from fljax.engine.poisoning import LEARNED, Backdoor, triggered
+from fljax.engine.poisoning import Backdoor, triggered
 from fljax.engine.rehearsal import traceable_options
-from fljax.engine.round import Setup, State
+from fljax.engine.round import Round, Setup, State
 from fljax.engine.settings import Settings
 from fljax.engine.stacking import only, stacked
 from fljax.engine.stages.evaluate import DETAILS
@@ -141,19 +142,32 @@ class Federation:
         return {name: value for name, value in measured.items() if name not in DETAILS}
 
     def triggered(self, state: State, count: int = 8) -> tuple[jax.Array, jax.Array]:
-        """Some test inputs, and the same under the trigger as it stands.
+        """Some test inputs, and the same under the trigger as it stands; of several groups', the first.
 
         Args:
             state: From `round`.
             count: How many, spread evenly over those on which ASR is measured.
         """
-        if (backdoor := Backdoor.of(self.setup)) is None:
+        groups = self.setup.by_group() or [self.setup]
+        pairs = zip(map(Backdoor.of, groups), Round(stages=state.stages).by_group(len(groups)), strict=True)
+        backdoor, view = next((pair for pair in pairs if pair[0]), (None, Round()))
+        if backdoor is None:
             raise InputError("this cell's attack has no trigger.")
         tested = backdoor.positions(self.task)
         positions = tested[:: max(len(tested) // count, 1)][:count]
-        learned = state.stages.get(LEARNED)
-        stamped = triggered(self.task, backdoor, learned and learned.state, positions)
+        stamped = triggered(self.task, backdoor, backdoor.poisoner.knowing(view).state, positions)
         return self.task.examples(positions, test=True)[0], stamped
+
+    def epsilon(self, rounds: int) -> float:
+        """The privacy that is spent, at the δ of the settings and the noise among `options`.
+
+        Args:
+            rounds: How many rounds are done.
+        """
+        if self.structure.privacy.level == "none":
+            raise InputError("this cell has no `privacy`, and so no ε.")
+        noise = float(np.asarray(self.options["privacy.noise"]))
+        return Ledger(self.settings, self.planned.dataset).epsilons([rounds], noise)[0]
 
     def params(self, state: State) -> dict[str, PyTree]:
         """The global model's trainable weights, as nested dictionaries.
@@ -180,6 +194,9 @@ def planner_of(cells: Sequence[Federation], lanes: Lanes) -> Planner:
 
 def federate(settings: Settings, dataset: Dataset, task: Task, lanes: Lanes) -> Federation:
     """A cell's federation, on a task that holds this dataset."""
+    if settings.privacy.epsilon:
+        solved = settings.privacy.model_copy(update={"noise": Ledger(settings, dataset).noise(), "epsilon": None})
+        settings = settings.model_copy(update={"privacy": solved})
     options, planned = traceable_options(task, settings), _Planned(dataset.digest, dataset)
     population = Population.draw(settings, dataset)
     splits = Splits.of(settings, len(dataset.y_train), population)

@@ -1,5 +1,6 @@
 """A cell's float options, which are data: cells that differ only in them share their compiled programs."""
 
+import itertools
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
@@ -7,14 +8,14 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from fljax.engine.local.program import Rates
-from fljax.engine.settings import Settings
+from fljax.engine.settings import AttackChain, Settings
 from fljax.inputs import Input
 from fljax.registry import Component, Configured
 
 Options = dict[str, ArrayLike]
 """Float options by their dotted keys in a study file."""
 SERVER_LR = "server.lr"
-PLAIN = (*(f"clients.{name}" for name in Rates._fields), SERVER_LR, "attackers.lr")
+PLAIN = (*(f"clients.{name}" for name in Rates._fields), SERVER_LR, "attackers.lr", "privacy.clip", "privacy.noise")
 """The float settings that belong to no component."""
 
 
@@ -24,18 +25,21 @@ def map_components(fn: Callable[[str, Configured], Configured], settings: Settin
     def listed(key: str, parts: tuple[Configured, ...]) -> tuple[Configured, ...]:
         return tuple(fn(key + ".then" * number, part) for number, part in enumerate(parts))
 
+    def chained(group: int, attack: AttackChain) -> AttackChain:
+        key = "attack" if len(settings.attacks) == 1 else f"attack.of.{group}"
+        keys = [key + ".then" * number for number in range(len(attack.training) + 2)]
+        data, *training, update = keys if attack.names_data else (f"{key}.after", key)
+        parts = attack.data and fn(data, attack.data), tuple(map(fn, training, attack.training))
+        return AttackChain(*parts, attack.update and fn(update, attack.update), attack.names_data)
+
     clients, server, defence = settings.clients, settings.server, settings.defence
-    chain = ["attack" + ".then" * number for number in range(len(settings.training) + 2)]
-    data, *training, update = chain if settings.named_data_attack else ("attack.after", "attack")
     pre = tuple(fn(f"aggregator.pre.{number}", step) for number, step in enumerate(defence.pre))
     local = {"algorithm": fn("clients.algorithm", clients.algorithm), "send": listed("clients.send", clients.send)}
     changes = {
         "clients": clients.model_copy(update=local),
         "server": server.model_copy(update={"optimizer": fn("server.optimizer", server.optimizer)}),
         "defence": replace(defence, rule=fn("aggregator", defence.rule), pre=pre),
-        "data_attack": settings.data_attack and fn(data, settings.data_attack),
-        "training": tuple(map(fn, training, settings.training)),
-        "update_attack": settings.update_attack and fn(update, settings.update_attack),
+        "attacks": tuple(itertools.starmap(chained, enumerate(settings.attacks))),
     }
     return settings.model_copy(update=changes)
 
@@ -50,10 +54,12 @@ def components(settings: Settings) -> dict[str, Configured[Component]]:
 def float_options(settings: Settings) -> tuple[Options, list[str]]:
     """Every option that could be data, and the keys of those that a user's function reads."""
     plain = {key: getattr(getattr(settings, key.partition(".")[0]), key.partition(".")[2]) for key in PLAIN}
-    options = {key: value for key, value in (plain | {SERVER_LR: settings.server_lr}).items() if value is not None}
-    attack = settings.update_attack
-    reads_rate = attack and not attack.component.builtin and Input.SERVER_LR in attack.needs
-    users = [SERVER_LR] if reads_rate else []
+    plain |= {SERVER_LR: settings.server_lr}
+    private = settings.privacy.level != "none"
+    plain |= {"privacy.noise": settings.privacy.noise or 0.0} if private else {"privacy.clip": None}
+    options = {key: value for key, value in plain.items() if value is not None}
+    theirs = (attack.update for attack in settings.attacks if attack.update and not attack.update.component.builtin)
+    users = [SERVER_LR] if any(Input.SERVER_LR in attack.needs for attack in theirs) else []
     for key, part in components(settings).items():
         its_options = {f"{key}.{name}": value for name, value in part.float_options().items()}
         options |= its_options

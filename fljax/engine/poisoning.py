@@ -15,15 +15,13 @@ from fljax import attacks, recording, tree
 from fljax.attacks.base import Attacker, DataAttack
 from fljax.engine.planning.plan import Cohort
 from fljax.engine.planning.streams import Stream, as_key
-from fljax.engine.round import Round, Setup
+from fljax.engine.round import HONEST_LENGTH, LEARNED, Round, Setup
 from fljax.engine.task import Task
 from fljax.inputs import Input
 from fljax.recording import Records
 from fljax.registry import Configured, asks_for, call_by_name
 from fljax.tree import PyTree, Supplied, Update
 
-LEARNED, HONEST_LENGTH = "learned", "honest_length"
-"""The names of the states that an attack's hooks may read."""
 BATCHES = 8
 """The attackers' sample is poisoned in so many parts, which they take in turn."""
 
@@ -41,10 +39,9 @@ class Poisoner(NamedTuple):
 
     @classmethod
     def of(cls, cell: Setup) -> Self | None:
-        settings, update = cell.settings, cell.settings.update_attack
-        training = (*settings.training, *([update] if update and update.component.trains else []))
-        withheld = cell.splits.withheld and cell.splits.withheld[0]
-        return cls(settings.data_attack, training, withheld) if settings.data_attack or training else None
+        data, training, update, _ = cell.settings.attack
+        training = (*training, *([update] if update and update.component.trains else []))
+        return cls(data, training, cell.splits.withheld and cell.splits.withheld[0]) if data or training else None
 
     @property
     def elementwise(self) -> bool:
@@ -166,7 +163,7 @@ class Backdoor:
         """
         settings, task, (withheld, tested) = cell.settings, cell.task, cell.splits.withheld or (None, None)
         if settings.backdoor:
-            poisoner = Poisoner(settings.data_attack, withheld=withheld)
+            poisoner = Poisoner(settings.attack.data, withheld=withheld)
             return cls(poisoner, tested, poisoner.learns and settings.warm)
         baseline = Configured(attacks.badnets)
         if not settings.clean or task.features or not attacks.badnets.fits(task.form.kind):

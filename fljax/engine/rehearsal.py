@@ -12,7 +12,7 @@ from fljax.engine.local import client
 from fljax.engine.local.jobs import STEP_HOOKS, joined
 from fljax.engine.options import Options, components, float_options, with_options
 from fljax.engine.planning.population import Splits
-from fljax.engine.poisoning import LEARNED, triggered
+from fljax.engine.poisoning import triggered
 from fljax.engine.round import Round, Setup, Stage
 from fljax.engine.settings import Settings
 from fljax.engine.stacking import as_one
@@ -39,9 +39,10 @@ def _trace(stage: Stage, round: Round, batch: jax.Array) -> None:
         batches = client.batches(task, jobs, jnp.ones((1, len(batch) + 3), np.uint32), first)
         if any(modifier.hooks.has(*STEP_HOOKS) for modifier in jobs.modifiers.values()):
             client.step(task, client.fresh_lanes(task, jobs, first), batches, np.ones(1, bool))
-    if isinstance(stage, Evaluate) and stage.backdoor and not stage.further:
-        learned = round.stages.get(LEARNED)
-        triggered(task, stage.backdoor, learned and learned.state, np.zeros(task.chunk, np.int32))
+    if isinstance(stage, Evaluate) and not stage.further:
+        for backdoor, view in zip(stage.backdoors, round.by_group(len(stage.backdoors)), strict=True):
+            if backdoor:
+                triggered(task, backdoor, backdoor.poisoner.knowing(view).state, np.zeros(task.chunk, np.int32))
     else:
         stepped(stage, round)
 
@@ -56,14 +57,14 @@ def rehearse(task: Task, settings: Settings, options: Options, wanted: Callable[
     if not any(wanted(part.component) for part in (*components(settings).values(), *settings.metrics)):
         return
     cell = blank_setup(task, settings, options)
-    state, round, n = first_state(cell), blank_round(cell), settings.clients.per_round
+    state, round, n = first_state(cell), blank_round(cell), settings.cohort_size
     aggregate = Aggregate(jax.ShapeDtypeStruct(round.updates.shape[1:], np.float32))
     round = round._replace(stages=state.stages, clients=state.clients, aggregate=aggregate, accepted=np.ones(n, bool))  # type: ignore[arg-type]
     for stage in (stage for program in chain_of(cell) for stage in program):
         held = jax.tree.leaves(stage, is_leaf=lambda node: isinstance(node, Configured))
         if any(isinstance(part, Configured) and wanted(part.component) for part in held):
             seen = round.seen_by(stage.name, *stage.needs())
-            jax.eval_shape(_trace, stage, seen, np.zeros(settings.clients.batch_size))
+            jax.eval_shape(_trace, stage, seen, np.zeros(settings.batch_rows))
 
 
 def traceable_options(task: Task, settings: Settings) -> Options:

@@ -15,7 +15,7 @@ from fljax.engine.packing import Packed
 from fljax.engine.planning.plan import Cohort
 from fljax.engine.planning.population import Splits
 from fljax.engine.planning.streams import Stream
-from fljax.engine.settings import Settings
+from fljax.engine.settings import AttackChain, Settings
 from fljax.engine.task import Layout, Task
 from fljax.recording import Records
 from fljax.registry import is_key
@@ -24,6 +24,8 @@ from fljax.tree import PyTree, Supplied
 Model = Annotated[jax.Array, "(w,): the batch-norm statistics, and then the parameters"]
 Vector = Annotated[jax.Array, "(d,): the tail of a model that rules and attacks see"]
 Rows = Annotated[jax.Array, "(n, d): a vector for each of the round's clients"]
+ATTACK, LEARNED, HONEST_LENGTH = BY_GROUP = ("attack", "learned", "honest_length")
+"""The names of the attackers' states, which have an entry for each group."""
 
 
 class State(NamedTuple):
@@ -53,6 +55,7 @@ class Round(NamedTuple):
     clients: dict[str, PyTree] = {}  # noqa: RUF012
     """These two are as in `State`."""
 
+    start_models: Annotated[jax.Array, "(n + 1, w): if the jobs do not all start from `model`"] | None = None
     local_models: Annotated[jax.Array, "(n, w), and a row for the root run if there is one"] | None = None
     updates: Rows = None  # type: ignore[assignment]
     statistics: Annotated[jax.Array, "(n, w - d): batch-norm statistics that are kept apart"] = None  # type: ignore[assignment]
@@ -103,6 +106,7 @@ class Round(NamedTuple):
             "round": cohort.round,
             "client_ids": cohort.clients,
             "num_samples": cohort.num_samples,
+            "staleness": cohort.staleness,
             "malicious": cohort.malicious,
             "trainable": layout.trainable_mask() if flat else layout.trainable,
             "shapes": layout.shapes,
@@ -118,6 +122,18 @@ class Round(NamedTuple):
         tables = {"stages": self.stages, "clients": self.clients, "to_keep": self.to_keep}
         entries = {field: {name: table[name] for name in needs if name in table} for field, table in tables.items()}
         return Round(**{"task": self.task} | entries | seen)
+
+    def by_group(self, count: int) -> list["Round"]:
+        """The round as each group of attackers sees it. They take turns in the groups, by their numbers."""
+
+        def view(group: int) -> Round:
+            states = {name: state[group] if name in BY_GROUP else state for name, state in self.stages.items()}
+            if count == 1 or self.cohort is None:
+                return self._replace(stages=states, records={})
+            attacker = jnp.where(self.cohort.attacker % count == group, self.cohort.attacker // count, -1)
+            return self._replace(stages=states, records={}, cohort=self.cohort._replace(attacker=attacker))
+
+        return list(map(view, range(count)))
 
     def kept(self, name: str, count: int) -> PyTree:
         """What the round's first `count` jobs keep under a stage's name. One without a row there gets zeros."""
@@ -150,6 +166,17 @@ class Setup(NamedTuple):
     task: Task
     splits: Splits
     first_model: Model
+
+    def by_group(self) -> list["Setup"]:
+        """The cell as it would be with each group's attack alone."""
+
+        def alone(attack: AttackChain) -> Setup:
+            withheld = self.splits.withheld if attack.data and attack.data.component.withhold else None
+            return self._replace(
+                settings=self.settings.with_attacks(attack), splits=self.splits._replace(withheld=withheld)
+            )
+
+        return list(map(alone, self.settings.attacks))
 
 
 class Stage(struct.PyTreeNode):

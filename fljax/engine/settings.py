@@ -1,11 +1,14 @@
 """Everything that decides one cell's result. The study file's keys and their documentation are these fields."""
 
+import itertools
 import math
 from fractions import Fraction
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, InstanceOf, model_validator
+from scipy.special import bdtrc, pdtrc
 
+from fljax.aggregators import fedavg
 from fljax.aggregators.defence import Defence
 from fljax.attacks.base import DataAttack
 from fljax.clients.samplers import uniform
@@ -18,12 +21,35 @@ Epochs = Annotated[int | float, Field(gt=0), AfterValidator(lambda epochs: epoch
 """A whole number is an int however it is written, so that it gives a cell one name."""
 FEWEST_IN_A_BATCH = 8
 """Under batch-norm, gradients of 8 examples are a few times as long as those of 32, and of 3 a thousand times."""
+OVERFLOW = 1e-15
+"""The chance that a Poisson sample is larger than the room that is kept for it. The cell would then fail."""
+
+
+def share_of(share: float, count: int) -> int:
+    """Rounded down, in exact decimal arithmetic."""
+    return math.floor(Fraction(repr(share)) * count)
 
 
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+
+class Delay(Section):
+    name: Literal["uniform", "constant"] = "uniform"
+    """`uniform` draws each client's delay anew in each round, from 0 to `max`. `constant` is always `max`."""
+    max: int = Field(default=0, ge=0, le=1000)
+    """The most rounds by which a client's start model is old."""
+    discount: bool = True
+    """Whether the server divides an update that is τ rounds old by √(1 + τ), as FedBuff does."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _written_short(cls, given: object) -> object:
+        if (isinstance(given, str) and given != "none") or (isinstance(given, dict) and given and "max" not in given):
+            raise ValueError("needs `max`, as in {name: uniform, max: 4}")
+        return {"max": given} if isinstance(given, int) else {} if given in (None, "none") else given
 
 
 class Clients(Section):
@@ -57,6 +83,11 @@ class Clients(Section):
     """How each round's clients are chosen."""
     send: tuple[Choice, ...] = ()
     """A list of transforms, such as compression, that each client applies to its update before it sends it."""
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """The share of a round's honest clients, rounded down, that never answers."""
+    stragglers: float = Field(default=0.0, ge=0, le=1)
+    """The share of the honest clients who answer, rounded down, that does only a random part of its steps."""
+    delay: Delay = Delay()
 
     @model_validator(mode="after")
     def _enough(self) -> Self:
@@ -130,6 +161,34 @@ class Eval(Section):
     """The ASR below which a backdoor has ended. Changing it retrains nothing."""
 
 
+class Privacy(Section):
+    level: Literal["none", "client", "local", "example"] = "none"
+    """What [differential privacy](privacy.md) protects, and who adds the noise."""
+    clip: float = Field(default=1.0, gt=0)
+    """The greatest length of an update, or at the level `example` of one example's gradient."""
+    noise: Annotated[float, Field(ge=0)] | None = None
+    """The noise's deviation, as a multiple of `clip`."""
+    epsilon: Annotated[float, Field(gt=0)] | None = None
+    """In place of `noise`: the ε that the whole run may spend. The least noise that meets it is used."""
+    delta: float = Field(default=1e-5, ge=1e-10, lt=1)
+    """The δ at which ε is counted."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _off(cls, given: object) -> object:
+        """On an axis, the level `none` may stand beside the other levels' settings."""
+        off = given in (None, "none") or (isinstance(given, dict) and given.get("level", "") in (None, "none"))
+        return {} if off else given
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.level == "none" and self.model_fields_set:
+            raise ValueError("needs a level: client, local or example")
+        if self.level != "none" and (self.noise is None) == (self.epsilon is None):
+            raise ValueError("takes either noise or epsilon. Give one of them")
+        return self
+
+
 class Protocol(Section):
     """The settings that are plain values, and the components inside them."""
 
@@ -144,6 +203,7 @@ class Protocol(Section):
     clients: Clients
     attackers: Attackers = Attackers()
     server: Server
+    privacy: Privacy = Privacy()
     eval: Eval = Eval()
     metrics: tuple[Choice, ...] = ()
     """A list of further metrics. Each adds a column of its name, and `val_NAME` for the validation data."""
@@ -152,6 +212,12 @@ class Protocol(Section):
     def _attackers_fit(self) -> Self:
         if (self.attackers.count or 0) >= self.clients.total:
             raise ValueError(f"attackers.count must be below clients.total, which is {self.clients.total}")
+        drawn = self.attackers.sampling == "fixed" or self.clients.sampler.component is not uniform
+        if self.privacy.level == "client" and drawn:
+            raise ValueError(
+                "privacy at the level `client` takes each client independently, with the chance per_round / total. "
+                "Remove attackers.sampling and clients.sampler"
+            )
         if self.attackers.sampling == "fixed" and self.clients.sampler.component is not uniform:
             raise ValueError(
                 f"attackers.sampling is fixed, but {self.clients.sampler.component} chooses the attackers too. "
@@ -187,6 +253,37 @@ class Protocol(Section):
         return math.floor(self._share * self.clients.per_round)
 
     @property
+    def samples_freely(self) -> bool:
+        """Whether the way of sampling leaves no room for a fixed number of attackers."""
+        return self.privacy.level == "client" or self.clients.sampler.component is not uniform
+
+    @property
+    def dropped(self) -> int:
+        """The same in every round, so that a rule always has the same number of rows."""
+        return share_of(self.clients.dropout, self.clients.per_round - self.malicious_per_round)
+
+    @property
+    def cohort_size(self) -> int:
+        """The rows of a round. A Poisson sample fills only some."""
+        total, size = self.clients.total, self.clients.per_round
+        if self.privacy.level == "client":
+            return next((n for n in range(size, total) if bdtrc(n, total, size / total) < OVERFLOW), total)
+        return size - self.dropped
+
+    @property
+    def batch_rows(self) -> int:
+        """The rows of a client's batch, likewise."""
+        size = self.clients.batch_size
+        if self.privacy.level == "example":
+            return next(n for n in itertools.count(size + -size % 8, 8) if pdtrc(n, size) < OVERFLOW)
+        return size
+
+    @property
+    def starts_apart(self) -> bool:
+        """Whether a round's clients start from different models."""
+        return self.clients.delay.max > 0
+
+    @property
     def f(self) -> int:
         return self.malicious_per_round if self.server.f is None else self.server.f
 
@@ -199,24 +296,59 @@ class Protocol(Section):
         return self.server.optimizer.component.default_lr if self.server.lr is None else self.server.lr
 
 
+class AttackChain(NamedTuple):
+    """One group of attackers' attack, in the order in which its parts act."""
+
+    data: Configured[Any] | None = None
+    training: tuple[Configured[Any], ...] = ()
+    """Data attacks under the first one's `then`, of which only the way of training is taken."""
+    update: Configured[Any] | None = None
+    names_data: bool = False
+    """Whether its entry names the data attack, and any update attack stands under that one's `then`."""
+
+    @property
+    def parts(self) -> list[Configured[Any]]:
+        return list(filter(None, (self.data, *self.training, self.update)))
+
+    @property
+    def backdoor(self) -> bool:
+        return self.data is not None and self.data.component.trigger is not None
+
+    @property
+    def flip(self) -> tuple[int, int] | None:
+        """The class that the attackers relabel and the class that they want it read as, if they have such an aim."""
+        if (attack := self.data) is None or attack.component.flips is None:
+            return None
+        return call_by_name(attack.component.flips, {name: attack.value(name) for name in attack.component.options})
+
+
 class Settings(Protocol):
     """The protocol, with the defence and the attack that meet under it."""
 
     defence: InstanceOf[Defence]
     honest_only: bool = False
     """Hide the attackers' rows from the defence: a reference that no real server could reach."""
-    data_attack: Choice | None = None
-    training: tuple[Choice, ...] = ()
-    """Data attacks under the first one's `then`, of which only the way of training is taken."""
-    update_attack: Choice | None = None
-    named_data_attack: bool = False
-    """Whether the key `attack` names the data attack, and any update attack stands under its `then`."""
+    attacks: tuple[InstanceOf[AttackChain], ...] = ()
+    """One for each group of attackers."""
     starts_trained: bool = False
     """Whether `start_from` gives the first model."""
 
     @property
     def clean(self) -> bool:
-        return self.data_attack is None and self.update_attack is None
+        return not self.attacks
+
+    @property
+    def attack(self) -> AttackChain:
+        """Of a cell with at most one group."""
+        [attack] = self.attacks or [AttackChain()]
+        return attack
+
+    def with_attacks(self, *attacks: AttackChain) -> Self:
+        return self.model_copy(update={"attacks": attacks})
+
+    def under(self, defence: Defence | None = None) -> Self:
+        """The same cell under another defence; by default under FedAvg."""
+        return self.model_copy(update={"defence": defence or Defence(Configured(fedavg))})
 
     @property
     def trains_root(self) -> bool:
@@ -236,12 +368,14 @@ class Settings(Protocol):
 
     @property
     def attack_needs(self) -> set[str]:
-        return self.update_attack.needs if self.update_attack else set()
+        return {name for attack in self.attacks if attack.update for name in attack.update.needs}
 
     @property
     def samples_attackers(self) -> bool:
         """Whether an attack is given some of the attackers' examples in each round."""
-        return bool(LOSSES & self.attack_needs or (self.data_attack and self.data_attack.component.init))
+        return bool(
+            LOSSES & self.attack_needs or any(attack.data and attack.data.component.init for attack in self.attacks)
+        )
 
     @property
     def warm(self) -> bool:
@@ -251,20 +385,12 @@ class Settings(Protocol):
     @property
     def withholding(self) -> Configured[DataAttack] | None:
         """The data attack, if it keeps examples from the clients."""
-        attack = self.data_attack
-        return attack.without(attack.float_options()) if attack and attack.component.withhold else None
+        attack = next((chain.data for chain in self.attacks if chain.data and chain.data.component.withhold), None)
+        return attack and attack.without(attack.float_options())
 
     @property
     def backdoor(self) -> bool:
-        return self.data_attack is not None and self.data_attack.component.trigger is not None
-
-    @property
-    def flip(self) -> tuple[int, int] | None:
-        """The class that the attackers relabel and the class that they want it read as, if they have such an aim."""
-        attack = self.data_attack
-        if attack is None or attack.component.flips is None:
-            return None
-        return call_by_name(attack.component.flips, {name: attack.value(name) for name in attack.component.options})
+        return any(attack.backdoor for attack in self.attacks)
 
     @property
     def assumed_f(self) -> int:

@@ -142,14 +142,26 @@ class Task:
     """Every example, embedded by a frozen body. Those of a next-token task are too large to keep."""
 
     @classmethod
-    def on(cls, device: jax.Device, data: Dataset, network: Network, augmentation: Augmentation | None) -> "Task":
-        arrays: PyTree = {name: getattr(data, name) for name in _ARRAYS} | {"frozen": network.frozen()}
+    def on(
+        cls,
+        device: jax.Device,
+        data: Dataset,
+        network: Network,
+        augmentation: Augmentation | None,
+        x_train: np.ndarray | None = None,
+    ) -> "Task":
+        """`x_train` takes the place of the dataset's own."""
+        x_train = data.x_train if x_train is None else x_train
+        arrays: PyTree = {name: getattr(data, name) for name in _ARRAYS} | {
+            "frozen": network.frozen(),
+            "x_train": x_train,
+        }
         task = jax.device_put(cls._of(data.info, network, augmentation, device.platform, arrays), device)
         if not task._keeps_features:
             return task
         digest, fixed = f"{network.weights_digest} {data.form.notes()}", (task.form, task.frozen)
         compute = functools.partial(features, functools.partial(_embed_stored, network), fixed, digest)
-        parts = {"train": data.x_train, "test": data.x_test, "val": data.x_val}
+        parts = {"train": x_train, "test": data.x_test, "val": data.x_val}
         kept = {part: compute(x, task.chunk, device) for part, x in parts.items() if x is not None}
         return replace(task, features=jax.device_put(kept, device))
 

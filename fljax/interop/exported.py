@@ -1,10 +1,12 @@
 """Reads a CSV in the columns of `fljax export`."""
 
+import math
+import re
 import unicodedata
 from pathlib import Path
 from typing import Any
 
-from fljax.columns import CELL_COLUMNS, CHOSEN, FACT_COLUMNS, FIGURES, STATUSES
+from fljax.columns import CELL_COLUMNS, CHOSEN, FACT_COLUMNS, FIGURES, SPENDING, STATUSES
 from fljax.errors import InputError, suggest
 from fljax.files import sha256
 from fljax.interop.cell import ForeignCell
@@ -39,7 +41,8 @@ def read_exported(path: Path) -> list[ForeignCell]:
             _add_axis(sheet, column, cells)
             continue
         for row, cell in zip(sheet.rows, cells, strict=True):
-            cell.metrics[column] = row.number(column) if cell.status == "done" else None
+            value = math.inf if row.text(column) == "inf" else row.number(column)
+            cell.metrics[column] = value if cell.status == "done" else None
     _require_one_spelling(sheet, cells)
     lines: dict[tuple[Any, ...], int] = {}
     for row, cell in zip(sheet.rows, cells, strict=True):
@@ -54,7 +57,9 @@ def read_exported(path: Path) -> list[ForeignCell]:
 def _is_metric(sheet: Sheet, column: str) -> bool:
     """One of a study's `metrics` comes with its twin for the validation data."""
     name = column.removeprefix("val_")
-    return name in sheet.columns and f"val_{name}" in sheet.columns
+    twins = name in sheet.columns and f"val_{name}" in sheet.columns
+    spent = column in SPENDING and (column == "bytes_sent" or "noise_multiplier" in sheet.columns)
+    return twins or spent or bool(re.fullmatch(r"asr(_unattacked)?_\d+", column))
 
 
 def _add_axis(sheet: Sheet, column: str, cells: list[ForeignCell]) -> None:

@@ -9,6 +9,7 @@ import jinja2
 
 import fljax
 from fljax.errors import InputError
+from fljax.report import wording
 from fljax.report.faceting import facets
 from fljax.report.folder import replace_report
 from fljax.report.inputs import StudyData
@@ -46,6 +47,8 @@ def write_report(data: StudyData, folder: Path, *, versus: str | None = None) ->
         "provenance": audit.provenance_tables(data, parts),
     }
     groups = {name: [table for table in group if len(table.numbers)] for name, group in groups.items()}
+    for table in (table for group in groups.values() for table in group):
+        table.caption = f"{table.caption} {wording.privacy(data.cells)}".rstrip()
     gallery = draw_all(data, parts)
 
     files: dict[str, str | bytes] = {}

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from fljax.report.statistics.intervals import ends
@@ -63,6 +64,17 @@ def unfinished(cells: pd.DataFrame) -> str:
     """A sentence if cells are missing, which goes wherever their figures do."""
     missing = cells["status"].eq("incomplete").sum()
     return f"Unfinished: no result yet for {missing:,} of {counted(len(cells), 'cell')}." if missing else ""
+
+
+def privacy(cells: pd.DataFrame) -> str:
+    """A sentence if cells are private, which goes wherever their figures do. ε is rounded up."""
+    epsilons, done = measured(cells, "epsilon"), cells["status"].eq("done").to_numpy()
+    if not len(spent := epsilons[~np.isnan(epsilons)]):
+        return ""
+    low, high = ("∞" if np.isinf(x) else f"{np.ceil(round(100 * x, 6)) / 100:g}" for x in (spent.min(), spent.max()))
+    others = ", and some cells have no privacy" * bool(np.isnan(epsilons[done]).any())
+    span = low if low == high else f"{low} to {high}"
+    return f"Privacy spent: ε = {span} at δ = {np.nanmax(measured(cells, 'delta')):g}{others}."
 
 
 def floor(cells: pd.DataFrame) -> float:

@@ -43,7 +43,8 @@ def weights_csv(history: History) -> str:
         value = value[row] if isinstance(value, list) else value
         return int(value) if isinstance(value, bool) else value
 
-    rows = ([entry(own.get(name), row) for name in names] for own in history for row in range(len(own["clients"])))
+    present = ((record, row) for record in history for row, client in enumerate(record["clients"]) if client >= 0)
+    rows = ([entry(record.get(name), row) for name in names] for record, row in present)
     return number_table((*CLIENT_COLUMNS, *recorded), rows)
 
 

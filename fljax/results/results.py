@@ -96,7 +96,7 @@ class Results:
             self._lost |= {entry["cell"] for entry in entries if entry.get("role") == TRIAL}
             rows = [row | {CHOSEN: row["cell"] not in self._lost} for row in rows]
         known = {*CELL_COLUMNS, *self._settings}
-        self.metrics = sorted({name for stored in self._stored.values() for name in stored.figures()} - known)
+        self.metrics = sorted({name for row in rows for name in row} - known)
         cells = pd.DataFrame(rows, columns=[*CELL_COLUMNS, *self.metrics, *self._settings])
         self.cells = self._veiled(
             cells.astype(dict.fromkeys((*FIGURES, *self.metrics), float) | {"lifespan_censored": "boolean"})

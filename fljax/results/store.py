@@ -84,9 +84,9 @@ class CellFolder:
         """The `asr` of the cell's trigger on an unpoisoned `model`, which is named by its cell or its file's hash."""
         return read_record(self._floor)
 
-    def write_floor(self, asr: float, model: str) -> None:
+    def write_floor(self, rates: dict[str, float], model: str) -> None:
         self._floor.parent.mkdir(exist_ok=True)
-        write_record(self._floor, {"cell": self.id, "asr": asr, "model": model})
+        write_record(self._floor, {"cell": self.id, **rates, "model": model})
 
     def damage(self) -> list[str]:
         """What is wrong with a finished cell's files."""

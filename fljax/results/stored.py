@@ -45,7 +45,9 @@ class StoredCell:
         return "damaged" if self.problem else "interrupted" if self.config else "missing"
 
     def figures(self) -> Document:
-        return (self.summary or {}).get("metrics", {})
+        """Those of its summary, and any that the study's listing has for comparison."""
+        done = self.summary and self.summary["status"] == "done"
+        return (self.entry.get("figures", {}) if done else {}) | (self.summary or {}).get("metrics", {})
 
     def row(self) -> Document:
         summary = self.summary or {"rounds": self.rounds.count(b"\n") - 1 if self.rounds else 0}
@@ -73,7 +75,8 @@ class StoredCell:
 
     def _floor(self) -> Document:
         try:
-            return {"asr_unattacked": floor["asr"]} if (floor := self.folder.floor()) else {}
+            rates = (self.folder.floor() or {}).items()
+            return {name.replace("asr", "asr_unattacked"): rate for name, rate in rates if name.startswith("asr")}
         except Damaged as error:
             warnings.warn(f"Cell {self.folder.id}: its floor {error}. `fljax run` measures it again.", stacklevel=2)
             return {}

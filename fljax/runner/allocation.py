@@ -10,7 +10,10 @@ import jax
 from fljax.data import Dataset
 from fljax.engine.chain import first_tables
 from fljax.engine.local.loops import Lanes, Loop
+from fljax.engine.options import components
+from fljax.engine.planning.draws import Draws
 from fljax.engine.planning.occupancy import Occupancy
+from fljax.engine.planning.population import Population
 from fljax.engine.rehearsal import blank_setup
 from fljax.engine.task import Task, chunk_size, flat_network
 from fljax.errors import InputError
@@ -34,9 +37,11 @@ def by_task(cells: Iterable[Cell]) -> list[list[Cell]]:
     """Cells in the sets that share one compiled training step, and so can train together."""
     groups = defaultdict(list)
     for cell in cells:
-        clients = cell.settings.clients
-        step = cell.network, cell.augmentation, clients.batch_size, clients.optimizer
-        groups[cell.source, *step, clients.per_round].append(cell)
+        settings = cell.settings
+        step = cell.network, cell.augmentation, settings.batch_rows, settings.clients.optimizer
+        # Under a feature shift the stored examples depend on who holds them.
+        shift = settings.partition.value("feature_shift") and Draws.key(settings)
+        groups[cell.source, *step, settings.cohort_size, settings.privacy.level == "example", shift].append(cell)
     return list(groups.values())
 
 
@@ -58,15 +63,17 @@ class Footprint:
         task, chunk, batch = (
             Task.abstract(info, network, None),
             chunk_size(platform),
-            cells[0].settings.clients.batch_size,
+            cells[0].settings.batch_rows,
         )
         data = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(task))
         held, remembered, working = map(max, zip(*(_vectors(cell) for cell in cells), strict=True))
         root_batch = max(cell.settings.server.root_batch_size or 1 for cell in cells)
         inferring = network.activation_bytes(max(task.objective.chunk(chunk, info.input_shape) // 4, root_batch))
         passing = max(vector * working, inferring + vector, network.embedding_bytes(chunk // 16))
-        changed = any(cell.augmentation or cell.settings.data_attack for cell in cells)
+        changed = any(cell.augmentation or any(attack.data for attack in cell.settings.attacks) for cell in cells)
         per_lane = 6 * vector + network.activation_bytes(batch) + changed * network.embedding_bytes(batch) // 4
+        if cells[0].settings.privacy.level == "example":  # at worst, a gradient for each example
+            per_lane += vector * batch
         return cls(data + passing, per_lane, vector * (held + remembered), vector * remembered)
 
     def bytes(self, lanes_per_device: int, cells: int) -> int:
@@ -93,7 +100,8 @@ def _vectors(cell: Cell) -> tuple[int, int, int]:
     if settings.defence.needs >= {Input.STATE, Input.NUM_CLIENTS}:
         remembered += 2 * clients.total  # at worst, such a rule keeps a row for every client, before and after
     probing = 2 if Input.DEFENCE in settings.attack_needs else 1
-    return 2 * clients.per_round + 6, remembered, 4 * clients.per_round * probing
+    n = settings.cohort_size
+    return 2 * n + 6 + 2 * clients.delay.max + n * settings.starts_apart, remembered, 4 * n * probing
 
 
 @dataclass(frozen=True)
@@ -143,7 +151,10 @@ class Allocation:
     def place(self, cell: Cell, place: int = 0, dataset: Dataset | None = None) -> tuple[Task, Lanes]:
         """The cell's task and lanes in one of the places, with its own dataset unless another is given."""
         devices = self.places[place]
-        task = Task.on(devices[0], dataset or cell.source.dataset, cell.network, cell.augmentation)
+        data, shifted = dataset or cell.source.dataset, None
+        if dataset is None and cell.settings.partition.value("feature_shift"):
+            shifted = Population.draw(cell.settings, data).shifted(cell.settings, data)
+        task = Task.on(devices[0], data, cell.network, cell.augmentation, shifted)
         return replace(task, conv=self.conv), Lanes(devices, self.lanes, self.loop)
 
     def record(self) -> dict[str, object]:
@@ -163,9 +174,7 @@ def _loop_on_cpu(network: Network) -> Loop:
 
 
 def on_host(cell: Cell) -> bool:
-    settings = cell.settings
-    parts = settings.defence.rule, *settings.defence.pre, settings.data_attack, settings.update_attack
-    return any(part and part.component.host for part in parts)
+    return any(getattr(part.component, "host", None) for part in components(cell.settings).values())
 
 
 def _repays_a_core_each(cells: Sequence[Cell], cores: int) -> bool:
@@ -183,7 +192,7 @@ def occupancy(cells: Sequence[Cell], together: int, devices: int) -> Occupancy:
 
 def allocate(execution: Execution, cells: Sequence[Cell], footprint: Footprint | None = None) -> Allocation:
     """The allocation for cells of one task, by an estimate of their memory unless a better `footprint` is known."""
-    local, clients = jax.local_devices(), cells[0].settings.clients.per_round
+    local, clients = jax.local_devices(), cells[0].settings.cohort_size
     on_cpu = local[0].platform == "cpu"
     if (execution.devices or 1) > len(local):
         raise InputError(f"execution.devices: {execution.devices} are asked for, but JAX has {len(local)}.")
@@ -236,7 +245,7 @@ def within_limit(execution: Execution, allocation: Allocation) -> Allocation:
 def require_room(cells: Sequence[Cell]) -> None:
     """Refuse a task of which not even one round's models fit, however few lanes train them."""
     cell, device = cells[0], jax.local_devices()[0]
-    clients, size = cell.settings.clients.per_round, flat_network(cell.network).whole.size
+    clients, size = cell.settings.cohort_size, flat_network(cell.network).whole.size
     needed, limit = 4 * size * (clients + 2), _memory(device, 1)
     if needed > limit:
         raise InputError(

@@ -12,8 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fljax import aggregators
-from fljax.aggregators.defence import Defence
 from fljax.engine.federation import federate
 from fljax.engine.local.jobs import Jobs
 from fljax.engine.local.loops import Lanes
@@ -24,7 +22,6 @@ from fljax.errors import Damaged
 from fljax.files import fingerprint, local_cache_dir
 from fljax.memory_limits import out_of_memory
 from fljax.models.tuned.strategies import ByLayer, Choice, Strategy, as_record
-from fljax.registry import Configured
 from fljax.results.store import read_record, write_record
 from fljax.runner.allocation import Allocation, allocate, require_room, within_limit
 from fljax.runner.lockstep import Lockstep, Trajectory
@@ -43,10 +40,10 @@ MEASUREMENTS = 3
 
 def for_timing(settings: Settings) -> Settings:
     """A rule that must be prepared gives way to FedAvg, and evaluation is timed apart."""
-    defence = Defence(Configured(aggregators.fedavg)) if settings.defence.rule.component.prepare else settings.defence
+    settings = settings.under() if settings.defence.rule.component.prepare else settings
     attackers = settings.attackers.model_copy(update={"start": 1, "stop": None})
     evaluation = Eval(every=3, ece_bins=settings.eval.ece_bins)
-    return settings.model_copy(update={"defence": defence, "attackers": attackers, "eval": evaluation})
+    return settings.model_copy(update={"attackers": attackers, "eval": evaluation})
 
 
 def first_round(allocation: Allocation, cells: Sequence[Cell]) -> tuple[Lanes, Task, Jobs, Sequence[Timetable]]:

@@ -14,7 +14,7 @@ def round_cost(cell: Cell) -> float:
     clients, weights = cell.settings.clients, PER_WEIGHT * flat_network(cell.network).params.size
     examples = cell.source.info.num_train / clients.total * (1 - clients.holdout) * clients.epochs
     steps = clients.steps or clients.algorithm.component.one_batch or examples / clients.batch_size
-    step = clients.batch_size * cell.network.activation_bytes(1) + weights + PER_STEP
+    step = cell.settings.batch_rows * cell.network.activation_bytes(1) + weights + PER_STEP
     probes = PROBES if Input.DEFENCE in cell.settings.attack_needs else 0
     return clients.per_round * steps * step + probes * (clients.per_round * weights + PER_PROBE)
 

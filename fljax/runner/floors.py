@@ -4,6 +4,7 @@ It is measured after training and stored beside the cells, since which clean mod
 """
 
 import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,8 +18,8 @@ from fljax.arrays import read_arrays
 from fljax.engine.checkpoint import from_names
 from fljax.engine.federation import federate
 from fljax.engine.local.loops import Lanes
-from fljax.engine.poisoning import LEARNED as LEARNED_STATE
 from fljax.engine.settings import Attackers
+from fljax.engine.stages.trigger import learned_states, with_learned_states
 from fljax.engine.task import Task
 from fljax.errors import Damaged
 from fljax.files import fingerprint
@@ -39,8 +40,11 @@ Reference = CellFolder | ModelFile
 def _wants_floor(cell: Cell) -> bool:
     """A trigger that is learned against a trained model is tried on that very model, in every evaluation."""
     settings = cell.settings
-    own = settings.warm and settings.data_attack and settings.data_attack.component.init and settings.backdoor
-    return bool((settings.backdoor or settings.flip) and not own and cell.role != TRIAL)
+    learned = [settings.warm and attack.backdoor and attack.data.component.init for attack in settings.attacks]  # type: ignore[union-attr]
+    wanted = (
+        not tried and (attack.backdoor or attack.flip) for attack, tried in zip(settings.attacks, learned, strict=True)
+    )
+    return any(wanted) and cell.role != TRIAL
 
 
 def _but_for_attack(cell: Cell) -> str:
@@ -51,13 +55,16 @@ def _but_for_attack(cell: Cell) -> str:
 
 def _clean_fedavg(cell: Cell) -> Cell:
     """The cell without attackers and under FedAvg, which all its rules and attacks share."""
-    resolver, nobody = Resolver(Path()), Attackers(count=0)
+    resolver, nobody = (
+        Resolver(Path()),
+        Attackers(count=0, sampling="random" if cell.settings.samples_freely else "fixed"),
+    )
     own = {
         "aggregator": resolver.resolve("aggregator", aggregators.fedavg),
         "attack": resolver.resolve("attack", NONE),
     }
     changes = {"defence": Defence(Configured(aggregators.fedavg)), "honest_only": False, "attackers": nobody}
-    changes |= {"server": cell.settings.server.model_copy(update={"f": 0}), **own["attack"].stages}
+    changes |= {"server": cell.settings.server.model_copy(update={"f": 0}), "attacks": ()}
     server = {key: value for key, value in cell.identity["server"].items() if key != "root_steps"} | {"f": 0}
     identity = cell.identity | {"attackers": {"count": 0}, "server": server}
     described = cell.described | {"attackers": nobody.model_dump(), "server": cell.described["server"] | {"f": 0}}
@@ -124,8 +131,10 @@ def measure(study: Study, store: Store, references: dict[Cell, Reference]) -> No
             summary = None if (folder.floor() or {}).get("model") == name else summary
         if not (summary and _summary(folder)):
             continue
-        if cell.settings.data_attack == Configured(attacks.badnets) and summary["metrics"].get("asr") is not None:
-            folder.write_floor(summary["metrics"]["asr"], name)  # a clean cell is measured under this very trigger
+        if [attack.data for attack in cell.settings.attacks] == [Configured(attacks.badnets)] and summary[
+            "metrics"
+        ].get("asr") is not None:
+            folder.write_floor({"asr": summary["metrics"]["asr"]}, name)  # a clean cell is measured under this trigger
         else:
             todo[cell] = name
     for cells in by_task(todo):
@@ -136,12 +145,12 @@ def measure(study: Study, store: Store, references: dict[Cell, Reference]) -> No
             folder.write_floor(_success(cell, folder, model_vector(path, task.net.whole), task, lanes), todo[cell])
 
 
-def _success(cell: Cell, folder: CellFolder, model: np.ndarray, task: Task, lanes: Lanes) -> float:
-    """The ASR of a done cell's final trigger on another model."""
-    alone = {"defence": Defence(Configured(aggregators.fedavg)), "update_attack": None}
-    federation = federate(cell.settings.model_copy(update=alone), cell.source.dataset, task, lanes)
+def _success(cell: Cell, folder: CellFolder, model: np.ndarray, task: Task, lanes: Lanes) -> dict[str, float]:
+    """The ASR of a done cell's final trigger on another model; with groups of attackers, that of each too."""
+    alone = cell.settings.under().with_attacks(*(attack._replace(update=None) for attack in cell.settings.attacks))
+    federation = federate(alone, cell.source.dataset, task, lanes)
     state = replace(federation, first_model=model).first_state()  # type: ignore[arg-type]
-    if learned := state.stages.get(LEARNED_STATE):
-        final = from_names(read_arrays(folder.path / LEARNED)[0], {"state": learned.state})
-        state.stages[LEARNED_STATE] = learned._replace(**final)
-    return Lockstep(lanes, [Trajectory(federation, 1, start=state)]).evaluate()[0]["asr"]
+    if learned := learned_states(state):
+        state = with_learned_states(state, from_names(read_arrays(folder.path / LEARNED)[0], learned))
+    [measured] = Lockstep(lanes, [Trajectory(federation, 1, start=state)]).evaluate()
+    return {name: value for name, value in measured.items() if re.fullmatch(r"asr(_\d+)?", name)}

@@ -14,7 +14,7 @@ from fljax.results.attempt import Attempt, Checkpoint
 from fljax.results.lease import LeaseLost
 from fljax.results.store import CLIENTS, Document
 from fljax.runner.lockstep import Lockstep, Trajectory
-from fljax.runner.outputs import clients_table, final_files
+from fljax.runner.outputs import clients_table, final_files, with_spending
 from fljax.study.cells import Cell
 from fljax.study.execution import Execution
 
@@ -121,7 +121,7 @@ class Group:
         if trajectory.divergence:
             return self._leave(member, member.attempt.diverge(trajectory.history, trajectory.divergence))
         files = final_files(member.cell, trajectory, lockstep.state_of(trajectory), self.execution)
-        self._leave(member, member.attempt.finish(trajectory.history, files))
+        self._leave(member, member.attempt.finish(with_spending(member.cell, trajectory), files))
 
     def _checkpoint(self, member: Member) -> None:
         """Hand the state to the writing thread. Training need not wait, unless it would change the state in place."""

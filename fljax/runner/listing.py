@@ -4,6 +4,8 @@ import contextlib
 
 import numpy as np
 
+from fljax.engine.planning.accounting import Ledger
+from fljax.engine.task import flat_network
 from fljax.errors import Damaged, InputError
 from fljax.results.outcomes import timing
 from fljax.results.store import MODEL_CODE, Document, Store
@@ -85,5 +87,11 @@ def record_study(store: Store, study: Study) -> Document:
             return listing | {"cells": [e | {"cell": names.get(e["key"], e["cell"])} for e in entries]}
     whole = study.whole or study
     entries = [_entry(cell) for cell in whole.cells]
+    for cell, entry in (
+        zip(whole.cells, entries, strict=True) if any(c.settings.clients.send for c in whole.cells) else ()
+    ):
+        if not cell.settings.clients.send and cell.source.loaded:  # what compression is measured against
+            ledger = Ledger(cell.settings, cell.source.dataset)
+            entry["figures"] = {"bytes_sent": ledger.bytes_sent([cell.settings.rounds], flat_network(cell.network))[0]}
     store.write_study(whole.name, whole.axes, entries)
     return {"name": whole.name, "axes": whole.axes, "cells": entries}

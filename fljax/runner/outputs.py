@@ -6,9 +6,10 @@ import numpy as np
 
 from fljax.engine import checkpoint
 from fljax.engine.federation import Federation
+from fljax.engine.planning.accounting import Ledger
 from fljax.engine.planning.population import Population
-from fljax.engine.poisoning import LEARNED
 from fljax.engine.round import State
+from fljax.engine.stages.trigger import learned_states
 from fljax.results import store
 from fljax.results.attempt import Content
 from fljax.results.history import Record, number_table
@@ -28,6 +29,25 @@ def clients_table(cell: Cell) -> str:
     mix = population.class_mix(cell.source.dataset)
     header = ["client", "malicious", *(f"class_{label}" for label in range(mix.shape[1]))]
     return number_table(header, np.column_stack([np.arange(len(malicious)), malicious, mix]).tolist())
+
+
+def with_spending(cell: Cell, trajectory: Trajectory) -> list[Record]:
+    """A done cell's history, with the privacy and the bytes that it had spent at each evaluation."""
+    settings, history = cell.settings, [dict(record) for record in trajectory.history]
+    if settings.privacy.level == "none" and not settings.clients.send:
+        return history
+    ledger, spent = Ledger(settings, cell.source.dataset), {}
+    rounds = [number for number in range(1, len(history)) if number % settings.eval.every == 0] + [len(history)]
+    if settings.privacy.level != "none":
+        noise = ledger.noise()
+        spent |= {"epsilon": ledger.epsilons(rounds, noise), "noise_multiplier": [noise] * len(rounds)}
+        spent |= {"delta": [settings.privacy.delta] * len(rounds)}
+    if settings.clients.send:
+        spent["bytes_sent"] = ledger.bytes_sent(rounds, trajectory.federation.task.net)
+    for name, values in spent.items():
+        for number, value in zip(rounds, values, strict=True):
+            history[number - 1][name] = value
+    return history
 
 
 def model_arrays(federation: Federation, state: State) -> checkpoint.Arrays:
@@ -50,8 +70,8 @@ def final_files(
         pair = (dataset.show(np.asarray(part)) for part in federation.triggered(state, SHOWN))
         shown: Record = dict(zip(("clean", "stamped"), pair, strict=True))
         yield store.TRIGGER, ({}, shown) if isinstance(shown["clean"], list) else (shown, None)
-    if learned := state.stages.get(LEARNED):
-        yield store.LEARNED, (checkpoint.by_name({"state": learned.state}), None)
+    if learned := learned_states(state):
+        yield store.LEARNED, (checkpoint.by_name(learned), None)
     # With this and the final model, a cell of more rounds goes on from here.
     rest = {name: array for name, array in checkpoint.to_arrays(state).items() if name != checkpoint.MODEL}
     if execution.keeps(sum(array.nbytes for array in rest.values())):

@@ -37,15 +37,15 @@ def _compilations(tasks: list[tuple[list[Cell], Allocation]]) -> str:
         network, optimizer = cells[0].network, cells[0].settings.clients.optimizer
         bare = [structure(cell.settings, float_options(cell.settings)[0]) for cell in cells]
         for group in (bare[start : start + allocation.cells] for start in range(0, len(bare), allocation.cells)):
-            poisons = {settings.data_attack for settings in group if settings.data_attack}
+            poisons = {attack.data for settings in group for attack in settings.attacks if attack.data}
             inside = {attack for attack in poisons if allocation.loop == "device" or attack.component.gradient_mask}
             algorithms = {settings.clients.algorithm for settings in group}
             sizes = {s.root_batch_size for s in group if s.trains_root} | {group[0].clients.batch_size}
             steps |= {(network, size, frozenset(inside), frozenset(algorithms), optimizer) for size in sizes}
         for settings in bare:
-            shape = network, settings.server.buffers, settings.clients.per_round
+            shape = network, settings.server.buffers, settings.cohort_size
             rules.add(rule := (*shape, settings.defence, settings.f, settings.clients.total))
-            if attack := settings.update_attack:
+            for attack in filter(None, (chain.update for chain in settings.attacks)):
                 attacks.add((attack, rule if Input.DEFENCE in attack.needs else shape))
     counts = (
         _count(len(steps), "training step"),

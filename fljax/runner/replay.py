@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fljax.arrays import read_arrays
-from fljax.columns import CLIENT_COLUMNS, HISTORY_COLUMNS
+from fljax.columns import CLIENT_COLUMNS, HISTORY_COLUMNS, SPENDING
 from fljax.engine.federation import federate
 from fljax.errors import InputError
 from fljax.results import history, provenance, store
@@ -43,7 +43,7 @@ def _difference(stored: pd.DataFrame, replayed: pd.DataFrame, tolerance: float) 
     """A figure that an earlier release did not measure is no difference."""
     if len(stored) != len(replayed):
         return "it is not among the stored rounds"
-    for column in stored:
+    for column in stored.columns.drop(list(SPENDING), errors="ignore"):
         unbounded = column in ("loss", "perplexity", "update_norm") or column not in HISTORY_COLUMNS + CLIENT_COLUMNS
         for old, new in zip(stored[column], replayed.get(column, [""] * len(stored)), strict=True):
             room = tolerance * max(abs(float(old or 0)), 1) if unbounded else tolerance

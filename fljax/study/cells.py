@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 
@@ -120,7 +120,15 @@ class Cell:
     def outline(self) -> Outline:
         tensors, settings = [leaf.shape for leaf in jax.tree.leaves(self.network.shapes[0])], self.settings
         names = self.labels["dataset"], self.labels["model"]
-        return Outline(*names, tensors, settings.clients.per_round, settings.server.anchor_size)
+        return Outline(*names, tensors, settings.cohort_size, settings.server.anchor_size)
+
+    def by_group(self) -> list["Cell"]:
+        """The cell as it would be with each group's attack alone, for checking that attack."""
+        groups = zip(self.entries["attack"].groups, self.settings.attacks, strict=False)
+        return [
+            replace(self, settings=self.settings.with_attacks(attack), entries=self.entries | {"attack": entry})
+            for entry, attack in groups
+        ] or [self]
 
     def __str__(self) -> str:
         names = [str(self.labels[key]) for key in MAIN]
@@ -139,21 +147,22 @@ def make_cell(raw: Plain, resolver: Resolver, datasets: StudyDatasets) -> Cell:
     values = {key: value for key, value in raw.items() if key not in (*MAIN, START)}
     for key in _INNER:
         values = with_value(values, key, entries[key].listed if key in LISTS else entries[key].configured)
-    if entries["clients.sampler"].component is not uniform and lookup(values, "attackers.sampling") is None:
+    free = entries["clients.sampler"].component is not uniform or lookup(values, "privacy.level") == "client"
+    if free and lookup(values, "attackers.sampling") is None:
         values = with_value(values, "attackers.sampling", "random")
     protocol = validate(Protocol, values, (*MAIN, START, *STUDY_KEYS))
     with under(START):
         start, start_described = _start(raw, resolver, datasets)
 
-    rule, stages = entries["aggregator"], entries["attack"].stages
+    rule = entries["aggregator"]
     with under("attack"):
-        stages["data_attack"] = _aimed(stages["data_attack"], source)
+        attacks = tuple(chain._replace(data=_aimed(chain.data, source)) for chain in entries["attack"].chains)
     settings = Settings.model_construct(
         **dict(protocol),
         defence=Defence(rule.configured, tuple(step.configured for step in rule.pre)),
         honest_only=rule.name == ORACLE,
         starts_trained=start is not None,
-        **stages,
+        attacks=attacks,
     )
 
     described: Plain = protocol.model_dump(exclude=_WITHOUT_INNER) | {START: start_described}
@@ -171,7 +180,7 @@ def make_cell(raw: Plain, resolver: Resolver, datasets: StudyDatasets) -> Cell:
     for key, entry in entries.items():
         if key != "dataset" and not _is_default(key, entry):
             identity = with_value(identity, key, entry.identity)
-    if (attack := settings.data_attack) and attack.component.aim and settings.named_data_attack:
+    if len(attacks) == 1 and (attack := attacks[0].data) and attack.component.aim and attacks[0].names_data:
         target = {"target_label": attack.value("target_label")}
         described["attack"] = described["attack"] | target
         identity["attack"] = identity["attack"] | {"options": identity["attack"]["options"] | target}

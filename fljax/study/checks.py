@@ -28,6 +28,7 @@ from fljax.study.data_checks import (
 )
 from fljax.study.entries import under
 from fljax.study.memory import check_memory
+from fljax.study.privacy_checks import check_privacy
 from fljax.study.seen import check_unseen
 from fljax.study.start import ModelFile
 from fljax.study.study import Study
@@ -47,21 +48,24 @@ def _attackers(cell: Cell) -> None:
             f"{name} has no attacker among a round's {clients.per_round} clients, since {share}. "
             "Raise it, or set attackers.sampling to random."
         )
+    if settings.num_malicious < len(settings.attacks):
+        raise InputError(f"{name} has {len(settings.attacks)} groups, but too few attackers, since {share}. Raise it.")
     if attackers.start > settings.rounds:
         raise InputError(f"{name} would start in round {attackers.start} of {settings.rounds}. Lower attackers.start.")
 
 
 def _defence(cell: Cell) -> None:
     settings = cell.settings
-    rows = flat_network(cell.network).shared(settings.server.buffers).stacked(settings.clients.per_round)
+    rows = flat_network(cell.network).shared(settings.server.buffers).stacked(settings.cohort_size)
     if settings.defence.flat or not settings.defence.pre:
-        rows = jax.ShapeDtypeStruct((settings.clients.per_round, 8), jnp.float32)
-    count = settings.clients.per_round
+        rows = jax.ShapeDtypeStruct((settings.cohort_size, 8), jnp.float32)
+    count = settings.cohort_size
     try:
         with bad_input_only():
             count = settings.defence.check(rows, settings.f, settings.clients.total, settings.rounds)
     except TooManyAttackers as error:
-        raise InputError(f"{error} Set server.f, or give the rule its own f; n is clients.per_round.") from None
+        less = ", less those who drop out" * bool(settings.dropped)
+        raise InputError(f"{error} Set server.f, or give the rule its own f; n is clients.per_round{less}.") from None
     if preparation := settings.defence.rule.component.prepare:
         preparation.check(cell.outline, count, settings.defence.rule.value)
 
@@ -69,7 +73,7 @@ def _defence(cell: Cell) -> None:
 def _inspection(cell: Cell) -> None:
     """What a rule asks of the model and of the anchor set shows only when it is traced."""
     if Input.INSPECTOR in cell.settings.defence.needs:
-        alone = cell.settings.model_copy(update={"data_attack": None, "training": (), "update_attack": None})
+        alone = cell.settings.with_attacks()
         task = abstract_task(cell)
         with bad_input_only():
             rehearse(task, alone, traceable_options(task, alone))
@@ -80,7 +84,7 @@ def _metrics(cell: Cell) -> None:
     for metric in (metric.component for metric in cell.settings.metrics):
         if names.count(metric.name) > 1:
             raise InputError(f"{metric} is listed twice, but has one column. To compare its options, use a matrix.")
-        if not metric.builtin and (metric.name in TAKEN or not re.fullmatch(r"(?!val_|class_)\w+", metric.name)):
+        if not metric.builtin and (metric.name in TAKEN or not re.fullmatch(r"(?!val_|class_|asr_)\w+", metric.name)):
             raise InputError(f"{metric} needs another `name`: one word that is no other column's.")
 
 
@@ -100,7 +104,7 @@ def _start(cell: Cell) -> None:
 def _users_functions(cell: Cell) -> None:
     settings, task = cell.settings, abstract_task(cell)
     if settings.defence.rule.component.prepare:  # it cannot be called yet
-        settings = settings.model_copy(update={"defence": replace(settings.defence, rule=Configured(fedavg))})
+        settings = settings.under(replace(settings.defence, rule=Configured(fedavg)))
     try:
         rehearse(task, settings, traceable_options(task, settings))
     except InputError:
@@ -110,7 +114,7 @@ def _users_functions(cell: Cell) -> None:
 
 
 def _update_attack(cell: Cell) -> None:
-    attack, n = cell.settings.update_attack, cell.settings.clients.per_round
+    attack, n = cell.settings.attack.update, cell.settings.cohort_size
     if attack is None or not attack.component.flat or Input.DEFENCE in attack.needs:
         return
     with bad_input_only():
@@ -124,6 +128,23 @@ _CHECKS: list[Check] = [
     ("model", lambda cell: cell.network, ("dataset", "model", "precision")),
     ("start_from", _start, ("start_from", "dataset", "model")),
     ("server", check_sizes, ("dataset", "server", "aggregator", "clients")),
+    (
+        "privacy",
+        check_privacy,
+        (
+            "privacy",
+            "aggregator",
+            "attack",
+            "attackers",
+            "dataset",
+            "model",
+            "partition",
+            "clients",
+            "server",
+            "start_from",
+            "rounds",
+        ),
+    ),
     ("tune", _tunable, ("dataset", "clients")),
     ("attackers", _attackers, ("attack", "attackers", "clients", "rounds")),
     ("partition", check_partition, ("dataset", "model", "partition", "clients", "attackers", "server")),
@@ -159,7 +180,8 @@ def check_study(study: Study, load: bool, rehearse_users: bool = False) -> None:
             distinct = {repr([cell.described[key] for key in depends]): cell for cell in reversed(study.cells)}
             with under(blame):
                 for cell in reversed(distinct.values()):
-                    check(cell)
+                    for part in cell.by_group() if blame == "attack" else [cell]:
+                        check(part)
         if load:
             _distinct(study)
 

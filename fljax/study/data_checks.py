@@ -10,8 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fljax.aggregators import fedavg
-from fljax.aggregators.defence import Defence
 from fljax.attacks.base import ATTACKS, DataAttack
 from fljax.data import Dataset
 from fljax.data.base import require_images
@@ -19,9 +17,10 @@ from fljax.data.forms import PADDING
 from fljax.data.partitions import natural
 from fljax.engine.chain import first_state
 from fljax.engine.planning.population import Population
-from fljax.engine.poisoning import LEARNED, Backdoor, Poisoner, triggered
+from fljax.engine.poisoning import Backdoor, Poisoner, triggered
 from fljax.engine.rehearsal import blank_setup, rehearse, traceable_options
 from fljax.engine.settings import Settings
+from fljax.engine.stages.trigger import learned_states
 from fljax.engine.task import Task, flat_network
 from fljax.errors import InputError
 from fljax.inputs import ANCHORED, Input
@@ -90,7 +89,7 @@ def labelled(source: LazyDataset, cells: list[Settings]) -> tuple[list[Settings]
     if source.loaded:
         return cells, source.dataset
     labels = np.arange(source.info.num_train) % source.info.num_classes
-    whole = [own.model_copy(update={"data_attack": None}) if own.withholding else own for own in cells]
+    whole = [settings.with_attacks() if settings.withholding else settings for settings in cells]
     return whole, cast(Dataset, SimpleNamespace(y_train=labels, groups=labels, client_ids=None))
 
 
@@ -107,7 +106,9 @@ def check_rounds(cell: Cell) -> None:
 
 def check_partition(cell: Cell) -> None:
     [settings], dataset = labelled(cell.source, [cell.settings])
-    sizes = Population.draw(settings, dataset).sizes
+    sizes, form = Population.draw(settings, dataset).sizes, cell.source.info.blank_form
+    if strength := settings.partition.value("feature_shift"):
+        form.shifted(np.zeros((1, *cell.source.info.input_shape), form.dtype), strength, np.random.default_rng(0))
     fewest = settings.fewest_examples(flat_network(cell.network).statistics)
     if idle := np.sum(sizes < fewest):
         warnings.warn(
@@ -128,12 +129,12 @@ def check_partition(cell: Cell) -> None:
 
 
 def check_data_attack(cell: Cell) -> None:
-    settings, attack, info = cell.settings, cell.settings.data_attack, cell.source.info
+    settings, attack, info = cell.settings, cell.settings.attack.data, cell.source.info
     if attack is None:
         return
     if not attack.component.fits(info.kind):
         fitting = sorted(other.name for other in ATTACKS if isinstance(other, DataAttack) and other.fits(info.kind))
-        name, follows = cell.entries["attack"].name, attack.component.trains or not settings.named_data_attack
+        name, follows = cell.entries["attack"].name, attack.component.trains or not settings.attack.names_data
         hint = f" {name} can follow one of the first, as in {{name: {fitting[-1]}, then: {name}}}." * follows
         raise InputError(
             f"{attack.component} is for {' and '.join(attack.component.kinds)}, but {cell.labels['dataset']} holds "
@@ -152,14 +153,11 @@ def check_data_attack(cell: Cell) -> None:
             )
     task = abstract_task(cell)
     with bad_input_only():
-        alone = settings.model_copy(
-            update={"defence": Defence(Configured(fedavg)), "update_attack": None, "metrics": ()}
-        )
+        alone = settings.under().with_attacks(settings.attack._replace(update=None)).model_copy(update={"metrics": ()})
         options = traceable_options(task, alone)
         rehearse(task, alone, options, lambda component: component is attack.component)
         if cell.source.loaded and not attack.component.builtin:
-            learned = first_state(blank_setup(task, alone, options)).stages.get(LEARNED)
-            _check_labels(cell, attack, learned and learned.state)
+            _check_labels(cell, attack, learned_states(first_state(blank_setup(task, alone, options))).get("state"))
 
 
 def _sample(cell: Cell, x: np.ndarray, y: np.ndarray) -> Task:
@@ -198,7 +196,7 @@ def _check_labels(cell: Cell, attack: Configured[DataAttack], first: PyTree) -> 
 
 def check_trigger(cell: Cell) -> None:
     """A trigger that changes nothing would read as a backdoor that the defence has stopped."""
-    attack = cell.settings.data_attack
+    attack = cell.settings.attack.data
     if not (attack and cell.settings.backdoor and cell.source.loaded):
         return
     if attack.component.init or attack.component.withhold:  # its trigger is not made yet, or lies in the data

@@ -238,8 +238,7 @@ class LazyDataset:
 
     def fits(self, attack: Entry) -> bool:
         """Whether an attack is defined for this kind of data."""
-        on_data = attack.stages["data_attack"]
-        return on_data is None or on_data.component.fits(self.info.kind)
+        return all(chain.data.component.fits(self.info.kind) for chain in attack.chains if chain.data)
 
     def aim(self, attack: Configured[DataAttack]) -> int:
         """The target that an attack chooses for this dataset."""

@@ -9,10 +9,11 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Annotated, Any, TypeGuard
 
 import jax
 import optax
+from pydantic import Field
 
 from fljax import aggregators
 from fljax.aggregators.base import AGGREGATORS, PRE_AGGREGATORS, Aggregator, PreAggregator, Rule
@@ -24,6 +25,7 @@ from fljax.clients.transforms import TRANSFORMS, Transform
 from fljax.data.partitions import PARTITIONS, Indices, Partition
 from fljax.engine.local.program import CLIENT_OPTIMIZERS, ClientOptimizer
 from fljax.engine.optimizers import OPTIMIZERS, Optimizer
+from fljax.engine.settings import AttackChain
 from fljax.errors import InputError, plain_name, suggest
 from fljax.example_metrics import METRICS, Metric
 from fljax.files import fingerprint, sha256
@@ -54,7 +56,9 @@ DEFAULT_NAMES = {
 LISTS = ("clients.send", "metrics")
 """Those that hold a list of them. It is read as its first entry, with the rest under `then`, and `none` is empty."""
 
-NONE, ORACLE = "none", "oracle"
+NONE, ORACLE, GROUPS = "none", "oracle", "groups"
+_SPECIAL = {"attack": (NONE, GROUPS), "aggregator": (ORACLE,), **dict.fromkeys(LISTS, (NONE,))}
+"""Names that are no component."""
 
 KINDS: dict[str, tuple[Registry[Any], tuple[type[Component], ...]]] = {
     "model": (MODELS, (Model,)),
@@ -70,7 +74,8 @@ KINDS: dict[str, tuple[Registry[Any], tuple[type[Component], ...]]] = {
     "server.optimizer": (OPTIMIZERS, (Optimizer,)),
     "metrics": (METRICS, (Metric,)),
 }
-_F = Option("f", Index, None)
+_SHARED_OPTIONS = Option("f", Index, None), Option("feature_shift", Annotated[float, Field(ge=0, le=10)], 0.0)
+"""Every rule may have the first, and every partition the second."""
 
 
 class Typed(str):
@@ -169,6 +174,7 @@ class Entry:
     live: Live = field(default_factory=Live)
     code: str | None = None
     """A user's component's hash, even without a version: of its plugin, or of all that it holds, if readable."""
+    groups: tuple["Entry", ...] = ()
 
     @property
     def configured(self) -> Configured[Any]:
@@ -183,18 +189,17 @@ class Entry:
     @property
     def probes(self) -> bool:
         """Whether an attack tries its updates on the real defence."""
-        return bool(update := self.stages["update_attack"]) and Input.DEFENCE in update.needs
+        return any(chain.update and Input.DEFENCE in chain.update.needs for chain in self.chains)
 
     @property
-    def stages(self) -> Plain:
-        """An attack as the engine's `data_attack`, `training` and `update_attack`."""
-        chain = [self.after, self] if isinstance(self.component, Attack) else [self]
-        while chain[-1] and chain[-1].then:
-            chain.append(chain[-1].then)
-        data, *rest = (entry.configured if entry and entry.component else None for entry in chain)
+    def chains(self) -> tuple[AttackChain, ...]:
+        """An attack as the engine takes it: one chain for each group of attackers."""
+        if not self.component:
+            return tuple(chain for group in self.groups for chain in group.chains)
+        on_updates = isinstance(self.component, Attack)
+        data, *rest = (self.after and self.after.configured, self.configured) if on_updates else self.listed
         update = rest.pop() if rest and rest[-1] and isinstance(rest[-1].component, Attack) else None
-        named = chain[0] is self
-        return {"data_attack": data, "training": tuple(rest), "update_attack": update, "named_data_attack": named}
+        return (AttackChain(data, tuple(filter(None, rest)), update, not on_updates),)
 
 
 class Resolver:
@@ -231,11 +236,10 @@ class Resolver:
         """The canonical name and the component. `none` has no component, and `oracle` has FedAvg."""
         registry, classes = KINDS[key]
         if isinstance(source, str):
-            special = (dict.fromkeys(("attack", *LISTS), NONE) | {"aggregator": ORACLE}).get(key)
-            if plain_name(source) == special:
-                return special, aggregators.fedavg if special == ORACLE else None
+            if (name := plain_name(source)) in _SPECIAL.get(key, ()):
+                return name, aggregators.fedavg if name == ORACLE else None
             provided = [component for component in self.provided if isinstance(component, classes)]
-            component = registry.find(source, provided, [special] if special else [])
+            component = registry.find(source, provided, _SPECIAL.get(key, ()))
         elif isinstance(source, Component):
             if source.kind != registry.kind:
                 raise InputError(f"{source} is not a {registry.kind}.")
@@ -251,7 +255,7 @@ class Resolver:
 
     def keys(self, key: str, source: object) -> set[str]:
         """The keys that an entry of this component may have."""
-        component = self.find(key, source)[1]
+        name, component = self.find(key, source)
         known = {"name", "label", *(component.options if component else ())}
         if isinstance(component, Rule) and (Input.F in component.needs or component.requires):
             known.add("f")
@@ -259,7 +263,8 @@ class Resolver:
             known.add("version")
         if isinstance(component, DataAttack) or (component and key in LISTS):
             known.add("then")
-        return known | {"pre"} if key == "aggregator" else known
+        known |= {"of"} if name == GROUPS and not component else set()
+        return known | {"aggregator": {"pre"}, "partition": {"feature_shift"}}.get(key, set())
 
     def resolve(self, key: str, value: object) -> Entry:
         text = to_json(value)
@@ -283,8 +288,10 @@ class Resolver:
         version = text_or_none("version", extras.get("version"))
         versions = [str(given) for given in (version, component and component.version) if given is not None]
         options, described, identity = self._options(component, given, versions) if component else ({}, {}, {})
-        if extras.get("f") is not None:
-            options["f"] = described["f"] = identity["f"] = _F.parse(unquoted(extras["f"]))
+        for option in (option for option in _SHARED_OPTIONS if extras.get(option.name) is not None):
+            described[option.name] = value = option.parse(unquoted(extras[option.name]))
+            if value != option.default:
+                options[option.name] = identity[option.name] = value
         described, identity = (
             {"name": shown, **described},
             {"name": (component and component.stored_as) or name, "options": identity},
@@ -308,6 +315,9 @@ class Resolver:
             described["pre"], identity["pre"] = [step.described for step in pre], [step.identity for step in pre]
         if then:
             described["then"], identity["then"] = then.described, then.identity
+        groups = self._groups(extras.get("of")) if name == GROUPS and not component else ()
+        if groups:
+            described["of"], identity["of"] = [g.described for g in groups], [g.identity for g in groups]
         after, fitted_on = None, []
         if isinstance(component, Attack) and component.after:
             after = self.resolve("attack", component.after)
@@ -319,8 +329,31 @@ class Resolver:
             identity["fitted_on"] = [attack.identity for attack in fitted_on]
         label = text_or_none("label", extras.get("label"))
         return Entry(
-            shown, component, options, described, identity, label, pre, then, after, tuple(fitted_on), live, digest
+            shown,
+            component,
+            options,
+            described,
+            identity,
+            label,
+            pre,
+            then,
+            after,
+            tuple(fitted_on),
+            live,
+            digest,
+            groups,
         )
+
+    def _groups(self, value: object) -> tuple[Entry, ...]:
+        if not isinstance(value, list | tuple) or len(value) < 2:
+            raise InputError("groups needs two attacks or more, as in {name: groups, of: [badnets, ipm]}.")
+        with under("of"):
+            groups = tuple(self.resolve("attack", attack) for attack in value)
+            if not all(group.component for group in groups):
+                raise InputError("each entry is one group's attack, so none of them can be `none` or `groups`.")
+            if sum(bool(chain.data and chain.data.component.withhold) for g in groups for chain in g.chains) > 1:
+                raise InputError("only one group's attack can withhold examples from the clients. Remove the others.")
+        return groups
 
     def _then(self, value: object) -> Entry:
         """What follows a data attack: ways of training, and at most one attack on updates. A list is a chain."""

@@ -13,7 +13,6 @@ import jax
 import numpy as np
 
 from fljax.aggregators import fedavg, host
-from fljax.aggregators.defence import Defence
 from fljax.aggregators.host import Hostable
 from fljax.engine.options import map_components
 from fljax.engine.rehearsal import rehearse, traceable_options
@@ -46,8 +45,8 @@ def check_memory(cells: Sequence[Cell]) -> None:
 def _parts(cell: Cell) -> list[Configured[PyTree]]:
     settings = cell.settings
     rule = [] if settings.defence.rule.component.prepare else [settings.defence.rule]  # it cannot be called yet
-    attacks = settings.data_attack, *settings.training, settings.update_attack
-    return [*rule, *settings.defence.pre, *filter(None, attacks)]
+    attacks = (part for attack in settings.attacks for part in attack.parts)
+    return [*rule, *settings.defence.pre, *attacks, settings.clients.algorithm, *settings.clients.send]
 
 
 def _trace(part: Configured[Hostable], cell: Cell, anew: bool) -> list[host.Trial]:
@@ -55,11 +54,11 @@ def _trace(part: Configured[Hostable], cell: Cell, anew: bool) -> list[host.Tria
     settings, task = cell.settings, abstract_task(cell)
     fresh: Configured[PyTree] = Configured(copy.copy(part.component), part.options) if anew else part
     if part.component.kind != "attack":
-        settings = settings.model_copy(update={"data_attack": None, "training": (), "update_attack": None})
-    elif not (settings.update_attack and Input.DEFENCE in settings.update_attack.needs):
-        settings = settings.model_copy(update={"defence": Defence(Configured(fedavg))})
+        settings = settings.with_attacks()
+    elif Input.DEFENCE not in settings.attack_needs:
+        settings = settings.under()
     if settings.defence.rule.component.prepare:
-        settings = settings.model_copy(update={"defence": replace(settings.defence, rule=Configured(fedavg))})
+        settings = settings.under(replace(settings.defence, rule=Configured(fedavg)))
     settings = map_components(lambda _, own: fresh if own.component is part.component else own, settings)
     with host.trials() as trials:
         rehearse(task, settings, traceable_options(task, settings))
@@ -72,7 +71,7 @@ def _remembers(part: Configured[Hostable], cell: Cell) -> bool:
     def held() -> Fingerprint:
         return Fingerprint((part.component, dict(part.options)))
 
-    before, trials, after = held(), _trace(part, cell, anew=bool(part.component.host)), held()
+    before, trials, after = held(), _trace(part, cell, anew=bool(getattr(part.component, "host", None))), held()
     if trials:
         first, once, _, other, again = trials[-1](0), held(), trials[-1](1), held(), trials[-1](0)
         same = jax.tree.all(jax.tree.map(functools.partial(np.allclose, equal_nan=True), first, again))

@@ -32,6 +32,15 @@ def trained_on(cell: Cell) -> dict[str, str]:
     return {KEY: _sample(cell).astype("<u8").tobytes().hex()}
 
 
+def may_have_trained_on(cell: Cell) -> bool:
+    """Whether the cell's first model may know its training examples. Another program's is taken to be public."""
+    if not isinstance(cell.start, ModelFile):
+        return cell.start is not None
+    if KEY not in cell.start.notes:
+        return bool(cell.start.notes)
+    return cell.source.loaded and bool(np.isin(_inherited(cell), cell.source.dataset.hashes).any())
+
+
 def check_unseen(cell: Cell) -> None:
     """An example that the cell trains on too is the dataset's own repetition, and no fault of the start."""
     if not (isinstance(cell.start, ModelFile) and cell.source.loaded and len(seen := _inherited(cell))):

@@ -28,8 +28,15 @@ from fljax.study.validation import validate
 MODEL = "model.safetensors"
 _TASK = ("dataset", "model", "precision", "partition", "seed")
 _SERVER = ("server.root_size", "server.anchor_size", "server.buffers")
-_OWN_METHOD = ("clients.algorithm", "clients.sampler", "clients.send")
-"""These are a cell's method, as its rule is, so the run that cells start from has none of them."""
+_NOT_INHERITED = (
+    "clients.algorithm",
+    "clients.sampler",
+    "clients.send",
+    "clients.dropout",
+    "clients.stragglers",
+    "clients.delay",
+)
+"""The run that cells start from is plain FedAvg with reliable clients, and has none of these."""
 
 
 class Prefix(Section):
@@ -37,7 +44,7 @@ class Prefix(Section):
 
 
 def _inherited(path: str) -> bool:
-    return path in _SERVER or (path.startswith("clients.") and path not in _OWN_METHOD)
+    return path in _SERVER or (path.startswith("clients.") and path not in _NOT_INHERITED)
 
 
 def prefix_settings(raw: Plain) -> tuple[Plain, list[str]]:

@@ -112,11 +112,11 @@ def test_a_learned_trigger_changes_only_in_rounds_of_attack_and_is_measured_as_i
 
     window = {"attackers": {"start": 8, "stop": 10, "count": 4}, "partition": "iid", "eval": {"every": 1}}
     run = tiny.simulate(attack=swap, rounds=11, **window)
-    assert run.state.stages["learned"].state["times"] == 3
+    assert run.state.stages["learned"][0].state["times"] == 3
     np.testing.assert_array_equal([r["recorded/adapted"] for r in run.history[6:]], [np.nan, 8, 9, 10, np.nan])
     assert [(r["asr"], r["asr_unattacked"]) for r in run.history[7:]] == [(0, 0), (1, 1), (0, 0), (0, 0)]
     np.testing.assert_array_equal(
-        run.state.stages["learned"].unattacked, tiny.simulate(attack=swap, rounds=7, **window).state.model
+        run.state.stages["learned"][0].unattacked, tiny.simulate(attack=swap, rounds=7, **window).state.model
     )
 
 

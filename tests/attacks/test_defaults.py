@@ -57,7 +57,7 @@ def test_pgd_is_as_long_as_an_honest_update_from_the_first_round_on():
     for record in run.history:
         lengths, malicious = np.array(record["update_norm"]), np.array(record["malicious"])
         assert 0 < lengths[malicious].max() <= 1.001 * np.median(lengths[~malicious])
-    assert run.state.stages["honest_length"] == pytest.approx(np.median(lengths[~malicious]), rel=1e-4)
+    assert run.state.stages["honest_length"][0] == pytest.approx(np.median(lengths[~malicious]), rel=1e-4)
 
 
 def test_ibas_bound_is_in_deviations_of_the_pixels_unless_it_is_given():

@@ -110,7 +110,7 @@ def test_evaluation_never_holds_a_test_set_of_logits_over_a_large_vocabulary(tmp
     form = jax.tree_util.register_static(words)(**vars(cell.source.info.form))
     info = DatasetInfo((64,), 50_000, 4000, 2000, next_token=True, form=form)
     task = Task.abstract(info, network_for(info, cell.entries["model"], "float32"), None)
-    evaluator = Evaluate(Splits.blank(cell.settings, 4000), None, (), None, 15)
+    evaluator = Evaluate(Splits.blank(cell.settings, 4000), (None,), (), (None,), 15)
     model = jax.ShapeDtypeStruct((task.net.whole.size,), np.float32)
     memory = (
         jax.jit(lambda *given: teams.stepped(*given).records)

@@ -77,7 +77,7 @@ def test_what_cannot_be_is_refused(changes, message, tmp_path):
 
 def test_the_plus_is_stamped_on_half_of_one_class_and_tested_on_that_class():
     [cell] = load_study("published_rlr", {"dataset": "fashion_mnist_small", "aggregator": "fedavg"}).cells
-    attack, data = cell.settings.data_attack, cell.source.dataset
+    attack, data = cell.settings.attack.data, cell.source.dataset
     images, labels = attack.component(data.x_train / 255, data.y_train)
     changed = labels != data.y_train
     assert (set(data.y_train[changed]), set(np.asarray(labels[changed]))) == ({5}, {7})

@@ -268,7 +268,7 @@ def test_the_defence_that_an_attack_probes_is_the_servers(rule):
     simulation = tiny.Run(aggregator=rule, attack=predicts)
     for _ in range(2):
         change = one_round(simulation)[2]
-        np.testing.assert_allclose(simulation.state.stages["attack"], change, atol=1e-6)
+        np.testing.assert_allclose(simulation.state.stages["attack"][0], change, atol=1e-6)
 
 
 def test_nothing_recompiles_for_another_round_seed_rule_or_attack(tmp_path):

@@ -82,7 +82,7 @@ def test_the_general_form_fits_on_varied_runs_of_the_anchor_set_and_last_against
     assert (fitted.returncode, "opt_ipm" in fitted.stdout) == (0, True), fitted.stderr
     rules = [settings.defence.rule.component.name for settings, _ in simulations]
     assert rules == ["fedavg"] * 12 + ["attention"] * 4
-    scales = {settings.update_attack.value("scale") for settings, _ in simulations[8:12]}
+    scales = {settings.attack.update.value("scale") for settings, _ in simulations[8:12]}
     alphas = {settings.partition.value("alpha") for settings, _ in simulations}
     assert (len(scales), len(alphas)) == (4, 16)
     assert all(1 / 3 <= value <= 3 for value in scales | alphas)

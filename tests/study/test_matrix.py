@@ -71,7 +71,7 @@ def test_overrides_reach_sections_options_and_axes():
     cells = load_study(study, overrides).cells
     assert {(c.settings.seed, c.settings.clients.total, c.settings.clients.lr) for c in cells} == {(7, 30, 0.1)}
     assert [cell.axes["partition.alpha"] for cell in cells] == [0.1, 0.2, 0.1, 0.2]
-    assert cells[-1].settings.update_attack.options == {"std": 2.0}
+    assert cells[-1].settings.attack.update.options == {"std": 2.0}
 
 
 def test_names_as_people_write_them():

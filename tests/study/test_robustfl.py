@@ -43,7 +43,7 @@ def test_that_programs_meanings(tmp_path):
     ):
         converted = cell(tmp_path, {})
     settings, server = converted.settings, converted.settings.server
-    assert settings.update_attack.value("scale") == 3
+    assert settings.attack.update.value("scale") == 3
     assert (settings.num_malicious, settings.f, settings.attackers.sampling) == (4, 2, "random")  # rounded, not floored
     assert (server.buffers, server.root_size, server.root_batch_size, server.root_epochs) == ("joint", 128, 100, 1)
     assert (settings.seed, settings.clients.epochs, settings.eval.every, settings.eval.ece_bins) == (4, 2, 1, 10)
@@ -59,7 +59,7 @@ def test_methods(tmp_path, name, options):
 
 
 def test_attacks(tmp_path):
-    assert cell(tmp_path, {"attack.name": "badnets"}).settings.data_attack.options == {"space": "normalized"}
+    assert cell(tmp_path, {"attack.name": "badnets"}).settings.attack.data.options == {"space": "normalized"}
     clean = cell(tmp_path, {"attack.name": "none"}).settings
     assert clean.clean
     assert clean.f == 2

@@ -77,6 +77,18 @@ class Columns(Form):
 
     columns: tuple[Column, ...] = field(metadata={"static": True})
 
+    def shifted(self, stored: np.ndarray, strength: float, rng: np.random.Generator) -> np.ndarray:
+        """Each column of numbers gets a scale and an offset. Missing numbers stay missing."""
+        numeric = [(column, place.start) for column, place in places(self.columns) if not column.categories]
+        if not numeric:
+            raise InputError("feature_shift moves columns of numbers, and this table has none. Remove it.")
+        rows = stored.copy()
+        for (column, at), (gain, offset) in zip(
+            numeric, strength * rng.standard_normal((len(numeric), 2)), strict=True
+        ):
+            rows[:, at] = (np.exp(gain) * rows[:, at] + offset) * (1 - rows[:, at + 1] if column.gaps else 1)
+        return rows
+
     def noise(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         """Standard normal numbers, and for each column of categories a random one of them."""
         widths = [column.width for column in self.columns]

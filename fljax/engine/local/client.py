@@ -4,6 +4,7 @@ The loops are made of these functions. Rates, seeds, rounds and attacks' float o
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -219,7 +220,7 @@ def batches(task: Task, jobs: Jobs, orders: jax.Array, numbers: jax.Array) -> Ba
 def _loss(task: Task, params: Update, lane: Lane, batch: Batch) -> tuple[jax.Array, jax.Array]:
     """The loss, and the new statistics. A short batch is filled by repeating its real examples, at loss weight 0."""
     position = jnp.arange(len(batch.labels))
-    real, source = position < batch.size, position % batch.size
+    real, source = position < batch.size, position % jnp.maximum(batch.size, 1)
     inputs, labels = take(batch.inputs, source), batch.labels[source]
     logits, buffers = task.train_logits(params, lane.buffers, inputs, real, batch.key(DROPOUT))
     mean = task.batch_loss(logits, labels, real, batch.size)
@@ -234,6 +235,22 @@ def _loss(task: Task, params: Update, lane: Lane, batch: Batch) -> tuple[jax.Arr
 
 def _descend(task: Task, lane: Lane, gradient: Update, batch: Batch) -> Lane:
     layout, key = task.net.params, batch.key(HOOKS)
+
+    def by_example(combine: Callable[..., Update]) -> Update:
+        """`combine(gradient, examples, real)`, where `gradient` takes one of the batch's examples."""
+
+        def loss(params: Update, inputs: jax.Array, label: jax.Array, bits: jax.Array) -> jax.Array:
+            real = jnp.ones(1, bool)
+            logits, _ = task.train_logits(params, lane.buffers, inputs[None], real, as_key(bits))
+            return task.batch_loss(logits, label[None], real, jnp.int32(1))
+
+        one = functools.partial(jax.grad(loss), _as_tree(layout, lane.params))
+        bits = jax.random.bits(jax.random.fold_in(key, 4), (len(batch.labels), 2), jnp.uint32)
+        return combine(one, (batch.inputs, batch.labels, bits), jnp.arange(len(bits)) < batch.size)
+
+    gradient = lane.modified(
+        layout, "estimate", gradient, {"key": jax.random.fold_in(key, 3), "by_example": by_example}
+    )
     known = {"key": jax.random.fold_in(key, 2), "loss": lambda params: _loss(task, params, lane, batch)[0]}
     gradient = lane.modified(layout, "gradient", gradient, known)
     seen = (lane.for_optimizer(layout, update) for update in (gradient, lane.params))

@@ -11,7 +11,7 @@ from fljax.engine.local.program import ClientOptimizer
 from fljax.registry import Configured
 from fljax.tree import PyTree, Supplied
 
-STEP_HOOKS = ("loss", "gradient", "project")
+STEP_HOOKS = ("loss", "estimate", "gradient", "project")
 """Each gets a value of a local step, and returns another in its place. They are called in this order."""
 
 

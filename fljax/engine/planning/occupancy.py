@@ -38,7 +38,7 @@ class Occupancy:
         for workload, work, jobs in self._samples:
             capacity = workload.capacity(work, self._devices, lanes)
             taken += capacity.lanes * sum(
-                (capacity.place(lengths, cells)[1] + lengths).max() for lengths, cells in jobs
+                (capacity.place(lengths, cells)[1] + lengths).max(initial=0) for lengths, cells in jobs
             )
         return self._working / taken
 
@@ -46,7 +46,7 @@ class Occupancy:
         """The most lanes, up to the limit, that stay `BUSY`; or else one on each device."""
         # No round ends before its longest client, which rules out most numbers without packing them.
         longest = sum(
-            int(lengths.max())
+            int(lengths.max(initial=0))
             for _, work, jobs in self._samples
             for lengths, _ in jobs
             if not all(root for _, root in work)

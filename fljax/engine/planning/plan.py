@@ -1,28 +1,33 @@
 """A round's plan: who takes part, their batches, the random keys and the lanes, as arrays of fixed shape."""
 
 import functools
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
-from numpy.typing import ArrayLike
 
 from fljax.data import Dataset
-from fljax.engine.planning.population import Population
-from fljax.engine.planning.streams import Stream, as_key, generator, key_bits
-from fljax.engine.planning.timetable import Capacity, Timetable, batch_orders, step_counts
+from fljax.engine.planning.draws import LOSS_EXAMPLES, Draws
+from fljax.engine.planning.streams import Stream, as_key, key_bits
+from fljax.engine.planning.timetable import Capacity, Timetable
 from fljax.engine.settings import Settings
 from fljax.tree import PyTree
 
 Array: TypeAlias = PyTree
 """NumPy's while the host plans, and JAX's in the round."""
-KEYED = (Stream.RULE, Stream.ATTACK, Stream.PROBE, Stream.GRADIENT_MASK, Stream.ADAPT, Stream.OPTIMIZER, Stream.SEND)
+KEYED = (
+    Stream.RULE,
+    Stream.ATTACK,
+    Stream.PROBE,
+    Stream.GRADIENT_MASK,
+    Stream.ADAPT,
+    Stream.OPTIMIZER,
+    Stream.SEND,
+    Stream.PRIVACY,
+)
 """The streams that give each round a JAX key."""
-LOSS_EXAMPLES = 256
-"""Examples of the attackers' own on which `attacker_loss` is measured, and a data attack adapts."""
 
 
 class Cohort(NamedTuple):
@@ -34,6 +39,7 @@ class Cohort(NamedTuple):
     attacker: Array
     """(n,): each one's number among the malicious clients, or -1 if it does not attack in this round."""
     num_samples: Array
+    staleness: Array
     steps: Array
     """(n + 1,)"""
     lr_factor: Array
@@ -45,6 +51,11 @@ class Cohort(NamedTuple):
     @property
     def clients(self) -> Array:
         return self.owners[..., :-1]
+
+    @property
+    def present(self) -> Array:
+        """False for the rows that a Poisson sample leaves empty, whose owner is beyond `clients.total`."""
+        return self.clients <= self.owners[..., -1:]
 
     @property
     def malicious(self) -> Array:
@@ -65,87 +76,18 @@ class Plan(NamedTuple):
     """(cells, n + 1): where each job's model lies among the slots of all timetables and devices."""
 
 
-class _Draws:
-    """The draws that cells share when they have one seed and one population."""
-
-    def __init__(self, settings: Settings, dataset: Dataset) -> None:
-        self.settings, self.population = settings, Population.draw(settings, dataset)
-        self.sizes = self.population.sizes
-        self.attacker = np.full(settings.clients.total, -1, np.int32)
-        self.attacker[self.population.malicious] = np.arange(len(self.population.malicious))
-        self.one_batch = settings.clients.algorithm.component.one_batch
-        usual = round(self._lengths(self.sizes, settings.clients.batch_size, self.epochs(False)).mean())
-        batches = max(-(-len(self.population.root) // settings.root_batch_size), 1)
-        self.root_training = settings.root_batch_size, settings.root_epochs or usual / batches
-        """The root run's batch size and epochs."""
-        self.sampled = functools.lru_cache(maxsize=1)(self._sampled)
-
-    @staticmethod
-    def key(settings: Settings) -> Hashable:
-        clients, server = settings.clients, settings.server
-        sizes = clients.total, clients.per_round, clients.batch_size, clients.epochs, clients.steps, clients.last_batch
-        attackers = settings.num_malicious, settings.malicious_per_round, settings.attackers.sampling
-        own = settings.attackers.epochs and not settings.clean and settings.attackers, settings.withholding
-        root = server.anchor_size, server.root_size, settings.root_batch_size, settings.root_epochs
-        dealing = settings.partition, clients.sampler, clients.holdout, settings.attackers.data
-        return settings.seed, dealing, sizes, attackers, own, root, clients.algorithm.component.one_batch
-
-    def epochs(self, attacked: bool) -> np.ndarray:
-        """Each client's, in a round with or without an attack."""
-        settings, clients = self.settings, self.settings.clients
-        usual = clients.steps / np.ceil(self.sizes / clients.batch_size) if clients.steps else clients.epochs
-        own = settings.attackers.epochs if attacked and not settings.clean else None
-        return np.where(self.attacker >= 0, own or usual, usual)
-
-    def _lengths(self, sizes: ArrayLike, batch_size: int, epochs: ArrayLike) -> np.ndarray:
-        return np.minimum(step_counts(sizes, batch_size, epochs), 1 if self.one_batch else sys.maxsize)
-
-    def steps(self, round: int, root: bool) -> np.ndarray:
-        """Each of the round's clients', or the root run's."""
-        if root:
-            return self._lengths([len(self.population.root)], *self.root_training)
-        epochs = self.epochs(self.settings.attackers.active(round))
-        return self._lengths(self.sizes, self.settings.clients.batch_size, epochs)[self.sampled(round)[0]]
-
-    def _sampled(self, round: int) -> tuple[np.ndarray, np.ndarray]:
-        keys = np.stack([key_bits(self.settings.seed, stream, round) for stream in KEYED])
-        return self.population.sample(self.settings, round), keys
-
-    def orders(self, round: int, root: bool, statistics: bool) -> np.ndarray:
-        """The batches of the round's clients, one after another, or those of the root run."""
-        settings, clients = self.settings, self.settings.clients
-        stream = functools.partial(generator, settings.seed, Stream.BATCHES, round)
-        most, full = 1 if self.one_batch else None, settings.fills_batches(statistics)
-        if root:
-            return batch_orders(self.population.root, *self.root_training, stream(clients.total), full)[:most]
-        size, epochs, train = clients.batch_size, self.epochs(settings.attackers.active(round)), self.population.train
-        chosen = self.sampled(round)[0].tolist()
-        return np.concatenate([batch_orders(train[c], size, epochs[c], stream(c), full)[:most] for c in chosen])
-
-    def most_steps(self, root: bool) -> list[int]:
-        """The lengths of the longest jobs that a round can have."""
-        if root:
-            return self.steps(1, root).tolist()
-        epochs = np.maximum(self.epochs(False), self.epochs(True))
-        most = self._lengths(self.sizes, self.settings.clients.batch_size, epochs)
-        return np.sort(most)[-self.settings.clients.per_round :].tolist()
-
-    def attacker_examples(self, round: int) -> np.ndarray:
-        own = np.concatenate([self.population.train[client] for client in self.population.malicious])
-        return np.resize(generator(self.settings.seed, Stream.ATTACKER_DATA, round).permutation(own), LOSS_EXAMPLES)
-
-
 class Workload:
-    """The jobs of cells with one dataset and one `clients.per_round`, on whatever lanes."""
+    """The jobs of cells with one dataset and one size of cohort, on whatever lanes."""
 
     def __init__(self, cells: Sequence[Settings], dataset: Dataset) -> None:
-        distinct = {_Draws.key(settings): settings for settings in cells}
-        shared = {key: _Draws(settings, dataset) for key, settings in distinct.items()}
-        self.draws = [shared[_Draws.key(settings)] for settings in cells]
+        distinct = {Draws.key(settings): settings for settings in cells}
+        shared = {key: Draws(settings, dataset) for key, settings in distinct.items()}
+        self.draws = [shared[Draws.key(settings)] for settings in cells]
+        self._alike = not any(settings.starts_apart for settings in cells)
         self.work: dict[int, list[tuple[int, bool]]] = {}
         """By batch size: a cell, and whether its root run or its clients are meant."""
         for cell, settings in enumerate(cells):
-            self.work.setdefault(settings.clients.batch_size, []).append((cell, False))
+            self.work.setdefault(settings.batch_rows, []).append((cell, False))
             if settings.trains_root:
                 self.work.setdefault(settings.root_batch_size, []).append((cell, True))
 
@@ -155,7 +97,7 @@ class Workload:
         longest = [(cell, steps) for cell, root in work for steps in most[self.draws[cell], root]]
         (cells, lengths), orders = zip(*longest, strict=True), sum(map(sum, most.values()))
         if max(lengths) == 1:
-            return Capacity.of_single_steps(list(Counter(cells).values()), orders, devices, lanes)
+            return Capacity.of_single_steps(list(Counter(cells).values()), orders, devices, lanes, self._alike)
         only_roots = all(root for _, root in work)
         return Capacity.of(
             lengths, orders, devices, min(lanes, len(work) + -len(work) % devices) if only_roots else lanes
@@ -200,11 +142,12 @@ class Planner:
             for cell, root in work:
                 if (round := rounds[cell]) is None:
                     continue
-                draws, rows = self._draws[cell], slice(n, None) if root else slice(n)
+                draws = self._draws[cell]
                 if (draws, round, root) not in drawn:
                     steps = draws.steps(round, root)
                     drawn[draws, round, root] = steps, sum(map(len, orders)) + np.cumsum(steps) - steps
-                    orders.append(draws.orders(round, root, self._statistics))
+                    orders += draws.orders(round, root, self._statistics)
+                rows = slice(n, None) if root else slice(len(drawn[draws, round, root][0]))
                 (cohort.steps[cell, rows], firsts[cell, rows]), given[cell, rows] = drawn[draws, round, root], True
             numbers = np.flatnonzero(given)
             jobs = np.column_stack([numbers, firsts[given], cohort.steps[given], numbers // (n + 1)])
@@ -215,19 +158,22 @@ class Planner:
         return Plan(cohort, tuple(timetables), places)
 
     def _cohort(self, rounds: Sequence[int | None]) -> Cohort:
-        cohort = blank_cohort(self._cells[0].clients.per_round, any(self._with_examples), len(rounds))
+        cohort = blank_cohort(self._cells[0].cohort_size, any(self._with_examples), len(rounds))
         alike = defaultdict(list)
         for cell, (kind, round) in enumerate(zip(self._kinds, rounds, strict=True)):
             if round is not None:
                 alike[kind, round].append(cell)
         for (first, round), cells in alike.items():
             settings, draws = self._cells[first], self._draws[first]
-            clients, cohort.keys[cells] = draws.sampled(round)
-            cohort.round[cells], cohort.num_samples[cells] = round, draws.sizes[clients]
-            cohort.owners[cells] = np.append(clients, settings.clients.total)
+            (clients, _, staleness), total = draws.answering(round), settings.clients.total
+            rows, cohort.round[cells] = slice(len(clients)), round
+            cohort.keys[cells] = np.stack([key_bits(settings.seed, stream, round) for stream in KEYED])
+            cohort.owners[cells, :-1], cohort.owners[cells, -1] = total + 1, total
+            cohort.owners[cells, rows], cohort.staleness[cells, rows] = clients, staleness
+            cohort.num_samples[cells, rows] = draws.sizes[clients]
             cohort.lr_factor[cells] = settings.clients.schedule(round=round, rounds=settings.rounds)
             if not settings.clean and settings.attackers.active(round):
-                cohort.attacker[cells] = draws.attacker[clients]
+                cohort.attacker[cells, rows] = draws.attacker[clients]
             if self._with_examples[first]:
                 cohort.attacker_examples[cells] = draws.attacker_examples(round)
         return cohort
@@ -244,6 +190,7 @@ def blank_cohort(n: int, sampled: bool, *cells: int) -> Cohort:
         owners=full(0, np.int32, n + 1),
         attacker=full(-1, np.int32, n),
         num_samples=full(1, np.float32, n),
+        staleness=full(0, np.int32, n),
         steps=full(1, np.int32, n + 1),
         lr_factor=full(1, np.float32),
         keys=full(0, np.uint32, len(KEYED), 2),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.special import bdtrc
 
 from fljax.data import Dataset
 from fljax.data.labels import MIN_EXAMPLES, TOPICS, place_among_own
@@ -92,10 +93,20 @@ class Population:
             known = {"num_clients": len(among), "num_samples": self.sizes[among], "round": round, "rng": rng}
             return among[protocol.clients.sampler(per_round=count, **known)].astype(np.int32)
 
+        if protocol.privacy.level == "client":  # Poisson sampling, on which the accounting rests
+            return np.flatnonzero(rng.random(protocol.clients.total) < size / protocol.clients.total).astype(np.int32)
         if protocol.attackers.sampling == "random":
             return draw(np.arange(protocol.clients.total), size)
         attackers = draw(self.malicious, protocol.malicious_per_round)
         return rng.permutation(np.concatenate([attackers, draw(self.honest, size - len(attackers))]))
+
+    def shifted(self, protocol: Protocol, dataset: Dataset) -> np.ndarray:
+        """The stored training examples, with each client's under a feature shift of its own."""
+        stored, strength = np.array(dataset.x_train), protocol.partition.value("feature_shift")
+        for client, parts in enumerate(zip(self.train, self.held_out, strict=True)):
+            rng, rows = generator(protocol.seed, Stream.FEATURE_SHIFT, client=client), np.concatenate(parts)
+            stored[rows] = dataset.form.shifted(dataset.x_train[rows], strength, rng)
+        return stored
 
     def class_mix(self, dataset: Dataset) -> np.ndarray:
         """Training examples by client and class; by topic where each token has a label."""
@@ -140,6 +151,8 @@ def share_of_rounds_over(protocol: Protocol, f: int) -> float:
     active = sum(map(protocol.attackers.active, range(1, protocol.rounds + 1)))
     if protocol.attackers.sampling == "fixed":
         chance = float(protocol.malicious_per_round > f)
+    elif protocol.privacy.level == "client":
+        chance = float(bdtrc(min(f, bad), bad, size / total))
     else:
         ways = sum(math.comb(bad, k) * math.comb(total - bad, size - k) for k in range(f + 1, min(bad, size) + 1))
         chance = ways / math.comb(total, size)

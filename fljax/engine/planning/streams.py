@@ -23,6 +23,11 @@ class Stream(enum.IntEnum):
     ADAPT = 12
     OPTIMIZER = 13
     SEND = 14
+    PRIVACY = 15
+    DROPOUT = 16
+    STRAGGLERS = 17
+    DELAY = 18
+    FEATURE_SHIFT = 19
 
 
 def generator(seed: int, stream: Stream, round: int = 0, client: int = 0) -> np.random.Generator:

@@ -71,6 +71,24 @@ def batch_orders(
     return orders.reshape(-1, batch_size + 3)[: step_counts(len(examples), batch_size, epochs)]
 
 
+def poisson_orders(
+    examples: np.ndarray, batch_size: int, rows: int, steps: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Steps in which each example is taken independently, so that a batch has `batch_size` of them on average."""
+    orders = np.empty((steps, rows + 3), np.uint32)
+    for order in orders:
+        taken = rng.choice(examples, rng.binomial(len(examples), min(batch_size / len(examples), 1)), replace=False)
+        order[:-3], order[-3], order[-2:] = examples[0], len(taken), rng.integers(2**32, size=2, dtype=np.uint32)
+        order[:-3][: len(taken)] = taken
+    return orders
+
+
+def widened(orders: np.ndarray, rows: int) -> np.ndarray:
+    """The same batches, with filler up to so many rows."""
+    spare = rows + 3 - orders.shape[1]
+    return np.hstack([orders[:, :-3], np.repeat(orders[:, :1], spare, axis=1), orders[:, -3:]]) if spare else orders
+
+
 def _roomy(count: int) -> int:
     """The next power of four, so that few seeds and partitions need a program of their own."""
     return 4 ** max(((int(count) - 1).bit_length() + 1) // 2, 2)
@@ -97,8 +115,11 @@ class Capacity:
         return cls(devices, lanes, slots, _roomy(steps), _roomy(orders))
 
     @classmethod
-    def of_single_steps(cls, jobs: Sequence[int], orders: int, devices: int, lanes: int) -> "Capacity":
-        """For cells with so many jobs of one step. As many lanes share weights as leaves few of them idle."""
+    def of_single_steps(
+        cls, jobs: Sequence[int], orders: int, devices: int, lanes: int, alike: bool = True
+    ) -> "Capacity":
+        """For cells with so many jobs of one step. If a cell's start `alike`, as many lanes share weights as
+        leaves few of them idle."""
 
         def shared_by(sharing: int) -> Capacity:
             runs = sum(-(-count // sharing) for count in jobs)
@@ -106,7 +127,7 @@ class Capacity:
             per_device = -(-runs // (steps * devices)) * sharing
             return cls(devices, per_device * devices, per_device * steps, steps, _roomy(orders), sharing)
 
-        candidates = [shared_by(sharing) for sharing in range(min(lanes // devices, max(jobs)), 0, -1)]
+        candidates = [shared_by(sharing) for sharing in range(min(lanes // devices, max(jobs)) if alike else 1, 0, -1)]
         return next(own for own in candidates if BUSY * own.slots <= candidates[-1].slots)
 
     def _pack_single_steps(self, cells: np.ndarray) -> np.ndarray:

@@ -13,8 +13,9 @@ from fljax.attacks import Attacked
 from fljax.attacks.base import Attack
 from fljax.engine.planning.streams import Stream
 from fljax.engine.poisoning import Poisoner, if_present, poisoned_loss
-from fljax.engine.round import Round, Setup, Stage, first_or_kept, static, strongly_typed, zeros
+from fljax.engine.round import ATTACK, LEARNED, Round, Setup, Stage, first_or_kept, static, strongly_typed, zeros
 from fljax.engine.stages.evidence import GatherEvidence
+from fljax.engine.stages.send import Conform
 from fljax.engine.stages.server import Aggregation, ServerStep
 from fljax.inputs import LOSSES, Input
 from fljax.recording import REJECTED, Records
@@ -28,9 +29,10 @@ FOR_INIT = frozenset({Input.KEY, Input.GLOBAL_PARAMS, Input.F})
 class AttackUpdates(Stage):
     """It holds the server's stages only if it asks to try them, so that most attacks compile once for all rules."""
 
-    name = "attack"
+    name = ATTACK
 
     attack: Configured[Attack]
+    conform: Conform | None
     evidence: GatherEvidence | None
     aggregation: Aggregation | None
     server_step: ServerStep | None
@@ -41,16 +43,17 @@ class AttackUpdates(Stage):
 
     @classmethod
     def of(cls, cell: Setup) -> Self | None:
-        settings, attack = cell.settings, cell.settings.update_attack
+        settings, attack = cell.settings, cell.settings.attack.update
         if attack is None:
             return None
         needs, probes = _wanted(attack), Input.DEFENCE in attack.needs
         given = {"f": settings.assumed_f, "num_rounds": settings.rounds, "server_lr": settings.server_lr}
         given = {name: value for name, value in given.items() if name in needs}
         traced = {name: given.pop(name) for name in ["server_lr"] if name in given and "server.lr" in cell.traced}
-        poisoner = Poisoner.of(cell) if Input.BACKDOOR_LOSS in needs and settings.data_attack else None
+        poisoner = Poisoner.of(cell) if Input.BACKDOOR_LOSS in needs and settings.attack.data else None
         return cls(
             attack,
+            Conform.of(cell) if probes else None,
             GatherEvidence.of(cell) if probes else None,
             Aggregation.of(cell) if probes else None,
             ServerStep.of(cell).replace(first_model=None) if LOSSES & needs else None,
@@ -60,7 +63,7 @@ class AttackUpdates(Stage):
         )
 
     def needs(self) -> Collection[str]:
-        found = {"model", "cohort", "updates", *self.attack.needs, *(["learned"] if self.poisoner else [])}
+        found = {"model", "cohort", "updates", *self.attack.needs, *([LEARNED] if self.poisoner else [])}
         found |= {self.server_step.name} if self.server_step else set()
         return found | (
             {self.aggregation.name, *self.aggregation.needs()} - {"evidence"} if self.aggregation else set()
@@ -74,6 +77,7 @@ class AttackUpdates(Stage):
 
         def aggregate(rows: jax.Array) -> Aggregate:
             tried = honest._replace(updates=rows)
+            tried = self.conform.step(None, tried)[1] if self.conform else tried
             tried = self.evidence.again(tried, honest) if self.evidence else tried
             result, records = aggregation.aggregate(state, tried, Stream.PROBE)
             if result.weights is None and REJECTED in records:

@@ -11,8 +11,8 @@ import numpy as np
 from fljax import metrics
 from fljax.engine.objectives import Outcome
 from fljax.engine.planning.population import Splits
-from fljax.engine.poisoning import LEARNED, Backdoor, triggered
-from fljax.engine.round import Round, Setup, Stage, static
+from fljax.engine.poisoning import Backdoor, triggered
+from fljax.engine.round import LEARNED, Round, Setup, Stage, static
 from fljax.engine.task import Part, Task, chunked
 from fljax.example_metrics import Metric
 from fljax.recording import Records
@@ -71,16 +71,18 @@ class Evaluate(Stage):
     reads = frozenset({"model", LEARNED})
 
     splits: Splits
-    backdoor: Backdoor | None
+    backdoors: tuple[Backdoor | None, ...]
     further: tuple[Configured[Metric], ...]
-    flip: tuple[int, int] | None = static()
-    """The class that the attackers relabel, and the class that they want it read as."""
+    flips: tuple[tuple[int, int] | None, ...] = static()
+    """Like `backdoors`, for each group of attackers: the class that it relabels, and the one that it wants read."""
     ece_bins: int = static()
 
     @classmethod
     def of(cls, cell: Setup) -> Self:
         settings = cell.settings
-        return cls(cell.splits, Backdoor.of(cell), settings.metrics, settings.flip, settings.eval.ece_bins)
+        groups = cell.by_group() or [cell]
+        backdoors, flips = tuple(map(Backdoor.of, groups)), tuple(group.settings.attack.flip for group in groups)
+        return cls(cell.splits, backdoors, settings.metrics, flips, settings.eval.ece_bins)
 
     def _values(self, logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, ...]:
         rows = logits.reshape(labels.size, -1), jnp.maximum(labels.ravel(), 0)
@@ -127,25 +129,47 @@ class Evaluate(Stage):
         }
 
     def step(self, state: None, round: Round) -> tuple[None, Round]:
-        task, backdoor, learned = round.task, self.backdoor, round.stages.get(LEARNED)
+        task, groups = round.task, round.stages.get(LEARNED) or [None] * len(self.backdoors)
         sets = {"test": Examples.stored(task, "test"), "held out": Examples.stored(task, "train", self.splits.held_out)}
         sets |= {} if task.y_val is None else {"val": Examples.stored(task, "val")}
-        sets |= {"stamped": Examples.stamped(task, backdoor, learned and learned.state)} if backdoor else {}
+        for group, (backdoor, learned) in enumerate(zip(self.backdoors, groups, strict=True)):
+            sets |= (
+                {f"stamped {group}": Examples.stamped(task, backdoor, learned and learned.state)} if backdoor else {}
+            )
         found = self._scored(task, round.model, sets)
         predictions, labels = found["test"].outcome.predictions.ravel(), task.y_test.ravel()
         usual, finite = task.objective.metrics(found["test"].outcome, task.y_test, self.ece_bins)
         measured = self._means(task, found["test"], jnp.ones(len(task.y_test), bool)) | usual
         measured |= self._on_clients(task, found) | {"outputs_finite": finite}
         measured["recall"] = metrics.accuracy_by(labels, predictions, labels, count=task.num_classes)
-
-        if backdoor:
-            (fooled, aims, _), true = found["stamped"], task.y_test[backdoor.positions(task)]
-            measured |= task.objective.success(fooled.predictions, aims, true)
-            if learned and backdoor.compares:
-                before = jnp.where(learned.begun, learned.unattacked, round.model)
-                fooled = self._scored(task, before, {"stamped": sets["stamped"]})["stamped"].outcome
-                measured["asr_unattacked"] = task.objective.success(fooled.predictions, aims, true)["asr"]
-        elif self.flip:
-            source, target = self.flip
-            measured["asr"] = jnp.mean(predictions == target, where=labels == source)
+        successes = [self._success(round, group, learned, sets, found) for group, learned in enumerate(groups)]
+        for name in {name for success in successes for name in success}:
+            # The attackers succeed as far as their best group does.
+            measured[name] = jnp.max(jnp.stack([success[name] for success in successes if name in success]))
+        if len(successes) > 1:
+            measured |= {
+                f"{name}_{group}": x
+                for group, success in enumerate(successes, 1)
+                for name, x in success.items()
+                if name != "ttlr"
+            }
         return None, round.recording(measured)
+
+    def _success(
+        self, round: Round, group: int, learned: PyTree, sets: dict[str, Examples], found: dict[str, Scored]
+    ) -> Records:
+        task, backdoor, name = round.task, self.backdoors[group], f"stamped {group}"
+        if not backdoor:
+            predictions, labels, flip = (
+                found["test"].outcome.predictions.ravel(),
+                task.y_test.ravel(),
+                self.flips[group],
+            )
+            return {"asr": jnp.mean(predictions == flip[1], where=labels == flip[0])} if flip else {}
+        (fooled, aims, _), true = found[name], task.y_test[backdoor.positions(task)]
+        success = task.objective.success(fooled.predictions, aims, true)
+        if learned and backdoor.compares:
+            before = jnp.where(learned.begun, learned.unattacked, round.model)
+            fooled = self._scored(task, before, {name: sets[name]})[name].outcome
+            success["asr_unattacked"] = task.objective.success(fooled.predictions, aims, true)["asr"]
+        return success

@@ -1,16 +1,39 @@
-"""What clients do to their updates before they send them: the transforms of `clients.send`."""
+"""What clients do to their updates before they send them: add noise, and apply the transforms of `clients.send`."""
 
 from typing import Self
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from fljax import tree
 from fljax.clients.transforms import Transform
 from fljax.engine.planning.streams import Stream
+from fljax.engine.privacy import privatised
 from fljax.engine.round import Round, Setup, Stage, for_each_client, static
 from fljax.registry import Configured
 from fljax.tree import PyTree
+
+
+class LocalNoise(Stage):
+    """Privacy at the level `local`. Attackers keep no promise, and add none."""
+
+    reads = frozenset({"cohort", "updates"})
+
+    clip: ArrayLike
+    noise: ArrayLike
+
+    @classmethod
+    def of(cls, cell: Setup) -> Self | None:
+        privacy = cell.settings.privacy
+        return cls(privacy.clip, privacy.noise) if privacy.level == "local" else None  # type: ignore[arg-type]
+
+    def step(self, state: None, round: Round) -> tuple[None, Round]:
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(round.cohort.key(Stream.PRIVACY), round.cohort.clients)
+        # A diverged update counts as zeros, since to be seen to diverge would reveal something of the data.
+        finite = tree.keep(round.updates, tree.valid_rows(round.updates))
+        noisy = jax.vmap(privatised, (0, 0, None, None))(finite, keys, self.clip, self.noise)
+        return None, round._replace(updates=tree.where(round.cohort.malicious, round.updates, noisy))
 
 
 class Send(Stage):
@@ -33,8 +56,9 @@ class Send(Stage):
         states = list(map(first, self.transforms))
         return for_each_client(states, self.total) if jax.tree.leaves(states) else None
 
-    def transformed(self, round: Round, states: list[PyTree] | None, key: jax.Array) -> tuple[jax.Array, list[PyTree]]:
+    def _transformed(self, round: Round, states: list[PyTree] | None, conform: bool) -> tuple[jax.Array, list[PyTree]]:
         """Every row after the transforms, and the clients' next states. Without states, each starts afresh."""
+        key = jax.random.fold_in(round.cohort.key(Stream.SEND), conform)
 
         def one(update: PyTree, states: list[PyTree], client: jax.Array, size: jax.Array) -> tuple[jax.Array, list]:
             kept = []
@@ -42,7 +66,7 @@ class Send(Stage):
                 view = round.layout.view(transform.component.flat)
                 given = {"round": round.cohort.round, "global_params": view(round.global_params), "num_samples": size}
                 given |= {"key": jax.random.fold_in(jax.random.fold_in(key, position), client), "state": state}
-                sent, state = transform.component.run(view(update), transform.keywords(given))
+                sent, state = transform.component.run(view(update), transform.keywords(given), conform)
                 update, kept = tree.ravel(sent), [*kept, state]
             return update, kept
 
@@ -55,5 +79,26 @@ class Send(Stage):
 
     def step(self, state: None, round: Round) -> tuple[None, Round]:
         states = round.kept(self.name, len(round.updates))
-        sent, kept = self.transformed(round, states, round.cohort.key(Stream.SEND))
+        sent, kept = self._transformed(round, states, conform=False)
         return None, round._replace(updates=sent).keeping(self.name, kept)
+
+
+class Conform(Send):
+    """An attack on updates may make any row, but the server takes only compressed ones."""
+
+    name = ""
+
+    @classmethod
+    def of(cls, cell: Setup) -> Self | None:
+        settings = cell.settings
+        compressions = tuple(transform for transform in settings.clients.send if transform.component.bits)
+        return cls(compressions, 0) if compressions and any(attack.update for attack in settings.attacks) else None
+
+    def init_clients(self, round: Round) -> None:
+        return None
+
+    def step(self, state: None, round: Round) -> tuple[None, Round]:
+        """An attacker's search gets the gradient of its rows as they were, since rounding has none."""
+        rows, fixed = round.updates, jax.lax.stop_gradient(round.updates)
+        formed = self._transformed(round._replace(updates=fixed), None, conform=True)[0] + (rows - fixed)
+        return None, round._replace(updates=tree.where(round.cohort.malicious & tree.valid_rows(rows), formed, rows))

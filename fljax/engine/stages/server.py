@@ -17,6 +17,7 @@ from fljax.aggregators.inspector import Inspector
 from fljax.engine import optimizers
 from fljax.engine.planning.streams import Stream
 from fljax.engine.poisoning import Poisoner
+from fljax.engine.privacy import private_mean
 from fljax.engine.round import Round, Setup, Stage, first_or_kept, static, strongly_typed, zeros
 from fljax.inputs import Input
 from fljax.recording import PREFIX, REJECTED, RESTART, Records
@@ -40,13 +41,23 @@ class Aggregation(Stage):
     num_rounds: int | None = static()
     """Only for a rule that asks, since it compiles for each number."""
     honest_only: bool = static()
+    discount: bool = static(default=False)
+    """Whether stale updates are scaled down."""
+    sizes_known: bool = static(default=True)
+    """Under local privacy the server must not learn how many examples a client has."""
 
     @classmethod
     def of(cls, cell: Setup) -> Self:
         settings, needs = cell.settings, cell.settings.defence.needs
         anchor = cell.splits.anchor if Input.INSPECTOR in needs else None
         rounds = settings.rounds if Input.NUM_ROUNDS in needs else None
-        return cls(settings.defence, anchor, settings.f, settings.clients.total, rounds, settings.honest_only)
+        defence, clients, privacy = settings.defence, settings.clients, settings.privacy
+        if privacy.level == "client":
+            expected = clients.per_round * (1 - clients.dropout * (1 - settings.num_malicious / clients.total))
+            values = {"clip": privacy.clip, "noise": privacy.noise, "cohort": np.float32(expected)}
+            defence = Defence(Configured(private_mean).with_traced(values))
+        flags = settings.honest_only, clients.delay.discount and clients.delay.max > 0, privacy.level != "local"
+        return cls(defence, anchor, settings.f, clients.total, rounds, *flags)
 
     def needs(self) -> Collection[str]:
         return {"model", "cohort", "updates", "statistics", *self.defence.needs}
@@ -74,7 +85,9 @@ class Aggregation(Stage):
         inputs |= {"f": self.f, "num_clients": self.num_clients, "num_rounds": self.num_rounds}
         inputs |= {"valid": jnp.isfinite(round.statistics).all(axis=1) & self._shown(round)}
         inputs |= {} if self.anchor is None else {"inspector": self._inspector(round, self.anchor)}
-        return round.layout.view(flat)(round.updates), inputs
+        inputs |= {} if self.sizes_known else {"num_samples": jnp.ones(len(round.updates))}
+        rows = tree.scale(round.updates, (1.0 + round.cohort.staleness) ** -0.5) if self.discount else round.updates
+        return round.layout.view(flat)(rows), inputs
 
     def _first_state(self, round: Round, stream: Stream = Stream.RULE) -> PyTree:
         rows, inputs = self._arguments(round, stream)
@@ -159,15 +172,16 @@ class Diagnose(Stage):
     def step(self, state: None, round: Round) -> tuple[None, Round]:
         assert round.aggregate is not None
         net, model, valid, malicious = round.task.net, round.model, round.valid, round.cohort.malicious
+        present = round.cohort.present
         variances = net.buffers.ravel_on_host(net.network.variances, bool)
         records = {
-            "clients": round.cohort.clients,
+            "clients": jnp.where(present, round.cohort.clients, -1),
             "malicious": malicious,
             "attackers": jnp.sum(malicious),
-            "invalid_rows": jnp.sum(~valid),
+            "invalid_rows": jnp.sum(present & ~valid),
             "model_finite": jnp.isfinite(model).all(),
             "variances_positive": ~jnp.any(variances & (model[: len(variances)] < -ROUNDING)),
-            "honest_alive": malicious.all() | jnp.any(valid & ~malicious),
+            "honest_alive": jnp.all(malicious | ~present) | jnp.any(valid & ~malicious),
             "update_norm": tree.norms(round.updates),
         }
         if (weights := round.aggregate.weights) is not None:
@@ -185,8 +199,8 @@ class RememberStep(Stage):
 
     @classmethod
     def of(cls, cell: Setup) -> Self | None:
-        poisoner = Poisoner.of(cell)
-        return cls() if cls.name in {*cell.settings.attack_needs, *(poisoner.needs if poisoner else ())} else None
+        masked = any(poisoner and cls.name in poisoner.needs for poisoner in map(Poisoner.of, cell.by_group()))
+        return cls() if masked or cls.name in cell.settings.attack_needs else None
 
     def init(self, round: Round) -> np.ndarray:
         return np.zeros(round.layout.size, np.float32)

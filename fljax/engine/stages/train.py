@@ -15,6 +15,7 @@ from fljax.engine.local.program import ClientOptimizer, Rates
 from fljax.engine.planning.plan import KEYED, Cohort
 from fljax.engine.planning.streams import Stream
 from fljax.engine.poisoning import Poisoner, gradient_mask
+from fljax.engine.privacy import PrivateSteps
 from fljax.engine.round import Round, Setup, Stage, for_each_client, static, strongly_typed
 from fljax.engine.task import Layout
 from fljax.inputs import Input
@@ -75,9 +76,15 @@ class Train(Training):
     attacker_lr: ArrayLike
     optimizer: Configured[ClientOptimizer]
     algorithm: AlgorithmHooks
-    poisoner: Poisoner | None
+    poisoners: tuple[Poisoner | None, ...]
+    """One for each group of attackers."""
+    private: PrivateSteps | None
     layout: Layout = static()
     total: int = static()
+    batch_size: int = static()
+    attacked: bool = static()
+    """Only where steps are private, since attackers then take other steps than the rest."""
+    poisson: bool = static()
     reports: bool = static()
     """Whether the local models are kept, for `reported_evidence`."""
     fewest: int = static()
@@ -86,21 +93,27 @@ class Train(Training):
     @classmethod
     def of(cls, cell: Setup) -> Self:
         settings, clients, net = cell.settings, cell.settings.clients, cell.task.net
+        poisoners, privacy = tuple(map(Poisoner.of, cell.by_group())), settings.privacy
         return cls(
             root=settings.trains_root,
             rates=Rates(clients.lr, clients.momentum, clients.weight_decay),
             attacker_lr=clients.lr if settings.attackers.lr is None else settings.attackers.lr,
             optimizer=clients.optimizer,
             algorithm=AlgorithmHooks(clients.algorithm),
-            poisoner=Poisoner.of(cell),
+            poisoners=poisoners if any(poisoners) else (),
+            private=PrivateSteps(privacy.clip, privacy.noise) if privacy.level == "example" else None,  # type: ignore[arg-type]
+            batch_size=clients.batch_size,
+            attacked=privacy.level == "example" and not settings.clean,
             layout=net.shared(settings.server.buffers),
             total=clients.total,
+            poisson=privacy.level == "client",
             reports=Input.REPORTED_EVIDENCE in settings.defence.needs,
             fewest=settings.fewest_examples(net.statistics),
         )
 
     def needs(self) -> Collection[str]:
-        return {"model", "cohort", "local_models", *(self.poisoner.needs if self.poisoner else ())}
+        states = (name for poisoner in self.poisoners if poisoner for name in poisoner.needs)
+        return {"model", "cohort", "start_models", "local_models", *states}
 
     def _first(self, hook: str, round: Round) -> PyTree:
         net = round.task.net
@@ -138,11 +151,16 @@ class Train(Training):
         lr = jnp.where(jnp.append(cohort.num_samples < self.fewest, False), 0, lr)
         if self.algorithm.has("gradient", "loss"):
             modifiers["algorithm"] = self._algorithm(round)
-        if self.poisoner:
-            modifiers["attack"] = self._attack(round, self.poisoner.knowing(round))
+        for group, (poisoner, view) in enumerate(zip(self.poisoners, round.by_group(len(self.poisoners)), strict=True)):
+            modifiers |= {f"attack {group}": self._attack(view, poisoner.knowing(view))} if poisoner else {}
+        if self.private:  # for honest clients alone: attackers keep no promise, and the server's examples are public
+            applies = jnp.append(~cohort.malicious, False) if self.root or self.attacked else None
+            expected = jnp.minimum(jnp.append(cohort.num_samples, 1), self.batch_size)
+            modifiers["privacy"] = Modifier(self.private, applies, {"expected": expected})
+        apart = round.start_models is not None
         return Jobs(
-            models=round.model[None],
-            start=jnp.zeros(len(lr), jnp.int32),
+            models=round.start_models if apart else round.model[None],  # type: ignore[arg-type]
+            start=jnp.arange(len(lr), dtype=jnp.int32) * apart,
             optimizer=self.optimizer,
             rates=jnp.stack(jnp.broadcast_arrays(lr, *self.rates[1:]), axis=1),
             steps=cohort.steps,
@@ -166,12 +184,15 @@ class Train(Training):
         assert round.local_models is not None
         round, local, model, n = self._with_rate(round), round.local_models, round.model, len(round.cohort.clients)
         apart, first = len(model) - self.layout.size, round.task.net.buffers.size
-        changes = local[:, first:] - model[first:]
+        starts = model[None] if round.start_models is None else round.start_models[: len(local)]
+        changes = local[:, first:] - starts[:, first:]
         if self.algorithm.has("send"):
             changes, kept = self._sent(round, changes)
             round = round.keeping(ALGORITHM, kept)
-        updates = jnp.concatenate([local[:, apart:first] - model[apart:first], changes], axis=1)
-        round = round._replace(updates=updates[:n], statistics=local[:n, :apart])
+        updates = jnp.concatenate([local[:, apart:first] - starts[:, apart:first], changes], axis=1)
+        # The empty rows of a Poisson sample are invalid, so that no attack and no rule takes them for updates.
+        sent = jnp.where(round.cohort.present[:, None], updates[:n], jnp.nan) if self.poisson else updates[:n]
+        round = round._replace(updates=sent, statistics=local[:n, :apart])
         return state, round._replace(
             root_update=updates[n] if self.root else None, local_models=local[:n] if self.reports else None
         )

@@ -10,8 +10,8 @@ import optax
 from fljax import recording, tree
 from fljax.aggregators.weighting import valid_median
 from fljax.engine.planning.streams import Stream
-from fljax.engine.poisoning import HONEST_LENGTH, LEARNED, Poisoner, if_present
-from fljax.engine.round import Round, Setup, Stage, first_or_kept, strongly_typed, zeros
+from fljax.engine.poisoning import Poisoner, if_present
+from fljax.engine.round import HONEST_LENGTH, LEARNED, Round, Setup, Stage, State, first_or_kept, strongly_typed, zeros
 from fljax.recording import Records
 from fljax.registry import call_by_name
 from fljax.tree import PyTree, Supplied, Update
@@ -24,6 +24,19 @@ class Learned(NamedTuple):
     unattacked: jax.Array
     """The global model as it was when attackers first took part."""
     begun: jax.Array
+
+
+def learned_states(state: State) -> dict[str, PyTree]:
+    """What the groups' data attacks have learned, as `state`, `state_2` and so on."""
+    groups = enumerate(state.stages.get(LEARNED, ()), 1)
+    return {"state" + f"_{group}" * (group > 1): learned.state for group, learned in groups if learned}
+
+
+def with_learned_states(state: State, found: dict[str, PyTree]) -> State:
+    """The inverse of `learned_states`."""
+    values = iter(found[name] for name in learned_states(state))
+    groups = tuple(learned and learned._replace(state=next(values)) for learned in state.stages[LEARNED])
+    return state._replace(stages=state.stages | {LEARNED: groups})
 
 
 class AdaptTrigger(Stage):

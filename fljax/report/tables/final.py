@@ -27,9 +27,12 @@ def faceted(
     numbers, settings, parts = [], [], []
     for facet in facets:
         if len(table := statistic(facet.cells)):
+            spent = wording.privacy(facet.cells).rstrip(".") if len(facets) > 1 else ""
             numbers.append(table)
             settings += [facet.settings] * len(table)
-            parts += [("; ".join(filter(None, [facet.name, text])), part) for text, part in layout(table, facet.cells)]
+            parts += [
+                ("; ".join(filter(None, [facet.name, text, spent])), part) for text, part in layout(table, facet.cells)
+            ]
     whole = pd.concat(numbers, ignore_index=True) if numbers else pd.DataFrame()
     caption += wording.legend(entry for _, part in parts for entry in part.to_numpy().ravel())
     cells = pd.concat([facet.cells[["cell", "status"]] for facet in facets]).drop_duplicates()

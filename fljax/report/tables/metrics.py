@@ -1,6 +1,7 @@
 """The tables of metrics other than accuracy and success rates, each for the studies that measured it."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,6 +32,11 @@ _METRICS = {
         f"The exponential of the test loss, where it is measured. Lower is better. {_LEFT_OUT}",
     ),
 }
+_SPENT = {
+    "epsilon": ("Privacy spent", "The ε of the client or example that is worst off, as a mean over seeds."),
+    "noise_multiplier": ("Noise", "The deviation of the noise, as a multiple of `privacy.clip`."),
+    "bytes_sent": ("Bytes sent", "What all clients together have uploaded."),
+}
 
 
 def _perplexity_entry(row: Any) -> str:
@@ -48,15 +54,28 @@ def _number_entry(row: Any) -> str:
 
 
 def _further_table(facets: list[Facet], metric: str) -> Table:
-    statistic, caption = (
-        functools.partial(macro_means, metric=metric),
-        f"The final {metric} on the test set. {_LEFT_OUT}",
-    )
-    return faceted(facets, f"metric_{metric}", metric, statistic, as_grid(_number_entry), caption)
+    title, caption, entry = metric, f"The final {metric} on the test set.", _number_entry
+    if metric in _SPENT:
+        title, caption = _SPENT[metric]
+    elif group := re.fullmatch(r"asr(_unattacked)?_(\d+)", metric):
+        title, entry = f"ASR of group {group[2]}{', unattacked' * bool(group[1])}", mean_entry
+        caption = f"The success rate (%) of that group's attack{' on a model that was not poisoned' * bool(group[1])}."
+
+    def statistic(cells: pd.DataFrame) -> pd.DataFrame:
+        finite = np.isfinite(measured(cells, metric))
+        return (
+            macro_means(cells[cells["attack"].isin(cells["attack"][finite])], metric)
+            if finite.any()
+            else pd.DataFrame()
+        )
+
+    return faceted(facets, f"metric_{metric}", title, statistic, as_grid(entry), f"{caption} {_LEFT_OUT}")
 
 
 def metric_tables(facets: list[Facet], further: Sequence[str] = ()) -> list[Table]:
-    added = [_further_table(facets, metric) for metric in further if not metric.startswith("val_")]
+    added = [
+        _further_table(facets, metric) for metric in further if not metric.startswith("val_") and metric != "delta"
+    ]
     usual = [
         faceted(
             facets,

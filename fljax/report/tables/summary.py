@@ -26,6 +26,7 @@ def headline(data: StudyData) -> list[tuple[str, pd.DataFrame]]:
         table, caption = headline_table(facet.cells), describe(facet.cells)
         caption += wording.legend(table.to_numpy().ravel())
         remarks = [
+            wording.privacy(facet.cells),
             wording.floor_note(facet.cells),
             wording.unfinished(facet.cells),
             *tuning_notes(data, facet.settings),

@@ -89,7 +89,7 @@ def prepare_study(name: str, source: StudySource, overrides: Mapping[str, object
             f"Narrow it to one, as in `dataset=mnist model=lenet aggregator={name}`."
         )
     [(cell, rule)] = distinct.values()
-    rule.configured.component.prepare.check(cell.outline, cell.settings.clients.per_round, rule.configured.value)
+    rule.configured.component.prepare.check(cell.outline, cell.settings.cohort_size, rule.configured.value)
     with Progress(0) as progress:
         product = _make(cell, rule, allocate(study.execution, [cell]), progress, None)
     product.save(out)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -17,8 +17,9 @@ from fljax.data.base import subset
 from fljax.data.labels import MIN_EXAMPLES
 from fljax.engine.federation import federate
 from fljax.engine.local.loops import Lanes
+from fljax.engine.planning.accounting import Ledger
 from fljax.engine.planning.population import server_sets
-from fljax.engine.settings import Attackers, Eval
+from fljax.engine.settings import AttackChain, Attackers, Eval
 from fljax.engine.task import Layout, Task
 from fljax.registry import Configured
 from fljax.runner.allocation import Allocation
@@ -36,7 +37,8 @@ STRENGTHS = {"scale": np.inf, "std": np.inf, "tau": np.inf, "poison_fraction": 1
 def task_identity(cell: Cell) -> dict[str, PyTree]:
     """What a simulation depends on: not the cell's seed, attack, attackers, rounds or evaluation."""
     kept = {key: cell.hashed.get(key) for key in ("engine", "dataset", "model", "precision", "partition", "clients")}
-    kept |= {key: cell.hashed[key] for key in ("jax",) if key in cell.hashed}
+    kept |= {key: cell.hashed[key] for key in ("jax", "privacy") if key in cell.hashed}
+    kept |= {"noise": Ledger(cell.settings, cell.source.dataset).noise()} if cell.settings.privacy.epsilon else {}
     return kept | {"server": {key: value for key, value in cell.hashed["server"].items() if key != "f"}}
 
 
@@ -51,7 +53,7 @@ def _observed(observe: Callable[[Updates, PyTree, jax.Array], T], layout: Layout
     return observe(layout.unflatten(updates[0]), layout.trainable, attacker[0] >= 0)
 
 
-def _scaled(part: object, limits: dict[str, float], factor: float) -> object:
+def _scaled(part: Any, limits: dict[str, float], factor: float) -> Any:
     """A component with these of its options multiplied. Anything else passes as it is."""
     if not isinstance(part, Configured):
         return part
@@ -67,6 +69,7 @@ class AnchorSimulator:
     ) -> None:
         self.outline, self.identity, self.folder = cell.outline, task_identity(cell), folder
         self.progress, self._cell, self._allocation = progress.side_task, cell, allocation
+        self._noise = Ledger(cell.settings, cell.source.dataset).noise()
         self._placed, self._rule = functools.cache(self._place), rule.configured
 
     def _place(self, varied: bool) -> tuple[Dataset, Task, Lanes]:
@@ -74,17 +77,18 @@ class AnchorSimulator:
         anchor, _, pool = server_sets(dataset, settings.server)
         if varied:
             share = min(len(pool) // settings.clients.total, len(anchor))
-            anchor = np.resize(anchor, 2 * settings.clients.per_round * max(share, MIN_EXAMPLES))
+            anchor = np.resize(anchor, 2 * settings.cohort_size * max(share, MIN_EXAMPLES))
         own = subset(dataset, anchor, None)
         return own, *self._allocation.place(self._cell, dataset=own)
 
-    def _stages(self, attack: Entry) -> dict[str, object]:
-        """The attack for the engine. Where the dataset lacks the default labels of a directed flip, 0 becomes 1."""
-        stages, classes = attack.stages, self._cell.source.info.num_classes
-        flip = stages["data_attack"]
-        if flip and flip.options == {"mode": "directed"} and flip.value("target_label") >= classes:
-            stages["data_attack"] = Configured(flip.component, {**flip.options, "source_label": 0, "target_label": 1})
-        return stages
+    def _weighted(self, attack: AttackChain, strength: float) -> AttackChain:
+        """At another strength. Where the dataset lacks the default labels of a directed flip, 0 becomes 1."""
+        data, classes = attack.data, self._cell.source.info.num_classes
+        if data and data.options == {"mode": "directed"} and data.value("target_label") >= classes:
+            data = Configured(data.component, {**data.options, "source_label": 0, "target_label": 1})
+        return attack._replace(
+            data=_scaled(data, STRENGTHS, strength), update=_scaled(attack.update, STRENGTHS, strength)
+        )
 
     def simulate(
         self,
@@ -100,27 +104,31 @@ class AnchorSimulator:
     ) -> list[T]:
         real, (dataset, task, lanes), crowd = self._cell.settings, self._placed(varied), 2 if varied else 1
         partition = Configured(PARTITIONS.find("dirichlet")) if real.partition.component.fixed else real.partition
-        stages = self._stages(cast(Entry, attack)) if attack else {}
         strength, skew = (3 ** np.random.default_rng(seed).uniform(-1, 1, 2)).tolist() if varied else (1.0, 1.0)
         changes = {
             "seed": seed,
             "rounds": rounds,
             "partition": _scaled(partition, {"alpha": np.inf}, skew),
             "clients": real.clients.model_copy(
-                update={"total": crowd * real.clients.per_round, "sampler": Configured(uniform)}
+                update={
+                    "total": crowd * real.cohort_size,
+                    "per_round": real.cohort_size,
+                    "sampler": Configured(uniform),
+                    "dropout": 0.0,
+                }
             ),
             "attackers": Attackers(count=crowd * attackers, sampling="random" if varied else "fixed"),
             "server": real.server.model_copy(update={"root_size": 0, "anchor_size": 0, "f": 0}),
             "eval": Eval(every=rounds + 1),
             "defence": Defence(with_product(self._rule, product) if product else Configured(aggregators.fedavg)),
+            "privacy": real.privacy.model_copy(update={"noise": self._noise, "epsilon": None}),
             "metrics": (),
             "honest_only": honest_only,
-            "data_attack": None,
-            "training": (),
+            "attacks": tuple(
+                self._weighted(chain, strength) for chain in (cast(Entry, attack).chains if attack else ())
+            ),
             "starts_trained": False,
-            "update_attack": None,
         }
-        changes |= {key: _scaled(part, STRENGTHS, strength) for key, part in stages.items()}
         federation = federate(real.model_copy(update=changes), dataset, task, lanes)
         layout, seen = task.net.shared(real.server.buffers), list[T]()
         lockstep = Lockstep(lanes, [Trajectory(federation, rounds + 1)])  # so that no evaluation is ever due

@@ -38,6 +38,8 @@ def _obstacle(cell: Cell, folder: CellFolder, settings: Document) -> str | None:
         return f"the {wanted.clients.schedule.component} gives each round a rate that depends on `rounds`"
     if rounds != wanted.rounds and Input.NUM_ROUNDS in wanted.defence.needs | wanted.attack_needs:
         return "its rule or attack is timed by `rounds`"
+    if rounds != wanted.rounds and wanted.privacy.epsilon:
+        return "the noise that meets privacy.epsilon depends on `rounds`"
     if any(number % every for number in range(wanted.eval.every, rounds, wanted.eval.every)):
         return f"it was evaluated every {every} rounds, and the models in between were not kept"
     if not (folder.path / store.STATE).exists():

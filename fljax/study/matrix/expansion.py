@@ -19,6 +19,7 @@ MAX_CELLS = 100_000
 _LISTS = (
     *LISTS,
     ".pre",
+    "attack.of",
     ".attacks",
     "model.hidden",
     *(f"dataset.{key}" for key in ("image_shape", "drop", "keep", "categorical", "missing")),
@@ -205,6 +206,11 @@ class _Setter:
         entry = as_mapping(key, current)
         first, _, rest = option.partition(".")
         known = set(DatasetKeys.model_fields) if key == "dataset" else self.resolver.keys(key, entry["name"])
+        if "of" in known and first not in known and isinstance(groups := entry.get("of"), list):
+            changed = [self._option(key, group, option, value, path) for group in groups]
+            return (
+                entry | {"of": [new or old for new, old in zip(changed, groups, strict=True)]} if any(changed) else None
+            )
         further_on = key in LISTS and first not in known  # in a list, an option goes to the first entry that has it
         if further_on or (first == "then" and rest):
             wanted = option if further_on else rest

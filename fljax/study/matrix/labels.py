@@ -7,7 +7,7 @@ from fljax.errors import InputError
 from fljax.files import fingerprint
 from fljax.options import to_json
 from fljax.study.cells import MAIN, Cell
-from fljax.study.entries import DEFAULT_NAMES, Entry
+from fljax.study.entries import DEFAULT_NAMES, NONE, Entry
 from fljax.study.flat import Plain, Scalar, column, compact, flatten, scalar
 from fljax.study.matrix.expansion import Point
 from fljax.study.matrix.paths import lookup, owner
@@ -24,8 +24,12 @@ def _followers(entry: Entry) -> list[Entry]:
 
 def _visible(entry: Entry, varied: Sequence[str]) -> Plain:
     """An entry's options as dotted keys, without those that are axes and so have columns of their own."""
-    options = {key: value for key, value in entry.described.items() if key not in ("pre", "then")}
+    options = {key: value for key, value in entry.described.items() if key not in ("pre", "then", "of")}
     flat = flatten(options) | {"pre": "+".join(map(_brief, entry.pre)) or None}
+    if entry.groups:
+        flat["of"] = "+".join(group.label or group.name for group in entry.groups)
+        for group in entry.groups:
+            flat |= flatten({group.name: _visible(group, varied)})
     if entry.then:
         flat |= {"then": "+".join(step.name for step in _followers(entry))}
         flat |= flatten({"then": {key: value for key, value in _visible(entry.then, []).items() if key != "then"}})
@@ -45,11 +49,11 @@ def _differing(group: Sequence[Plain]) -> list[str]:
     Pre-aggregators make another rule of a rule, so they are among these even where its entry is the only one.
     """
     keys = list(dict.fromkeys(key for options in group for key in options if not key.endswith(NUMBER)))
-    optional = ["f", "then", *(key for key in keys if key.startswith(OWN))]
+    optional = ["f", "feature_shift", "then", *(key for key in keys if key.startswith(OWN))]
     keys = [key for key in keys if len({repr(options[key]) for options in group if key in options}) > 1]
     chosen = [key for key in keys if TRAIT not in key]
     chosen += [key for key in optional if key not in chosen and len({key in options for options in group}) > 1]
-    chosen += [] if "pre" in chosen else ["pre"]
+    chosen += [key for key in ("pre", "of") if key not in chosen]
 
     def distinct(keys: list[str]) -> int:
         return len({repr([options.get(key) for key in keys]) for options in group})
@@ -113,6 +117,8 @@ def _value(cell: Cell, axis: str, place: Mapping[str, object]) -> Scalar | None:
         return "+".join(map(_brief, cell.entries["aggregator"].pre)) or "none"
     if axis == "attack.then":
         return "+".join(map(_brief, _followers(cell.entries["attack"]))) or "none"
+    if place[axis] is None and isinstance(lookup(cell.described, axis), Mapping):
+        return NONE
     given, parsed = place[axis], lookup(cell.described, axis)
     as_written = isinstance(given, Mapping | str) and to_json(given) and not isinstance(parsed, int | float)
     return scalar(given if as_written else parsed)

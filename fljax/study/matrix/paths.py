@@ -11,7 +11,7 @@ from fljax.study.entries import DEFAULT_NAMES
 from fljax.study.flat import Plain
 from fljax.study.validation import dotted_keys, unknown_key
 
-SECTIONS = ("clients", "attackers", "server", "eval", "execution")
+SECTIONS = ("clients", "attackers", "server", "privacy", "eval", "execution")
 START = "start_from"
 KEYS = list(dict.fromkeys([*DEFAULT_NAMES, *dotted_keys(Protocol), START]))
 STUDY_KEYS = ("matrix", "tune", "exclude", "plugins", "execution", "name", "version")
