@@ -45,6 +45,7 @@ nav:
       - guides/add-an-attack.md
       - guides/own-data.md
       - guides/own-model.md
+      - guides/privacy.md
       - guides/accelerators.md
       - guides/paper-table.md
       - guides/audit.md
@@ -52,6 +53,9 @@ nav:
       - study-file.md
       - tuning.md
       - extending.md
+      - clients.md
+      - privacy.md
+      - imperfect.md
       - federation.md
       - methods.md
       - models.md

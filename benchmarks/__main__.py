@@ -1,6 +1,7 @@
 """Runs the comparisons on whatever device is present, and prints one Markdown table."""
 
 import argparse
+import itertools
 import os
 import subprocess
 import sys
@@ -57,14 +58,18 @@ class Bench:
         return {"model": model, "clients": work.CLIENTS, "steps": steps, "repeats": repeats}
 
     def _training(self, size: dict[str, Any]) -> Iterator[Result | None]:
-        cells = 1 if self.on_cpu else 20 if size["model"] in work.SMALL else 4
+        cells = 1 if self.on_cpu or "scanned" in size else 20 if size["model"] in work.SMALL else 4
         return self.ours.turns("training", cells=cells, **size)
 
     def _speeds(self, model: str, name: str = "PyTorch", **settings: Any) -> Row:
         size = self._size(model) | settings
         if size.get("momenta"):  # these rounds are short, and in the first few the heap still grows
             size["repeats"] = max(size["repeats"], 512 // size["batch"])
+        plain = {key: value for key, value in size.items() if key not in ("private", "scanned")}
         rivals = {
+            "Opacus": self.others.turns("opacus_training", **plain),
+            "Opacus, ghost clipping": self.others.turns("opacus_training", mode="ghost", **plain),
+            "the runner": self.ours.turns("training", **plain),
             "PyTorch": self.torch.turns("training", **size),
             "pfl": self.others.turns("pfl_training", **size),
             "cnn2": self._training(size | {"model": "cnn2"}),
@@ -73,7 +78,10 @@ class Bench:
         ratio = "" if "missing" in theirs else speed_ratio(ours, theirs)
         rate = ours["examples"] / ours["seconds"] * theirs.get("flops", 0) / self.machine["rate"]
         title = ", ".join(
-            [f"training {model}", *(key if value is True else f"{key} {value}" for key, value in settings.items())]
+            [
+                f"training {model}",
+                *(key if value is True else f"{key} {value}" for key, value in settings.items() if key != "repeats"),
+            ]
         )
         costs = f"{ours['first']:.0f} s", _memory(ours), f"{rate:.0%}" if rate else ""
         return Row(title, _pace(ours), name, _pace(theirs), ratio, *costs)
@@ -92,6 +100,13 @@ class Bench:
 
     def kinds(self) -> Iterator[Row]:
         yield from map(self._speeds, ("table_mlp", "transformer"))
+
+    def private(self) -> Iterator[Row]:
+        for model, name in itertools.product(("mlp", "cnn2"), ("Opacus", "Opacus, ghost clipping")):
+            yield self._speeds(model, name, private=True, clients=4, steps=8 if model == "mlp" else 4, repeats=7)
+
+    def federation(self) -> Iterator[Row]:
+        yield from (self._speeds(model, "the runner", scanned=True) for model in ("mlp", "cnn2"))
 
     def deep(self) -> Iterator[Row]:
         models = self.models or work.DEEP
@@ -178,14 +193,26 @@ def check_card(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = ("small", "deep", "stock", "aggregation", "kinds", "host", "peers", "scaling", "commands")
+    parts = (
+        "small",
+        "deep",
+        "stock",
+        "aggregation",
+        "kinds",
+        "private",
+        "federation",
+        "host",
+        "peers",
+        "scaling",
+        "commands",
+    )
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, help="run these parts only")
     parser.add_argument("--models", nargs="+", choices=(*work.PAPER[:2], *work.DEEP), help="for --quick, or `deep`")
     parser.add_argument("--quick", action="store_true", help="check this card, and project the paper's matrix on it")
     parser.add_argument("--minutes", type=float, default=5, help="the time that --quick aims to stay within")
     parser.add_argument("--torch", default=sys.executable, help="a Python that has torch and torchvision")
-    parser.add_argument("--peers", default=sys.executable, help="a Python that has byzfl and pfl")
+    parser.add_argument("--peers", default=sys.executable, help="a Python that has byzfl, pfl and opacus")
     parser.add_argument("--keep", action="store_true", help=KEEP_HELP)
     arguments = parser.parse_args()
     if arguments.keep and arguments.models:

@@ -1,6 +1,7 @@
 """fljax's side of each comparison. Every workload runs in a process of its own."""
 
 import functools
+import itertools
 import statistics
 import tempfile
 import time
@@ -58,6 +59,19 @@ def _dataset(model: str, count: int) -> fljax.Dataset:
     return fljax.Dataset(x, y, x[:10], y[:10], published=True)
 
 
+def _scanned(federation: fljax.Federation, repeats: int) -> dict[str, Any]:
+    """As for the runner, a round's time includes its planning."""
+    scan = jax.jit(lambda federation, state, plans: jax.lax.scan(federation.round, state, plans)[0])
+    state, numbers = federation.init(), itertools.count(1)
+
+    def round() -> None:
+        nonlocal state
+        number = next(numbers)
+        state = jax.block_until_ready(scan(federation, state, federation.plans(number, number)))
+
+    return work.timed(round, repeats)
+
+
 def training(
     model: str,
     clients: int,
@@ -67,31 +81,36 @@ def training(
     precision: str = "float32",
     batch: int = work.BATCH,
     momenta: bool = False,
+    private: bool = False,
+    scanned: bool = False,
 ) -> dict[str, Any]:
     """Rounds of FedAvg in which every client of every cell takes `steps` full batches.
 
-    With `momenta`, each client keeps a momentum from round to round, and takes one step.
+    With `momenta`, each client keeps a momentum from round to round, and takes one step. `private` steps are
+    DP-SGD's. `scanned` rounds are those of `fljax.federation`, and not the runner's.
     """
     algorithm = {"name": "client_momentum", "beta": work.BETA} if momenta else "sgd"
-    study = load_study(
-        {
-            "dataset": _dataset(model, clients * steps * batch * 5 // 4),
-            "model": stock_models.MODELS.get(model, model.removeprefix("table_")),
-            "precision": precision,
-            "rounds": repeats + 2,
-            "partition": "iid",
-            "clients": {
-                "total": clients,
-                "per_round": clients,
-                "batch_size": batch,
-                "algorithm": algorithm,
-                **work.SGD,
-            },
-            "server": {"root_size": 0, "anchor_size": 0},
-            "eval": {"every": repeats + 2},
-            "matrix": {"seed": list(range(cells))},
-        }
-    )
+    settings = {
+        "dataset": _dataset(model, clients * steps * batch * 5 // 4),
+        "model": stock_models.MODELS.get(model, model.removeprefix("table_")),
+        "precision": precision,
+        "rounds": repeats + 2,
+        "partition": "iid",
+        "clients": {
+            "total": clients,
+            "per_round": clients,
+            "batch_size": batch,
+            "algorithm": algorithm,
+            **work.SGD,
+        },
+        "server": {"root_size": 0, "anchor_size": 0},
+        "privacy": work.PRIVACY if private else None,
+        "eval": {"every": repeats + 2},
+        "matrix": {"seed": list(range(cells))},
+    }
+    if scanned:
+        return {**_scanned(fljax.federation(settings), repeats), "examples": clients * steps * batch, "peak": _peak()}
+    study = load_study(settings)
     allocation = calibrated(study.execution, study.cells)
     locksteps = _locksteps(allocation, study.cells)
 

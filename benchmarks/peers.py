@@ -1,4 +1,4 @@
-"""ByzFL and pfl, through their own public classes, on fljax's work. They run in an environment of their own."""
+"""ByzFL, pfl and Opacus, through their own public classes, on fljax's work. They run in an environment of their own."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from benchmarks import work
-from benchmarks.torch_loop import DEVICE, network, wait
+from benchmarks.torch_loop import DEVICE, examples, network, wait
 
 
 def byzfl_aggregation(repeats: int) -> dict[str, Any]:
@@ -126,5 +126,43 @@ def pfl_training(model: str, clients: int, steps: int, repeats: int) -> dict[str
     return {**work.summary(np.diff(marks)[::2].tolist()), "examples": len(x)}
 
 
+def opacus_training(model: str, clients: int, steps: int, repeats: int, mode: str = "hooks") -> dict[str, Any]:
+    """Rounds in which every client takes `steps` steps of DP-SGD on Poisson batches. `mode` is Opacus's way to clip."""
+    from opacus import PrivacyEngine
+
+    x, y = examples(model, clients * steps * work.BATCH)
+    module = network(model).to(DEVICE)
+    for layer in module.modules():
+        layer.inplace = False  # its hooks need every layer's input
+    loss = torch.nn.CrossEntropyLoss()
+    module, optimiser, *rest = PrivacyEngine().make_private(
+        module=module,
+        optimizer=torch.optim.SGD(module.parameters(), **work.SGD),
+        criterion=loss,
+        data_loader=torch.utils.data.DataLoader(range(steps * work.BATCH), work.BATCH),
+        noise_multiplier=work.PRIVACY["noise"],
+        max_grad_norm=work.PRIVACY["clip"],
+        grad_sample_mode=mode,
+    )
+    loss, live = rest[0] if mode == "ghost" else loss, [weight.detach() for weight in module.parameters()]
+    shared = [tensor.clone() for tensor in live]
+
+    def round() -> None:
+        total = [torch.zeros_like(tensor) for tensor in shared]
+        for client in range(clients):
+            torch._foreach_copy_(live, shared)
+            optimiser.state.clear()
+            for _ in range(steps):
+                taken = (torch.rand(steps * work.BATCH) < 1 / steps).nonzero()[:, 0] + client * steps * work.BATCH
+                optimiser.zero_grad()
+                loss(module(x[taken].contiguous()), y[taken]).backward()
+                optimiser.step()
+            torch._foreach_add_(total, live, alpha=1 / clients)
+        torch._foreach_copy_(shared, total)
+        wait()
+
+    return {**work.timed(round, repeats), "examples": len(x)}
+
+
 if __name__ == "__main__":
-    work.serve(byzfl_aggregation, byzfl_study, pfl_training)
+    work.serve(byzfl_aggregation, byzfl_study, pfl_training, opacus_training)

@@ -16,6 +16,7 @@ TAKING_TURNS = "BENCHMARK_TURN"
 """The variable that makes a contender wait before each timed piece, and the line by which it says that it does."""
 BATCH, CLIENTS, CLASSES = 64, 10, 10
 SGD = {"lr": 0.003, "momentum": 0.9, "weight_decay": 5e-4}
+PRIVACY = {"level": "example", "clip": 1.0, "noise": 1.0}
 BETA = 0.9
 """The clients' momentum in one-step rounds."""
 SMALL = (

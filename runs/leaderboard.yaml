@@ -34,6 +34,7 @@ matrix:
     - foolsgold
     - flame
     - rlr
+    - majority_vote
     - lasa
     - alignins
     - multi_metrics

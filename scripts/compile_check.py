@@ -110,7 +110,7 @@ def federation(case: Case, folder: Path, published: bool, shared: bool) -> fljax
             "epochs": 2,  # or a large batch would be a client's only step
         },
         attackers={"count": 1},
-        execution={"lanes": lanes, "conv": case.conv},
+        execution={"lanes": lanes, "conv": case.conv, "devices": 1},
     )
     task = dataclasses.replace(made.task, chunk=chunk_size("gpu"))
     return dataclasses.replace(made, task=task)

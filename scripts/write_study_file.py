@@ -56,6 +56,8 @@ A component is a name or `{name: NAME, OPTION: VALUE}`. Case and punctuation do 
 | `f` | On a rule: overrides `server.f` for that rule alone. |
 | `pre` | On an aggregator: a chain of pre-aggregators, such as `[arc, nnm]`. |
 | `then` | On a data attack: ways of training and an update attack that follow it, as in `{name: badnets, then: [pgd, model_replacement]}`. |
+| `of` | On the attack `groups`: an attack for each [group of attackers](imperfect.md#attackers-in-groups). |
+| `feature_shift` | On a partition: how much the clients' [features differ](imperfect.md#feature-shift). |
 | `clients.lr`, ... | On an aggregator: a [setting of its own](tuning.md#settings-per-rule), from `clients` or `server`. |
 | `version` | On a live function or module: lets its cells be [reused](extending.md#when-cells-are-reused) while it is unchanged. |
 
@@ -96,7 +98,7 @@ The cell's rounds, `attackers.start` among them, count from 1 after that, and al
 
 The prefix of `{rounds: N}` is a cell of its own in the result folder, which only `--all` shows. It is trained once, before
 the cells that share it, however many runs or workers need it. If it diverges, they fail. It takes the study's `clients`
-settings but for the algorithm, and `server.root_size`, `anchor_size` and `buffers`. All else is at its default, and a
+settings for sizes, rates and the optimiser, and `server.root_size`, `anchor_size` and `buffers`. All else is at its default, and a
 rule's own or tuned settings do not reach it, so every rule and attack starts from the same model. `fljax.federation`
 trains it anew in each call.
 

@@ -2,6 +2,7 @@
 
 from fljax.engine.federation import Federation, federate
 from fljax.errors import InputError
+from fljax.runner.allocation import on_host
 from fljax.runner.calibration import calibrated
 from fljax.runner.fitted.preparing import prepared
 from fljax.runner.progress import Progress
@@ -28,9 +29,11 @@ def federation(study: StudySource | None = None, **settings: object) -> Federati
         )
     [cell] = loaded.cells
     check_study(loaded, load=True)
-    allocation = calibrated(loaded.execution.model_copy(update={"devices": 1, "loop": "device"}), [cell])
+    # Under `jit` every device repeats the server's work, and would call a function on the host once more.
+    alone = {"devices": 1} if on_host(cell) else {}
+    allocation = calibrated(loaded.execution.model_copy(update={"loop": "device"} | alone), [cell])
     task, lanes = allocation.place(cell)
     with Progress(0) as progress:
         ready = prepared(cell, allocation, None, progress)
-        made = federate(ready, cell.source.dataset, task, lanes)
+        made = federate(ready, cell.source.dataset, lanes.everywhere(task), lanes)
         return started(made, cell, None, loaded.execution, progress)

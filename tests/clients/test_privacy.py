@@ -1,6 +1,8 @@
 """Differential privacy: the ε that is reported, the noise that is really added, and what is refused."""
 
 import functools
+import runpy
+from pathlib import Path
 
 import dp_accounting
 import jax
@@ -131,7 +133,7 @@ def test_without_clipping_and_noise_a_private_step_on_all_examples_is_the_plain_
     clients = {"total": 8, "per_round": 8, "batch_size": 64, "steps": 1}
     if kind == "images":
         study = tiny.study(
-            model=CONVOLVING, clients=clients, partition="iid", execution={"lanes": 2, "conv": "grouped"}
+            model="cnn2", clients=clients, partition="iid", execution={"lanes": 2, "conv": "grouped"}
         )
     else:
         study = kinds.study(tmp_path, kind, clients=clients, partition="iid")
@@ -204,3 +206,9 @@ def test_no_epsilon_is_given_that_would_not_hold(level, changes, message):
 def test_a_stored_model_of_the_same_data_is_no_private_start(tmp_path):
     [cell] = fljax.run(tiny.study(), tmp_path).cells["cell"]
     refused("has seen this data", privacy={"level": "local", "noise": 1}, start_from=str(tmp_path / "cells" / cell))
+
+
+@pytest.mark.slow
+def test_an_audit_stays_below_the_reported_epsilon_until_the_noise_is_cut():
+    reported, bounds = runpy.run_path(str(Path(__file__).parents[2] / "scripts/audit_privacy.py"))["audit"](1000)
+    assert bounds[2.0] < reported < bounds[0.2]

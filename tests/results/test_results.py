@@ -16,7 +16,7 @@ STORED = Path(__file__).parents[1] / "stored" / "format_1"
 DONE = "362c01f14777eb89"
 LATER_RELEASE = """
 import inspect, sys
-from fljax.results import columns
+from fljax import columns
 exec(inspect.getsource(columns).replace("\\nMETRICS = (", "\\nMETRICS = ('novel', "), vars(columns))
 from fljax.cli import app
 for command in sys.argv[1:]:
