@@ -1,5 +1,6 @@
 # The sample benchmark of ByzFL (González et al., 2025). docs/reproduced.md has their figures beside fljax's.
 # Their radius of 2 is in units of gradients, so here it is multiplied by the rate. Their sign flip is minus the honest mean.
+# Their ALIE adds its shift to gradients, so here it is taken from the updates.
 plugins: [plugins/papers_models.py]
 dataset: mnist
 model: caffe_lenet
@@ -14,7 +15,7 @@ matrix:
   partition.gamma: [1, 0.33, 0]
   attackers.count: [1, 2, 3, 4]
   clients: [{total: 11, per_round: 11}, {total: 12, per_round: 12}, {total: 13, per_round: 13}, {total: 14, per_round: 14}]
-  attack: [{name: ipm, tau: 1}, opt_ipm, opt_alie]
+  attack: [{name: ipm, tau: 1}, opt_ipm, {name: opt_alie, delta: -10}]
   seed: [1]
 exclude:    # ten clients are honest
   - {attackers.count: 1, clients.total: [12, 13, 14]}

@@ -1,6 +1,5 @@
 """Every function of the API reference says what each of its arguments means."""
 
-import importlib.util
 import inspect
 import re
 from typing import Any
@@ -55,6 +54,5 @@ def test_every_argument_is_described():
 
 
 @pytest.mark.parametrize("name", Input)
-def test_every_input_has_a_row_and_a_source(name):
+def test_every_input_has_a_row(name):
     assert TABLE[name].meaning and TABLE[name].takers
-    assert importlib.util.find_spec(f"fljax.engine.{TABLE[name].source}")

@@ -90,19 +90,20 @@ def opt_alie(
     defence: DefenceFn,
     evals: Count = 20,
     start: float = 0.0,
-    delta: Positive = 10.0,
+    delta: float = 10.0,
     ratio: Ratio = 0.8,
 ) -> jax.Array:
     """`alie` with the τ that moves the real aggregate furthest from the honest mean.
 
     Sends μ + τσ, where τ maximises ‖defence(updates) − μ‖ by the line search of `opt_ipm`.
 
-    Reference: Allouah et al., "Fixing by Mixing", AISTATS 2023. The search is that of the ByzFL library.
+    Reference: Allouah et al., "Fixing by Mixing", AISTATS 2023. The search is that of the ByzFL library. ByzFL adds τσ
+    to gradients, which point the other way from updates, so its attack is this one with `delta: -10`.
 
     Args:
         evals: Evaluations of the defence in each round.
         start: The first τ tried.
-        delta: The first step.
+        delta: The first step. Its sign is the direction of the whole search.
         ratio: The factor on the step once a try has been rejected.
 
     Examples:

@@ -127,7 +127,8 @@ def _collect(
     models = jax.lax.optimization_barrier(jax.numpy.concatenate(slots))
 
     def of_cell(program: Program, round: Round, cohort: Cohort, local: jax.Array) -> Changes:
-        return _run(task, program, round._replace(cohort=cohort, local_models=local)) | {"cohort": cohort}
+        given = {"cohort": cohort, "local_models": local}
+        return given | _run(task, program, round._replace(**given))
 
     found = []
     for program, round, (cohort, places) in zip(

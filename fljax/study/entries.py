@@ -364,7 +364,7 @@ class Resolver:
                 raise InputError(f"'{entry.name}' changes the trained updates, so it must come last.")
             return entry
         if not (isinstance(entry.component, DataAttack) and entry.component.trains and not entry.component.init):
-            ways = ", ".join(a.name for a in ATTACKS if isinstance(a, DataAttack) and a.trains and not a.init)
+            ways = ", ".join(sorted(a.name for a in ATTACKS if isinstance(a, DataAttack) and a.trains and not a.init))
             raise InputError(
                 f"'{entry.name}' is not an attack on updates or a way of training ({ways}), which is what may follow a "
                 "data attack."

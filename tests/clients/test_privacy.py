@@ -132,9 +132,7 @@ def test_outer_products_are_not_formed_and_give_the_same_sum():
 def test_without_clipping_and_noise_a_private_step_on_all_examples_is_the_plain_one(tmp_path, kind):
     clients = {"total": 8, "per_round": 8, "batch_size": 64, "steps": 1}
     if kind == "images":
-        study = tiny.study(
-            model="cnn2", clients=clients, partition="iid", execution={"lanes": 2, "conv": "grouped"}
-        )
+        study = tiny.study(model="cnn2", clients=clients, partition="iid", execution={"lanes": 2, "conv": "grouped"})
     else:
         study = kinds.study(tmp_path, kind, clients=clients, partition="iid")
     steps = []

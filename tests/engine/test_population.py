@@ -48,7 +48,7 @@ def test_attackers_are_counted_in_decimal(fraction, total, want):
 def test_rounds_with_more_than_f_attackers(sampling, share):
     own = settings(clients={"total": 20, "per_round": 10}, attackers={"sampling": sampling})
     drawn = Population.draw(own, tiny.dataset())
-    cohorts = np.array([drawn.cohort(own, round) for round in range(1, 1001)])
+    cohorts = np.array([drawn.sample(own, round) for round in range(1, 1001)])
     malicious = np.isin(cohorts, drawn.malicious)
     assert all(len(set(cohort)) == 10 for cohort in cohorts)
     assert share_of_rounds_over(own, 2) == pytest.approx(share)

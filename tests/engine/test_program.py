@@ -131,7 +131,7 @@ def test_ways_of_training_compose():
     ("then", "message"),
     [
         (["model_replacement", "pgd"], "must come last"),
-        ("dba", r"not an attack on updates or a way of training \(neurotoxin, chameleon, pgd\)"),
+        ("dba", r"not an attack on updates or a way of training \(chameleon, neurotoxin, pgd\)"),
         ({"name": "pgd", "target_label": 2}, "only the way of training is taken from 'pgd'"),
     ],
 )
