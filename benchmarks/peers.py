@@ -134,12 +134,12 @@ def opacus_training(model: str, clients: int, steps: int, repeats: int, mode: st
     module = network(model).to(DEVICE)
     for layer in module.modules():
         layer.inplace = False  # its hooks need every layer's input
-    loss = torch.nn.CrossEntropyLoss()
+    loss, own = torch.nn.CrossEntropyLoss(), torch.utils.data.TensorDataset(y[: steps * work.BATCH])
     module, optimiser, *rest = PrivacyEngine().make_private(
         module=module,
         optimizer=torch.optim.SGD(module.parameters(), **work.SGD),
         criterion=loss,
-        data_loader=torch.utils.data.DataLoader(range(steps * work.BATCH), work.BATCH),
+        data_loader=torch.utils.data.DataLoader(own, work.BATCH),
         noise_multiplier=work.PRIVACY["noise"],
         max_grad_norm=work.PRIVACY["clip"],
         grad_sample_mode=mode,

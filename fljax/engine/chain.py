@@ -82,7 +82,8 @@ def first_tables(cell: Setup) -> dict[str, PyTree]:
 
 def first_state(cell: Setup) -> State:
     round, stages = blank_round(cell), _stages(cell)
-    names, states = {stage.name for stage in stages}, {}
+    names = {stage.name for stage in stages}
+    states: dict[str, PyTree] = {}
     # An attack that probes the rule needs the shapes of the rule's state, so stages that read others' come last.
     for stage in sorted(stages, key=lambda stage: not names.isdisjoint(stage.needs())):
         if (state := stage.init(round._replace(stages=states).seen_by(*stage.needs()))) is not None:

@@ -37,8 +37,8 @@ def _names(state: State) -> State:
     """The name of each array: a stage's name and a number, which counts what the clients keep first."""
     clients, stages = dict(state.clients), dict(state.stages)
     for name in clients | stages:
-        structure = jax.tree.structure((clients.get(name), stages.get(name)))
-        named = structure.unflatten(f"{name}.{number}" for number in range(structure.num_leaves))
+        leaves, structure = jax.tree.flatten((clients.get(name), stages.get(name)))
+        named = jax.tree.unflatten(structure, [f"{name}.{number}" for number in range(len(leaves))])
         for table, names in zip((clients, stages), named, strict=True):
             table |= {name: names} if name in table else {}
     return State("round", MODEL, stages, clients)  # type: ignore[arg-type]

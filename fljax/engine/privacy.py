@@ -16,7 +16,7 @@ from fljax.tree import PyTree, Update
 
 
 def _factors(norms: jax.Array, clip: ArrayLike) -> jax.Array:
-    return clip / jnp.maximum(norms, clip)
+    return jnp.divide(clip, jnp.maximum(norms, clip))
 
 
 def _private_mean(
@@ -38,7 +38,7 @@ def privatised(update: jax.Array, key: jax.Array, clip: ArrayLike, noise: ArrayL
 
 def _outer_factors(variable: Any, producers: dict[int, Any]) -> tuple[Any, ...]:
     """The variables of two vectors, if this one is their outer product; otherwise itself."""
-    equation = producers.get(id(variable))
+    equation: Any = producers.get(id(variable))
     name = equation and variable.aval.ndim == 2 and equation.primitive.name
     if name == "transpose" and equation.params["permutation"] == (1, 0):
         found = _outer_factors(equation.invars[0], producers)
@@ -101,6 +101,6 @@ class PrivateSteps(NamedTuple):
         self, _: Update, *, by_example: Callable[..., Update], key: jax.Array, expected: jax.Array, **rest: PyTree
     ) -> Update:
         """It divides by the expected size of a batch, since the real one is a secret."""
-        total = by_example(lambda *given: clipped_sum(*given, self.clip))
+        total = by_example(lambda gradient, examples, real: clipped_sum(gradient, examples, real, self.clip))
         noisy = optax.tree.add_scale(total, self.noise * self.clip, optax.tree.random_like(key, total))
         return optax.tree.scale(1 / expected, noisy)

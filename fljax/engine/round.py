@@ -1,12 +1,12 @@
 """What a round knows, and what a stage of it is. Both describe one cell; `teams.py` runs them for many."""
 
+import functools
 from collections.abc import Collection
-from typing import Annotated, ClassVar, NamedTuple, Self
+from typing import Annotated, ClassVar, NamedTuple, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax.typing import ArrayLike
 
 from fljax import recording, tree
@@ -17,6 +17,7 @@ from fljax.engine.planning.population import Splits
 from fljax.engine.planning.streams import Stream
 from fljax.engine.settings import AttackChain, Settings
 from fljax.engine.task import Layout, Task
+from fljax.models.installation import struct
 from fljax.recording import Records
 from fljax.registry import is_key
 from fljax.tree import PyTree, Supplied
@@ -26,6 +27,8 @@ Vector = Annotated[jax.Array, "(d,): the tail of a model that rules and attacks 
 Rows = Annotated[jax.Array, "(n, d): a vector for each of the round's clients"]
 ATTACK, LEARNED, HONEST_LENGTH = BY_GROUP = ("attack", "learned", "honest_length")
 """The names of the attackers' states, which have an entry for each group."""
+TABLES = ("stages", "clients", "to_keep", "records")
+"""The fields of `Round` that are dictionaries."""
 
 
 class State(NamedTuple):
@@ -118,10 +121,11 @@ class Round(NamedTuple):
 
     def seen_by(self, *needs: str) -> "Round":
         """The round with only these fields, and only these entries of its dictionaries."""
-        seen = {name: getattr(self, name) for name in needs if name in self._fields}
-        tables = {"stages": self.stages, "clients": self.clients, "to_keep": self.to_keep}
-        entries = {field: {name: table[name] for name in needs if name in table} for field, table in tables.items()}
-        return Round(**{"task": self.task} | entries | seen)
+        seen: dict[str, PyTree] = {"task": self.task}
+        for field, table in ("stages", self.stages), ("clients", self.clients), ("to_keep", self.to_keep):
+            if table:
+                seen[field] = {name: entry for name, entry in table.items() if name in needs}
+        return Round(**seen | {name: getattr(self, name) for name in _FIELDS.intersection(needs)})
 
     def by_group(self, count: int) -> list["Round"]:
         """The round as each group of attackers sees it. They take turns in the groups, by their numbers."""
@@ -157,6 +161,9 @@ class Round(NamedTuple):
         return found
 
 
+_FIELDS = frozenset(Round._fields)
+
+
 class Setup(NamedTuple):
     """What a cell's stages are made from. The float options in its settings are arrays, which may be traced."""
 
@@ -179,6 +186,12 @@ class Setup(NamedTuple):
         return list(map(alone, self.settings.attacks))
 
 
+def static(**settings: PyTree) -> PyTree:
+    """A field of a stage that is no leaf. A program compiles for each of its values."""
+    return struct.field(pytree_node=False, **settings)
+
+
+@dataclass_transform(field_specifiers=(static,))
 class Stage(struct.PyTreeNode):
     """A pure step of one cell's round. As a pytree, its leaves are float options, so one program serves all values."""
 
@@ -196,6 +209,11 @@ class Stage(struct.PyTreeNode):
         """It is given nothing else, so that it compiles once for all cells that differ elsewhere."""
         return self.reads
 
+    @functools.cached_property
+    def sees(self) -> tuple[str, ...]:
+        """What it needs, and its own state. The host asks in every round."""
+        return (self.name, *self.needs())
+
     def init(self, round: Round) -> PyTree:
         """Its state before the first round. Only the round's `model` has values, and the rest only shapes."""
         return None
@@ -206,11 +224,6 @@ class Stage(struct.PyTreeNode):
 
     def step(self, state: PyTree, round: Round) -> tuple[PyTree, Round]:
         raise NotImplementedError
-
-
-def static(**settings: PyTree) -> PyTree:
-    """A field of a stage that is no leaf. A program compiles for each of its values."""
-    return struct.field(pytree_node=False, **settings)
 
 
 def zeros(shapes: PyTree) -> PyTree:

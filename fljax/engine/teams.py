@@ -5,6 +5,7 @@ leading axis, so that a program is one launch for all of them. Teams share the l
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from fljax.engine.local.jobs import Jobs, joined
 from fljax.engine.local.loops import Lanes
 from fljax.engine.packing import Packed
 from fljax.engine.planning.plan import Cohort, Plan
-from fljax.engine.round import Round, Stage, State
+from fljax.engine.round import TABLES, Round, Stage, State
 from fljax.engine.stacking import over_rows
 from fljax.engine.stages.server import RememberStep
 from fljax.engine.stages.settle import Settle
@@ -38,25 +39,23 @@ class Team(NamedTuple):
 
 def _changes(before: Round, after: Round) -> Changes:
     """A program returns these alone, since it would copy whatever else it handed back."""
-    found = {}
-    for name, old, new in zip(Round._fields, before, after, strict=True):
-        if isinstance(old, dict):
-            found[name] = {key: value for key, value in new.items() if value is not old.get(key)}
-        elif new is not old:
-            found[name] = new
+    found: Changes = {}
+    for name in Round._fields:
+        old, new = getattr(before, name), getattr(after, name)
+        if name not in TABLES:
+            found |= {} if new is old else {name: new}
+        elif entries := {key: value for key, value in new.items() if value is not old.get(key)}:
+            found[name] = entries
     return found
 
 
 def _changed(round: Round, changes: Changes) -> Round:
-    def new(old: PyTree, change: PyTree) -> PyTree:
-        return old | change if isinstance(old, dict) else change
-
-    logged = round.logged + changes.get("logged", ())
-    return round._replace(**{name: new(getattr(round, name), x) for name, x in changes.items()} | {"logged": logged})
+    new = {name: getattr(round, name) | x if name in TABLES else x for name, x in changes.items()}
+    return round._replace(**new | {"logged": round.logged + changes.get("logged", ())})
 
 
 def _seen_by(program: Program, round: Round) -> Round:
-    return round.seen_by(*(name for stage in program for name in (stage.name, *stage.needs())))
+    return round.seen_by(*[name for stage in program for name in stage.sees])
 
 
 def _step(stage: Stage, round: Round) -> Changes:
@@ -102,12 +101,14 @@ def launch(task: Task, program: Program, round: Round) -> Round:
     if isinstance(program[0], RememberStep):  # it computes nothing
         return _changed(round, _step(program[0], round))
     seen = _seen_by(program, round)
-    return _changed(round, _compiled(type(program[0]))(task, program, seen._replace(clients={}), seen.clients))
+    compiled = _compiled(type(program[0]))  # type: ignore[arg-type]
+    return _changed(round, compiled(task, program, seen._replace(clients={}), seen.clients))
 
 
 def _by_team(rounds: Sequence[Round], cells: PyTree) -> list[PyTree]:
     ends = np.cumsum([0, *(len(round.model) for round in rounds)])
-    return [jax.tree.map(lambda leaf, i=i: leaf[ends[i] : ends[i + 1]], cells) for i in range(len(rounds))]
+    leaves, structure = jax.tree.flatten(cells)
+    return [jax.tree.unflatten(structure, [leaf[a:b] for leaf in leaves]) for a, b in itertools.pairwise(ends.tolist())]
 
 
 @jax.jit
@@ -127,7 +128,7 @@ def _collect(
     models = jax.lax.optimization_barrier(jax.numpy.concatenate(slots))
 
     def of_cell(program: Program, round: Round, cohort: Cohort, local: jax.Array) -> Changes:
-        given = {"cohort": cohort, "local_models": local}
+        given: Changes = {"cohort": cohort, "local_models": local}
         return given | _run(task, program, round._replace(**given))
 
     found = []

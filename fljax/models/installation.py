@@ -1,12 +1,12 @@
 """Importing this module loads Flax, and explains the usual failure: a JAX newer than that Flax knows."""
 
-import importlib
 from importlib.metadata import version
 
 from fljax.errors import InputError
 
 try:
-    importlib.import_module("flax.nnx")
+    from flax import nnx as nnx
+    from flax import struct as struct
 except ModuleNotFoundError as error:
     raise InputError(f"Flax does not load ({error}). Install fljax again, with its dependencies.") from error
 except (ImportError, AttributeError) as error:

@@ -110,8 +110,9 @@ class Lockstep:
             cadence = len(one.history), one.rounds, one.federation.structure.eval.every
             alike[structure, tuple(map(np.shape, leaves)), cadence].append((one, arrays))
         self._teams = []
-        for cells, arrays in (map(list, zip(*pairs, strict=True)) for pairs in alike.values()):
-            team = teams.Team(*jax.device_put(stacked(arrays), lanes.devices[0]))
+        for pairs in alike.values():
+            cells = [cell for cell, _ in pairs]
+            team = teams.Team(*jax.device_put(stacked([arrays for _, arrays in pairs]), lanes.devices[0]))
             self._teams.append(_Members(cells, team, len(cells[0].history)))
         self._planner = planner_of([cell.federation for members in self._teams for cell in members.cells], lanes)
 

@@ -1,6 +1,6 @@
 """The files of a cell that has ended."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -36,7 +36,8 @@ def with_spending(cell: Cell, trajectory: Trajectory) -> list[Record]:
     settings, history = cell.settings, [dict(record) for record in trajectory.history]
     if settings.privacy.level == "none" and not settings.clients.send:
         return history
-    ledger, spent = Ledger(settings, cell.source.dataset), {}
+    ledger = Ledger(settings, cell.source.dataset)
+    spent: dict[str, Sequence[float]] = {}
     rounds = [number for number in range(1, len(history)) if number % settings.eval.every == 0] + [len(history)]
     if settings.privacy.level != "none":
         noise = ledger.noise()

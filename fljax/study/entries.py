@@ -197,7 +197,7 @@ class Entry:
         if not self.component:
             return tuple(chain for group in self.groups for chain in group.chains)
         on_updates = isinstance(self.component, Attack)
-        data, *rest = (self.after and self.after.configured, self.configured) if on_updates else self.listed
+        data, *rest = (self.after.configured if self.after else None, self.configured) if on_updates else self.listed
         update = rest.pop() if rest and rest[-1] and isinstance(rest[-1].component, Attack) else None
         return (AttackChain(data, tuple(filter(None, rest)), update, not on_updates),)
 

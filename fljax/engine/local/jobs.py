@@ -86,5 +86,5 @@ def joined(teams: Sequence[Jobs]) -> Jobs:
     modifiers = {f"{kind[0]} {n}": _for_all(teams, [own.get(kind) for own in by_kind]) for n, kind in enumerate(kinds)}
     bare = (team._replace(models=team.models.reshape(-1, team.models.shape[-1]), modifiers={}) for team in teams)
     jobs = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *bare)
-    counts = np.concatenate([np.full(*team.models.shape[:2]) for team in teams])
+    counts = np.concatenate([np.full(len(team.models), team.models.shape[1]) for team in teams])
     return jobs._replace(start=jobs.start + (np.cumsum(counts) - counts)[:, None].astype(np.int32), modifiers=modifiers)

@@ -23,6 +23,7 @@ from fljax.engine.local.jobs import Jobs
 from fljax.engine.planning.timetable import IDLE, Timetable
 from fljax.engine.stacking import as_one, only
 from fljax.engine.task import Task
+from fljax.tree import PyTree
 
 Loop = Literal["device", "host"]
 T = TypeVar("T")
@@ -161,6 +162,7 @@ def _differentiable(lanes: Lanes, task: Task, jobs: Jobs, timetable: Timetable) 
 
 @functools.partial(_differentiable.defjvp, symbolic_zeros=True)
 def _derivative(lanes: Lanes, arguments: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    structure: PyTree
     leaves, structure = jax.tree.flatten(arguments)
     # Zeros for the rest would be as large as the dataset.
     moving = {n: x for n, x in enumerate(structure.flatten_up_to(tangents)) if not isinstance(x, SymbolicZero)}

@@ -88,7 +88,7 @@ class AttackUpdates(Stage):
 
     def _arguments(self, round: Round) -> tuple[Updates, Supplied]:
         flat, task, cohort = self.attack.component.flat, round.task, round.cohort
-        view, probe = round.layout.view(flat), self.aggregation and self._defence(round)
+        view, probe = round.layout.view(flat), self._defence(round) if self.aggregation else None
         on_poisoned = self.poisoner and poisoned_loss(task, self.poisoner.knowing(round), cohort)
 
         def defence(rows: Updates) -> Aggregate:

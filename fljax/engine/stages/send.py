@@ -61,7 +61,7 @@ class Send(Stage):
         key = jax.random.fold_in(round.cohort.key(Stream.SEND), conform)
 
         def one(update: PyTree, states: list[PyTree], client: jax.Array, size: jax.Array) -> tuple[jax.Array, list]:
-            kept = []
+            kept: list[PyTree] = []
             for position, (transform, state) in enumerate(zip(self.transforms, states, strict=True)):
                 view = round.layout.view(transform.component.flat)
                 given = {"round": round.cohort.round, "global_params": view(round.global_params), "num_samples": size}

@@ -181,8 +181,9 @@ class Train(Training):
         return tree.flatten(sent), kept
 
     def step(self, state: PyTree, round: Round) -> tuple[PyTree, Round]:
-        assert round.local_models is not None
-        round, local, model, n = self._with_rate(round), round.local_models, round.model, len(round.cohort.clients)
+        local = round.local_models
+        assert local is not None
+        round, model, n = self._with_rate(round), round.model, len(round.cohort.clients)
         apart, first = len(model) - self.layout.size, round.task.net.buffers.size
         starts = model[None] if round.start_models is None else round.start_models[: len(local)]
         changes = local[:, first:] - starts[:, first:]
