@@ -23,6 +23,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import yaml
 
 import fljax
 from benchmarks import cards, stock_models
@@ -45,8 +46,15 @@ SOURCES = {
 }
 """A pretrained model for each kind of data: what makes a tiny one, and the name of a published one."""
 WRITTEN, SHARED = "MB per example", "with shared weights"
-HEADER = f"card | model | data | precision | lanes | conv | rule | attack | algorithm | memory | {WRITTEN} | {SHARED}"
-HEADER += " | cuDNN calls | compiling"
+HEADER = "card | model | data | precision | lanes | conv | rule | attack | algorithm | overrides | memory"
+HEADER += f" | {WRITTEN} | {SHARED} | cuDNN calls | compiling"
+OPTIONAL_STAGES = (
+    "{privacy: {level: example, noise: 1}, clients: {send: [{name: top_k, error_feedback: true}, qsgd]}}",
+    "{privacy: {level: local, noise: 1}, clients: {send: [random_k, sign], dropout: 0.2, stragglers: 0.5}}",
+    "{privacy: {level: client, noise: 1}, clients: {total: 40}}",
+    "{clients: {delay: uniform}, attack: {name: groups, of: [badnets, ipm]}, attackers: {count: 2}}",
+    "{partition: {name: iid, feature_shift: 0.3}}",
+)
 BATCH = 64
 GROWTH = 1.02
 """How many times the kept bytes a step may write."""
@@ -65,6 +73,8 @@ class Case(NamedTuple):
     attack: str = ""
     """By default a backdoor that fits the data."""
     algorithm: str = "sgd"
+    overrides: str = ""
+    """Any other settings, as a YAML mapping."""
 
 
 def dataset(data: str, folder: Path) -> dict[str, object]:
@@ -96,7 +106,7 @@ def federation(case: Case, folder: Path, published: bool, shared: bool) -> fljax
     untrained = {"fit": {"rounds": 1, "steps": 0, "attacks": []}} if AGGREGATORS.find(rule).prepare else {}
     lanes = 1 if shared else case.lanes
     clients = case.lanes * (1 if case.algorithm == "sgd" else 2)  # single steps are a loop only on fewer lanes
-    made = fljax.federation(
+    study = dict(
         dataset=dataset(case.data, folder),
         model=model,
         precision=case.precision,
@@ -112,6 +122,7 @@ def federation(case: Case, folder: Path, published: bool, shared: bool) -> fljax
         attackers={"count": 1},
         execution={"lanes": lanes, "conv": case.conv, "devices": 1},
     )
+    made = fljax.federation(study, **yaml.safe_load(case.overrides) or {})
     task = dataclasses.replace(made.task, chunk=chunk_size("gpu"))
     return dataclasses.replace(made, task=task)
 
@@ -168,7 +179,7 @@ def in_a_child(case: Case, published: bool, compared: bool) -> Row | None:
 
 def grown(rows: list[Row], kept: list[Row]) -> list[str]:
     """The cases whose steps write more than the kept ones did."""
-    before = {tuple(row[name] for name in Case._fields): float(row[WRITTEN]) for row in kept}
+    before = {tuple(row.get(name, "") for name in Case._fields): float(row[WRITTEN]) for row in kept}
     return [
         f"{row['model']} in {row['precision']} writes {row[WRITTEN]} {WRITTEN}, and wrote {limit}."
         for row in rows
@@ -211,6 +222,8 @@ def sample_cases() -> list[Case]:
         Case("t4", "lenet", "images", "bfloat16", 10, "per_lane", "fedpareto", "gaussian"),
         Case("h100", "mlp", "tables", rule="trimmed_mean", attack="adaptive"),
         Case("h100", "mlp", rule="krum", attack="evade"),
+        *(Case("h100", overrides=overrides) for overrides in OPTIONAL_STAGES),
+        Case("h100", "cnn2", overrides=OPTIONAL_STAGES[0]),
     ]
 
 
