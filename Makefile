@@ -2,11 +2,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 CARDS ?= .venv-cards
+TORCH ?= .venv-torch
 BIN = $(VENV)/bin
 # Compiling bytecode is most of an installation's time, and Python does it for what is really imported.
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile --editable
 
-.PHONY: demo test test-slow test-optimised lint docs bench compile-check clean
+.PHONY: demo test test-slow test-optimised test-torch lint docs bench compile-check clean
 
 demo: $(VENV)/.base
 	$(BIN)/fljax run runs/quickstart.yaml
@@ -20,6 +21,11 @@ test-slow: $(VENV)/.extras
 # The other targets turn XLA's optimiser off, to compile sooner.
 test-optimised: $(VENV)/.dev
 	TEST_OPTIMISED=1 $(BIN)/pytest -n 2 -m optimised
+
+# PyTorch takes gigabytes, and Flower pins many libraries, so they have an environment of their own.
+test-torch:
+	@$(MAKE) --no-print-directory VENV=$(TORCH) $(TORCH)/.torch
+	$(TORCH)/bin/pytest -n 2 -m "torch and not slow" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -43,7 +49,7 @@ compile-check:
 	$(CARDS)/bin/python scripts/compile_check.py $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(CARDS) build dist
+	rm -rf $(VENV) $(CARDS) $(TORCH) build dist
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fljax needs Python 3.11+: make PYTHON=python3.11")'
@@ -59,6 +65,10 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 
 $(VENV)/.cards: pyproject.toml | $(BIN)/python
 	$(INSTALL) ".[cards]"
+	@touch $@
+
+$(VENV)/.torch: pyproject.toml | $(BIN)/python
+	$(INSTALL) ".[dev,torch,flower]" torchvision transformers mlflow-skinny sqlalchemy alembic optuna
 	@touch $@
 
 $(VENV)/.docs: pyproject.toml | $(BIN)/python

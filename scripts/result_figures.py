@@ -1,15 +1,19 @@
 """Draw the figures of the README and docs from the files in runs/shipped: python scripts/result_figures.py"""
 
+from itertools import product
+
 import pandas as pd
 from matplotlib.figure import Figure
 from result_tables import ROOT, cells_of, curves_of, leaderboard_standings
 
 from fljax.report.figures.curves import by_round
-from fljax.report.figures.drawing import house_style, line_panels, panels, rule_styles
+from fljax.report.figures.drawing import AXIS_LABELS, add_legend, house_style, line_panels, panels, rule_styles
 from fljax.report.statistics.intervals import welch_interval
 
 NAMED_BELOW = 85
 """Most rules crowd above this ASR, where their names would not fit."""
+NO_PRIVACY = 80
+"""Where cells without privacy stand on the axis of ε."""
 
 
 def learning() -> Figure | None:
@@ -55,7 +59,28 @@ def breakdown() -> Figure:
     return figure
 
 
+def privacy() -> Figure:
+    cells = cells_of("privacy")
+    private, styles = cells["epsilon"].notna(), rule_styles(cells)
+    plain = cells[~private & cells["clients.send"].eq("none")]
+    sweeps = {
+        "ε, at the level of examples": pd.concat([cells[private], plain]).assign(x=lambda own: own["epsilon"].round()),
+        "megabytes sent by all clients": cells[~private].assign(x=lambda own: own["bytes_sent"] / 1e6),
+    }
+    figure, all_axes = panels([""] * 4, "", size=(3.6, 2.4))
+    for axes, (metric, (label, own)) in zip(all_axes, product(("accuracy", "asr"), sweeps.items()), strict=True):
+        means = 100 * own.fillna({"x": NO_PRIVACY}).pivot_table(metric, "x", "aggregator")
+        for rule in means:
+            axes.semilogx(means[rule], **styles[rule])
+        axes.set_xticks(means.index, ["none" if x == NO_PRIVACY else f"{x:.3g}" for x in means.index])
+        axes.set(xlabel=label, ylabel=AXIS_LABELS[metric], ylim=(-2, 102))
+        axes.minorticks_off()
+        axes.grid()
+    add_legend(figure, styles, set(styles))
+    return figure
+
+
 if __name__ == "__main__":
     with house_style():
-        for draw in (learning, accuracy_and_asr, breakdown):
+        for draw in (learning, accuracy_and_asr, breakdown, privacy):
             draw().savefig(ROOT / "docs" / f"{draw.__name__}.png", dpi=110)

@@ -277,6 +277,17 @@ def learned_triggers() -> pd.DataFrame:
     return found.set_axis(["peak ASR", "ASR on the unattacked model"], axis=1)
 
 
+@table
+def privacy() -> pd.DataFrame:
+    cells = cells_of("privacy")
+    sent = cells["clients.send"].replace("none", "plain") + cells["bytes_sent"].map(lambda x: f", {x / 1e6:.3g} MB")
+    settings = sent.where(cells["epsilon"].isna(), cells["epsilon"].map("ε = {:.0f}".format))
+    found = cells.groupby([settings, "aggregator"], sort=False)[["score", "asr"]].mean().map(whole)
+    entries = (found["score"] + " / " + found["asr"]).unstack(sort=False)
+    floors = cells.groupby(settings, sort=False)["asr_unattacked"].mean().map(whole)
+    return entries.assign(floor=floors).rename_axis("setting")
+
+
 def measured(name: str) -> pd.DataFrame:
     """Without its empty columns."""
     rows, caption = kept()[name]

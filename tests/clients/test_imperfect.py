@@ -128,7 +128,9 @@ def test_a_feature_shift_moves_each_clients_examples_in_a_way_of_its_own(tmp_pat
         lines.append(np.polyfit(data.x_train[rows, 0], shifted[rows, 0], 1))
         np.testing.assert_allclose(np.polyval(lines[-1], data.x_train[rows, 0]), shifted[rows, 0], atol=1e-5)
     assert np.std(lines, axis=0).min() > 0.2
-    np.testing.assert_array_equal(shifted[:, -2:], data.x_train[:, -2:])  # the categories
+    flags = np.isin(data.x_train, (0, 1)).all(axis=0)  # the categories, and the marks of missing numbers
+    assert flags.any()
+    np.testing.assert_array_equal(shifted[:, flags], data.x_train[:, flags])
     np.testing.assert_array_equal(shifted[population.anchor], data.x_train[population.anchor])
     with pytest.raises(fljax.InputError, match="for images and tables"):
         fljax.federation(kinds.study(tmp_path, "text", partition={"name": "iid", "feature_shift": 0.5}))

@@ -247,8 +247,10 @@ def test_metrics_and_evidence_equal_plain_ones():
     assert record["worst_client_accuracy"] == pytest.approx(worst, abs=1e-6)
     assert "asr" not in record
     final = simulation.trajectory.final
-    np.testing.assert_allclose(final.client_accuracy, [accuracy(before + change, own) for own in population.held_out])
-    np.testing.assert_allclose(final.recall, [np.mean(test.argmax(1)[data.y_test == c] == c) for c in range(4)])
+    np.testing.assert_allclose(
+        final["client_accuracy"], [accuracy(before + change, own) for own in population.held_out]
+    )
+    np.testing.assert_allclose(final["recall"], [np.mean(test.argmax(1)[data.y_test == c] == c) for c in range(4)])
     for row, (client, bad) in enumerate(zip(record["clients"], record["malicious"], strict=True)):
         for name, model in ("submitted", before + sent[0][row]), ("reported", before + (-1) ** bad * sent[0][row]):
             np.testing.assert_allclose(

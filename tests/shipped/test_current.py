@@ -13,7 +13,7 @@ from fljax.study.study import load_study
 
 ROOT = Path(__file__).parents[2]
 NAMES = sorted(path.stem for path in (runs_folder() / "shipped").glob("*.json"))
-BUNDLED_DATA = ("leaderboard", "backdoors", "evasion", "breakdown")
+BUNDLED_DATA = ("leaderboard", "backdoors", "evasion", "breakdown", "privacy")
 
 
 def test_the_tables_in_the_manual_are_made_from_the_shipped_files():
