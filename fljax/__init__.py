@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 _MODULES = ("aggregators", "attacks", "check", "data", "metrics", "models", "options", "report", "tree")
 _NAMES = {
     "fljax.aggregators": ("Aggregate", "Evidence", "Mixed", "aggregator", "pre_aggregator"),
+    "fljax.aggregators.flower": ("from_flower",),
     "fljax.attacks": ("Attacked", "attack", "data_attack"),
     "fljax.clients.algorithms": ("client_algorithm",),
     "fljax.clients.samplers": ("sampler",),
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from fljax.aggregators import Mixed as Mixed
     from fljax.aggregators import aggregator as aggregator
     from fljax.aggregators import pre_aggregator as pre_aggregator
+    from fljax.aggregators.flower import from_flower as from_flower
     from fljax.attacks import Attacked as Attacked
     from fljax.attacks import attack as attack
     from fljax.attacks import data_attack as data_attack

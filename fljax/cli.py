@@ -106,16 +106,19 @@ def run(
         str, typer.Option(metavar="I/N", help="Run only part I of N. Parts 0 and N are the same.")
     ] = "0/1",
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the cells over this Ray cluster.")] = None,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Print no progress.")] = False,
 ) -> None:
     """Run what is missing, resume what was cut off, and print the table."""
     from fljax.runner.cluster import execute_on_ray, keep_driver_on_cpu
+    from fljax.runner.progress import quietly
     from fljax.runner.runner import run_study
     from fljax.study.study import load_study
 
     if ray:
         keep_driver_on_cpu()
     part, execute = _shard(shard), functools.partial(execute_on_ray, ray) if ray else None
-    results, cells, failed = run_study(load_study(study, _overrides(overrides)), out, part, execute)
+    with quietly(quiet):
+        results, cells, failed = run_study(load_study(study, _overrides(overrides)), out, part, execute)
     _show_headline(results)
     if failed:
         print(f"{len(failed)} of {len(cells)} cells failed. The same command tries them again.", file=sys.stderr)

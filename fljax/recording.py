@@ -11,6 +11,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike
 
 from fljax.errors import InputError
+from fljax.tensors import from_tensor
 from fljax.tree import PyTree
 
 REJECTED, RESTART = "rejected", "restart"
@@ -51,7 +52,7 @@ def record(name: str, value: ArrayLike) -> None:
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
     if traced and get_opaque_trace_state() != sink.trace:
         raise InputError(f"{call} is called inside jit, vmap, cond or a loop. Return the value, and record it outside.")
-    array = (jax.numpy if traced else np).asarray(value)
+    array = (jax.numpy if traced else np).asarray(from_tensor(value))
     if array.shape not in ([(sink.rows,)] if name == REJECTED else [(), (sink.rows,)]) or array.dtype.kind in "USO":
         wanted = "a mask" if name == REJECTED else "a number, or numbers"
         raise InputError(f"{call} takes {wanted} of shape ({sink.rows},), not {array.dtype} of shape {array.shape}.")

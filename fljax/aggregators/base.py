@@ -12,6 +12,7 @@ import numpy as np
 from fljax import recording, tree
 from fljax.aggregators import requires as requirements
 from fljax.aggregators.host import Hostable
+from fljax.aggregators.objects import carried
 from fljax.aggregators.preparation import Preparation
 from fljax.errors import InputError
 from fljax.inputs import Input, Taker, supplied_to
@@ -32,6 +33,10 @@ class Aggregate(NamedTuple):
     update: Update
     weights: jax.Array | None = None
     state: PyTree = None
+
+
+def with_state(result: Aggregate | Update, state: PyTree) -> Aggregate:
+    return (result if isinstance(result, Aggregate) else Aggregate(result))._replace(state=state)
 
 
 @jax.tree_util.register_dataclass
@@ -183,6 +188,10 @@ class Aggregator(Rule):
         _root_by_epochs: bool = False,
         **settings: Any,
     ) -> None:
+        if isinstance(fn, type):
+            if not settings.get("host") or "init" in settings:
+                raise InputError(f"the class {fn.__name__} keeps its own state, so it needs host=True and no init=.")
+            fn, settings["init"] = carried(fn, fn.__call__, with_state)
         super().__init__(fn, **settings)
         self.prepare = prepare
         self.restarts = restarts or None  # an attribute that is None is no part of a live function's fingerprint
@@ -262,7 +271,8 @@ def aggregator(fn: Function | None = None, /, **settings: Any) -> object:
     alone. Any other is an option, which needs a default.
 
     Args:
-        fn: Returns an `Aggregate`, or a bare update.
+        fn: Returns an `Aggregate`, or a bare update. With `host=True` it may be a class, of which each cell gets an
+            object to call in every round. Its constructor's parameters are then inputs and options too.
         **settings: Any of these.
 
             - `name`: its name in study files; the function's own by default.
@@ -272,7 +282,8 @@ def aggregator(fn: Function | None = None, /, **settings: Any) -> object:
             - `exempt`: properties of `fljax check` that it is not meant to have, each with the reason.
             - `requires`: the condition on n, f and options, as text such as `"n >= 2f + 3"`, a predicate, or several.
             - `flat`: True to be given an `(n, d)` matrix and `(d,)` vectors in place of pytrees.
-            - `host`: True to be given NumPy arrays, for code that JAX cannot trace, such as scikit-learn's.
+            - `host`: True to be given NumPy arrays, for code that JAX cannot trace, such as scikit-learn's. It may
+              return PyTorch's tensors.
             - `init`: `init(updates, *, ...) -> state`, for a rule that takes `state`. It may leave `updates` out, and
               ask by name for supplied values and for the rule's options. It sets the shapes that the state must keep,
               and should read only the shapes of `updates`.

@@ -20,6 +20,7 @@ from fljax import recording
 from fljax.errors import InputError
 from fljax.inputs import ON_DEVICE, Input
 from fljax.registry import Component, call_by_name
+from fljax.tensors import from_tensor
 from fljax.tree import PyTree, Supplied
 
 T = TypeVar("T")
@@ -124,7 +125,7 @@ def on_host(owner: Component, fn: Callable[..., PyTree], data: tuple[PyTree, ...
         known = [values.get(number, leaf) for number, leaf in enumerate(constants)]
         data, given = jax.tree.unflatten(structure, [np.array(x) if _is_array(x) else x for x in known])
         with recording.collecting(*collector) as records:
-            result = fn(*data, **given)
+            result = jax.tree.map(from_tensor, fn(*data, **given))
         return jax.tree.map(lambda x: np.asarray(x, jax.dtypes.canonicalize_dtype(np.result_type(x))), result), records
 
     def trial(seed: int) -> tuple[PyTree, recording.Records]:

@@ -15,6 +15,7 @@ from flax.typing import Key
 from jax.typing import DTypeLike
 
 from fljax.errors import InputError
+from fljax.tensors import is_module
 from fljax.tree import PyTree
 
 Tree = dict[str, PyTree]
@@ -24,6 +25,7 @@ Create = Callable[[jax.Array], Module]
 
 FROZEN = "frozen_weights"
 """The Linen collection of frozen weights."""
+_PASS_ON = "Unless you mean that, take an argument `train` and pass it on to the layer."
 
 
 class Frozen(nnx.Variable):
@@ -72,6 +74,8 @@ class Adapter(Protocol):
 
     shapes: Weights
     has_dropout: bool
+    remedy: str
+    """What to do about batch norm or dropout that stays in one mode."""
     candidates: list[Flag]
     """What could be a mode under an unusual name."""
     flags: Flags
@@ -104,8 +108,8 @@ def adapt(create: Create, example: jax.ShapeDtypeStruct) -> Adapter | None:
         module: object = create(jax.random.key(0))
         if isinstance(module, FrozenBody):
             adapters.append(None)
-        elif not isinstance(module, Module):
-            raise InputError(f"it must return a Flax NNX or Linen module, not {type(module).__name__}.")
+        elif not (isinstance(module, Module) or is_module(module)):
+            raise InputError(f"it must return a Flax or PyTorch module, not {type(module).__name__}.")
         elif isinstance(module, nnx.Module) and not _holds_constants(module):
             adapters.append(NnxAdapter(create, module))
 
@@ -113,6 +117,10 @@ def adapt(create: Create, example: jax.ShapeDtypeStruct) -> Adapter | None:
     if adapters:
         return adapters[0]
     module = create(jax.random.key(0))
+    if is_module(module):
+        from fljax.models.pytorch.adapter import TorchAdapter
+
+        return TorchAdapter(create, example)
     if not isinstance(module, linen.Module):
         return NnxAdapter(create, module)
     try:
@@ -208,6 +216,8 @@ def _layers(module: nnx.Module) -> list[nnx.Module]:
 class NnxAdapter:
     """Buffers are the floating-point variables other than `nnx.Param` and `Frozen`. Streams restart from each key."""
 
+    remedy = _PASS_ON
+
     def __init__(self, create: Create, module: nnx.Module) -> None:
         self._create = create
         self._graph, state = nnx.split(module)
@@ -283,6 +293,8 @@ class NnxAdapter:
 
 class LinenAdapter:
     """Params are the `params` collection, and buffers the floating-point leaves of the others but `FROZEN`."""
+
+    remedy = _PASS_ON
 
     def __init__(self, module: linen.Module, example: jax.ShapeDtypeStruct, flags: Flags) -> None:
         self._module, self._example, self.flags = module, example, flags

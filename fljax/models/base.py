@@ -1,4 +1,4 @@
-"""The model component: a factory that returns a Flax module."""
+"""The model component: a factory that returns a Flax or PyTorch module."""
 
 import functools
 import inspect
@@ -12,6 +12,7 @@ from flax import linen, nnx
 
 from fljax.errors import InputError, suggest
 from fljax.registry import Component, Registry, call_by_name
+from fljax.tensors import is_module
 
 Shape = tuple[int, int, int]
 """Height, width and channels of an image."""
@@ -52,7 +53,7 @@ class Files(Protocol):
 
 
 class Model(Component):
-    """A function or class that returns a Flax NNX or Linen module.
+    """A function or class that returns a Flax NNX, Flax Linen or PyTorch module.
 
     It asks by name for any of `input_shape`, `num_classes` and `rngs`, and by a parameter without a default for
     `kind`, `vocab_size` or `next_token`. Its other parameters are options.
@@ -95,7 +96,7 @@ MODELS: Registry[Model] = Registry("model")
 
 
 def model(fn: Callable[..., object] | None = None, **settings: Any) -> Any:
-    """Register a function or class that returns a Flax module.
+    """Register a function or class that returns a Flax or PyTorch module.
 
     Args:
         fn: Asks by name for any of `input_shape`, `num_classes` and `rngs`; its other parameters are options.
@@ -115,9 +116,13 @@ def as_model(source: object) -> Model:
         return source
     if isinstance(source, nnx.Module | linen.Module):
         return _from_instance(source)
+    if is_module(source):
+        from fljax.models.pytorch.redrawing import redrawn
+
+        return _live(redrawn(source), source)  # type: ignore[arg-type]
     if not callable(source):
         raise InputError(
-            f"a model must be a Flax NNX or Linen module, or a function that returns one, not {type(source).__name__}."
+            f"a model must be a Flax or PyTorch module, or a function that returns one, not {type(source).__name__}."
         )
     return Model(source, name=getattr(source.func, "__name__", None) if isinstance(source, functools.partial) else None)
 
@@ -186,5 +191,9 @@ def _from_instance(module: nnx.Module | linen.Module) -> Model:
     def factory() -> nnx.Module | linen.Module:
         return nnx.clone(kept) if isinstance(kept, nnx.Module) else kept
 
+    return _live(factory, module)
+
+
+def _live(factory: Callable[[], object], module: object) -> Model:
     factory.__module__ = ""  # a live object is never a built-in component, whatever its class
     return Model(factory, name=type(module).__name__, version=_version(module))

@@ -222,7 +222,7 @@ def _standardise(x: Array, mask: Array | None, eps: float) -> Standardised:
 
 
 @functools.partial(jax.jit, static_argnames=("eps", "momentum"))
-def _batch_norm_training(
+def batch_norm_training(
     x: Array | Standardised,
     scale: Array,
     bias: Array,
@@ -245,7 +245,7 @@ def _batch_norm_training(
 
 
 @functools.partial(jax.jit, static_argnames="eps")
-def _batch_norm_inference(x: Array, scale: Array, bias: Array, mean: Array, var: Array, eps: float) -> Array:
+def batch_norm_inference(x: Array, scale: Array, bias: Array, mean: Array, var: Array, eps: float) -> Array:
     return ((x - mean) * (scale * lax.rsqrt(var + eps)) + bias).astype(x.dtype)
 
 
@@ -264,8 +264,8 @@ class BatchNorm(nnx.Module):
     def __call__(self, x: Array | Standardised, mode: Mode) -> Array:
         state = [variable.get_value() for variable in (self.scale, self.bias, self.mean, self.var)]
         if not mode.train:
-            return _batch_norm_inference(x, *state, self.eps)
-        y, mean, var = _batch_norm_training(x, *state, mode.mask, self.eps, self.momentum)
+            return batch_norm_inference(x, *state, self.eps)
+        y, mean, var = batch_norm_training(x, *state, mode.mask, self.eps, self.momentum)
         self.mean.set_value(mean)
         self.var.set_value(var)
         return y

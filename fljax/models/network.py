@@ -5,7 +5,7 @@ import hashlib
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,9 @@ from fljax.models.probing import ModeProbe, foresight, primitives, require_logit
 from fljax.models.tuned.retuning import call_retuned
 from fljax.registry import Configured
 from fljax.tree import PyTree
+
+if TYPE_CHECKING:
+    from fljax.models.pytorch.adapter import TorchAdapter
 
 Precision = Literal["float32", "bfloat16"]
 
@@ -168,6 +171,11 @@ class Network:
         if self._digest or not self.frozen_shapes:
             return self._digest
         return fingerprint([hashlib.sha256(leaf.tobytes()).hexdigest() for leaf in jax.tree.leaves(self.frozen())], 64)
+
+    @property
+    def pytorch(self) -> "TorchAdapter | None":
+        """What turns its weights into a state dict and back, if it is a PyTorch module."""
+        return self._adapter if hasattr(self._adapter, "state_dict") else None  # type: ignore[return-value]
 
     def _cast(self, inputs: jax.Array, tokens: bool) -> jax.Array:
         return jnp.asarray(inputs, jnp.int32 if tokens else self._dtype)

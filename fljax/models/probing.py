@@ -145,8 +145,7 @@ class ModeProbe:
 
     def unswitched(self, variances: list[bool]) -> Iterator[str]:
         """A note on each of batch norm and dropout that stays in one mode, given which buffers are variances."""
-        remedy = "Unless you mean that, take an argument `train` and pass it on to the layer."
-        evaluation = self._behaviour(False)
+        remedy, evaluation = self._adapter.remedy, self._behaviour(False)
         statistics = {index for index, is_variance in enumerate(variances) if is_variance}
         if statistics & evaluation.updated - evaluation.read:
             yield f"its batch norm uses each batch's statistics in evaluation too, and no flag switches it. {remedy}"

@@ -117,7 +117,7 @@ class Block(nnx.Module):
     """A transformer's layer. It normalises each branch's input, as GPT-2 does, or else each sum, as BERT does."""
 
     def __init__(
-        self, attention: Attention, feed: FeedForward, norms: tuple[LayerNorm, LayerNorm], *, norm_first: bool
+        self, attention: Attention, feed: FeedForward, norms: tuple[nnx.Module, nnx.Module], *, norm_first: bool
     ) -> None:
         self.attention, self.feed, self.norms, self.norm_first = attention, feed, nnx.List(norms), norm_first
 

@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fljax.report.statistics.final import leaders
 from fljax.report.statistics.intervals import ends
 from fljax.report.statistics.pairing import measured
 
 # A count of cells, its mark after a number, and the word for it.
 MARKS = (("diverged", "†", "diverged"), ("failed", "!", "failed"), ("incomplete", "?", "missing"))
 NOTHING = "–"
+BEST = "best"
+"""The key in a printed table's `attrs` of the entries that are bold."""
 _ENDS = re.compile(r"\d \[[-+\d]")
 UNEVEN = 1.15
 """Classes are uneven when the largest is this many times the mean class."""
@@ -54,6 +57,12 @@ def legend(texts: Iterable[str]) -> str:
     used = [f"{mark}n: n cells {word}" for _, mark, word in MARKS if f" {mark}" in everything]
     used += ["[a, b]: the ends of an interval that was cut to the possible range"] * bool(_ENDS.search(everything))
     return f" {'; '.join(used)}." if used else ""
+
+
+def best(cells: pd.DataFrame, metric: str, column: Callable[[str], str] = str) -> set[tuple[str, str]]:
+    """The rows and columns of the entries to print in bold. `column` names a condition's."""
+    rules = rule_labels(cells)
+    return {(rules[rule], column(attack)) for attack, own in leaders(cells, metric).items() for rule in own}
 
 
 def counted(count: int, noun: str) -> str:

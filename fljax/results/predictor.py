@@ -14,6 +14,7 @@ from fljax.engine.objectives import objective
 from fljax.engine.task import chunk_size
 from fljax.errors import Damaged, InputError
 from fljax.models import Network
+from fljax.models.adapters import Weights
 from fljax.results import plugin_files, store
 from fljax.study.datasets import network_for
 from fljax.study.entries import Entry, Resolver
@@ -52,7 +53,7 @@ class Predictor:
             logits = network.apply(params, buffers, embedded, train=False, frozen=frozen)[0]
             return jax.nn.softmax(goal.answers(logits, inputs))
 
-        self._forward = jax.jit(forward)
+        self._forward, self._network = jax.jit(forward), network
 
     def probabilities(self, images: Any) -> np.ndarray:
         """Each example's probability of each class, or each text's of the token that comes next.
@@ -73,6 +74,23 @@ class Predictor:
             images: A batch of any kind, as for `probabilities`.
         """
         return self.probabilities(images).argmax(axis=-1)
+
+    def inputs(self, images: Any) -> np.ndarray:
+        """Examples as the model itself takes them: normalised, and with channels first for a PyTorch module.
+
+        Args:
+            images: A batch of any kind, as for `probabilities`.
+        """
+        inputs = np.array(self._form.normalise(self._form.decode(jnp.asarray(self._form.encode(images)))))
+        return np.moveaxis(inputs, -1, 1).copy() if self._network.pytorch and inputs.ndim == 4 else inputs
+
+    def state_dict(self) -> dict[str, Any]:
+        """The weights of a PyTorch model, for its `load_state_dict`."""
+        if not self._network.pytorch:
+            raise InputError(
+                "this is no PyTorch model, so it has no state dict. Its weights are `params` and `buffers`."
+            )
+        return self._network.pytorch.state_dict(Weights(self.params, self.buffers, self._frozen.get("head", {})))
 
 
 def _stored_model(folder: store.CellFolder, config: store.Document) -> Entry:

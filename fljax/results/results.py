@@ -230,13 +230,24 @@ class Results:
         """Why a cell failed, diverged or is damaged, for each one that did or is."""
         return {cell: why for cell, stored in self._stored.items() if (why := stored.facts()["error"])}
 
-    def figure(self, name: str) -> "Figure":
+    def figure(self, name: str, panel: str | int | None = None) -> "Figure":
         """One of the report's figures, as a matplotlib figure.
 
         Args:
             name: Its file's name in `report/figures`, without the suffix, such as `heat_map` or `learning_2`.
+            panel: The title or the number, from 1, of the only panel to keep. It fits one column of a paper.
         """
-        return _report().figure(self.data(), name)
+        return _report().figure(self.data(), name, panel)
+
+    def client_figure(self, cell: str, column: str = "weight") -> "Figure":
+        """A figure of one cell's clients by round, with the attackers on top.
+
+        Args:
+            cell: A name from the column `cell`.
+            column: One of `clients`, such as `rejected`, `update_norm`, or a value that the rule recorded.
+        """
+        labels, own = self._cell(cell).entry["labels"], self.clients[self.clients["cell"] == cell]
+        return _report().page.client_figure(own, column, labels["aggregator"], labels["attack"])
 
     def report(self, versus: str | None = None) -> Path:
         """Write `report/` in the result folder, and return the path of its `index.html`.

@@ -141,8 +141,11 @@ def measure(study: Study, store: Store, references: dict[Cell, Reference]) -> No
         task, lanes = allocate(study.execution, cells).place(cells[0])
         for cell in cells:
             folder, reference = store.cell(cell.id), references[cell]
-            path = reference.path if isinstance(reference, ModelFile) else reference.path / MODEL
-            folder.write_floor(_success(cell, folder, model_vector(path, task.net.whole), task, lanes), todo[cell])
+            if isinstance(reference, ModelFile):
+                model = reference.vector(cell.network)
+            else:
+                model = model_vector(reference.path / MODEL, task.net.whole)
+            folder.write_floor(_success(cell, folder, model, task, lanes), todo[cell])
 
 
 def _success(cell: Cell, folder: CellFolder, model: np.ndarray, task: Task, lanes: Lanes) -> dict[str, float]:

@@ -11,10 +11,12 @@ from fljax.engine.federation import Federation
 from fljax.engine.local.loops import Lanes
 from fljax.memory_limits import out_of_memory
 from fljax.results.attempt import Attempt, Checkpoint
+from fljax.results.history import Record
 from fljax.results.lease import LeaseLost
 from fljax.results.store import CLIENTS, Document
 from fljax.runner.lockstep import Lockstep, Trajectory
 from fljax.runner.outputs import clients_table, final_files, with_spending
+from fljax.runner.watching import Stopped
 from fljax.study.cells import Cell
 from fljax.study.execution import Execution
 
@@ -46,7 +48,7 @@ class Group:
         federate: Makes a cell's federation, and raises if the cell's own functions do.
         can_shrink: Whether running out of memory is worth another try, and so is no cell's failure.
         on_resume: Told of the rounds that a cell has when it joins.
-        on_round: Told of the rounds that all cells have done; it may raise `KeyboardInterrupt`.
+        on_round: Told of all cells' histories so far. It may raise `KeyboardInterrupt` or `Stopped`.
         on_end: Told of each cell's summary, or None if another run took the cell.
     """
 
@@ -55,7 +57,7 @@ class Group:
     execution: Execution
     can_shrink: bool
     on_resume: Callable[[Cell, int], None]
-    on_round: Callable[[dict[Cell, int]], None]
+    on_round: Callable[[dict[Cell, list[Record]]], None]
     on_end: Callable[[Cell, Document | None], None]
 
     def rounds(self, members: Sequence[Member]) -> Iterator[Lockstep]:
@@ -65,7 +67,7 @@ class Group:
         with ThreadPoolExecutor(1) as self._writer:
             try:
                 yield from self._train()
-            except (KeyboardInterrupt, GeneratorExit, OutOfMemory, SharedFailure) as stop:
+            except (KeyboardInterrupt, GeneratorExit, OutOfMemory, SharedFailure, Stopped) as stop:
                 for member in [member for member in self._members if not member.attempt.sealed]:
                     with contextlib.suppress(OSError, MemoryError, RuntimeError, ValueError, LeaseLost):
                         self._checkpoint(member)  # if the state or the disk is spoilt, the earlier one stands
@@ -97,7 +99,7 @@ class Group:
             if self._members:
                 with self._shared():
                     lockstep.read(spare=0 if due else 1)
-            self.on_round({member.cell: len(trajectory.history) for member, trajectory in self._running()})
+            self.on_round({member.cell: trajectory.history for member, trajectory in self._running()})
             for member, trajectory in self._running():
                 if trajectory.ended or due:
                     with self._isolated(member):
@@ -121,7 +123,7 @@ class Group:
         if trajectory.divergence:
             return self._leave(member, member.attempt.diverge(trajectory.history, trajectory.divergence))
         files = final_files(member.cell, trajectory, lockstep.state_of(trajectory), self.execution)
-        self._leave(member, member.attempt.finish(with_spending(member.cell, trajectory), files))
+        self._leave(member, member.attempt.finish(with_spending(member.cell, trajectory.history), files))
 
     def _checkpoint(self, member: Member) -> None:
         """Hand the state to the writing thread. Training need not wait, unless it would change the state in place."""

@@ -10,6 +10,7 @@ from fljax.engine.planning.accounting import Ledger
 from fljax.engine.planning.population import Population
 from fljax.engine.round import State
 from fljax.engine.stages.trigger import learned_states
+from fljax.engine.task import flat_network
 from fljax.results import store
 from fljax.results.attempt import Content
 from fljax.results.history import Record, number_table
@@ -31,24 +32,26 @@ def clients_table(cell: Cell) -> str:
     return number_table(header, np.column_stack([np.arange(len(malicious)), malicious, mix]).tolist())
 
 
-def with_spending(cell: Cell, trajectory: Trajectory) -> list[Record]:
-    """A done cell's history, with the privacy and the bytes that it had spent at each evaluation."""
-    settings, history = cell.settings, [dict(record) for record in trajectory.history]
+def spending(cell: Cell) -> dict[int, Record]:
+    """By evaluated round, the privacy and the bytes that a cell has spent by then."""
+    settings = cell.settings
     if settings.privacy.level == "none" and not settings.clients.send:
-        return history
+        return {}
     ledger = Ledger(settings, cell.source.dataset)
     spent: dict[str, Sequence[float]] = {}
-    rounds = [number for number in range(1, len(history)) if number % settings.eval.every == 0] + [len(history)]
+    rounds = [*range(settings.eval.every, settings.rounds, settings.eval.every), settings.rounds]
     if settings.privacy.level != "none":
         noise = ledger.noise()
         spent |= {"epsilon": ledger.epsilons(rounds, noise), "noise_multiplier": [noise] * len(rounds)}
         spent |= {"delta": [settings.privacy.delta] * len(rounds)}
     if settings.clients.send:
-        spent["bytes_sent"] = ledger.bytes_sent(rounds, trajectory.federation.task.net)
-    for name, values in spent.items():
-        for number, value in zip(rounds, values, strict=True):
-            history[number - 1][name] = value
-    return history
+        spent["bytes_sent"] = ledger.bytes_sent(rounds, flat_network(cell.network))
+    return {round: {name: values[place] for name, values in spent.items()} for place, round in enumerate(rounds)}
+
+
+def with_spending(cell: Cell, history: Sequence[Record]) -> list[Record]:
+    spent = spending(cell)
+    return [record | spent.get(record["round"], {}) for record in history]
 
 
 def model_arrays(federation: Federation, state: State) -> checkpoint.Arrays:

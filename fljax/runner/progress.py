@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Self
 
@@ -14,7 +15,21 @@ LINE_SECONDS = 60
 """The longest silence in a log."""
 
 
+_QUIET = ContextVar("quiet", default=False)
+
+
+@contextlib.contextmanager
+def quietly(quiet: bool) -> Iterator[None]:
+    token = _QUIET.set(quiet)
+    try:
+        yield
+    finally:
+        _QUIET.reset(token)
+
+
 def _console() -> Console:
+    if _QUIET.get():
+        return Console(quiet=True, markup=False, force_terminal=False, force_jupyter=False)
     return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 

@@ -4,6 +4,7 @@ A cell goes one way: it is planned (`work.py`), claimed (`session.py`), trained 
 """
 
 import contextlib
+import functools
 import os
 import re
 import warnings
@@ -22,9 +23,10 @@ from fljax.results.store import FLOORS, Store
 from fljax.runner import floors
 from fljax.runner.allocation import allocate, by_task, require_room
 from fljax.runner.listing import at_chosen_settings, record_study
-from fljax.runner.progress import say
+from fljax.runner.progress import quietly, say
 from fljax.runner.reuse.prefix import prefixes
 from fljax.runner.session import run_cells
+from fljax.runner.watching import OnRound, Stopped, Watcher
 from fljax.runner.work import unsettled, work_for
 from fljax.study.cells import Cell
 from fljax.study.checks import check_study
@@ -36,23 +38,44 @@ Executor = Callable[[Study, Store, Sequence[Cell]], list[Cell]]
 """Brings cells to an end, and returns those that failed."""
 
 
-def run(study: StudySource, out: str | os.PathLike[str] | None = None, **settings: object) -> Results:
+def run(
+    study: StudySource,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    on_round: OnRound | None = None,
+    quiet: bool = False,
+    **settings: object,
+) -> Results:
     """Run a study's missing cells and return its results.
 
     Args:
         study: A study file, the name of a bundled one, or a dictionary of the same keys. In a dictionary or in
-            `settings`, a component may be a live object: a function, a Flax module or a `fljax.Dataset`.
+            `settings`, a component may be a live object: a function, a module or a `fljax.Dataset`.
         out: The result folder; `results/<study>` by default.
+        on_round: Gets each new row of `Results.rounds` as a dictionary. If it raises, the cells are checkpointed and
+            the run ends with that error.
+        quiet: Whether to print no progress. Warnings remain.
         **settings: Overrides, such as `rounds=5`, `clients={"lr": 0.1}` or `**{"attack.scale": [1, 3]}`.
 
     Raises:
         InputError: For bad input, before anything trains. A cell that fails raises nothing: see `Results.cells`.
     """
-    return run_study(load_study(study, settings), out)[0]
+    if not (on_round is None or callable(on_round)):
+        raise InputError(f"on_round must be a function of one row, not {on_round!r}.")
+    try:
+        with quietly(quiet):
+            return run_study(load_study(study, settings), out, on_round=on_round)[0]
+    except Stopped as stopped:
+        error = stopped.__cause__
+    raise error  # type: ignore[misc]
 
 
 def run_study(
-    study: Study, out: str | os.PathLike[str] | None, part: tuple[int, int] = (0, 1), execute: Executor | None = None
+    study: Study,
+    out: str | os.PathLike[str] | None,
+    part: tuple[int, int] = (0, 1),
+    execute: Executor | None = None,
+    on_round: OnRound | None = None,
 ) -> tuple[Results, list[Cell], list[Cell]]:
     """Refuse bad input, record the study, and bring one `shard` of it to an end, here or through `execute`.
 
@@ -71,7 +94,7 @@ def run_study(
     store.make()
     _check_validation(store, study.cells)
     with _watching_plugins(store, study):
-        return _run_checked(study, store, part, execute or _execute_here)
+        return _run_checked(study, store, part, execute or functools.partial(_execute_here, store, on_round))
 
 
 @contextlib.contextmanager
@@ -145,8 +168,11 @@ def shard(cells: Sequence[Cell], number: int, count: int) -> list[Cell]:
     return [cell for own in by_task(cells) for cell in own][number::count]
 
 
-def _execute_here(study: Study, store: Store, cells: Sequence[Cell]) -> list[Cell]:
+def _execute_here(
+    own: Store, on_round: OnRound | None, study: Study, store: Store, cells: Sequence[Cell]
+) -> list[Cell]:
     """Bring these cells to an end, and return those that failed."""
     todo, more = unsettled(store, cells), f"; {len(study.later)} more follow" if study.later else ""
     say(f"{study.name}: {len(todo)} of {len(cells)} cells to run on {describe_devices()}, in {store.root}{more}")
-    return run_cells(study.execution, store, work_for(study, store, todo), study.later)
+    watcher = Watcher(on_round, study.cells) if on_round and store is own else None
+    return run_cells(study.execution, store, work_for(study, store, todo), study.later, watcher)

@@ -20,6 +20,7 @@ from fljax.engine.rehearsal import rehearse
 from fljax.engine.task import Task
 from fljax.results import provenance
 from fljax.results.attempt import Attempt
+from fljax.results.history import Record
 from fljax.results.lease import LeaseLost
 from fljax.results.store import LOG, Document, Store
 from fljax.runner.allocation import Allocation, by_task
@@ -31,6 +32,7 @@ from fljax.runner.lockstep import Lockstep
 from fljax.runner.progress import Progress
 from fljax.runner.reuse.predecessor import inherit
 from fljax.runner.reuse.prefix import started
+from fljax.runner.watching import Watcher
 from fljax.runner.work import Work, recorded_conv
 from fljax.study.cells import Cell, jax_settings
 from fljax.study.execution import Execution
@@ -40,14 +42,20 @@ POLL_SECONDS = 1.0
 Rounds = Generator[Lockstep, None, None]
 
 
-def run_cells(execution: Execution, store: Store, work: Mapping[Cell, Work], later: Sequence[Cell] = ()) -> list[Cell]:
+def run_cells(
+    execution: Execution,
+    store: Store,
+    work: Mapping[Cell, Work],
+    later: Sequence[Cell] = (),
+    watcher: Watcher | None = None,
+) -> list[Cell]:
     """Train these cells, and return those that failed.
 
     The estimate of the time left also covers the cells that will be trained `later`.
     """
     with Progress(sum(map(cell_cost, [*work, *later]))) as progress, _noticing_ctrl_c() as stop:
         try:
-            return _Session(execution, store, progress, stop, work).run()
+            return _Session(execution, store, progress, stop, work, watcher).run()
         finally:
             store.flush()
 
@@ -103,7 +111,9 @@ class _Session:
         progress: Progress,
         stopped: threading.Event,
         work: Mapping[Cell, Work],
+        watcher: Watcher | None,
     ) -> None:
+        self.watcher = watcher
         self.execution, self.store, self.progress, self.stopped = execution, store, progress, stopped
         self.work, self.costs = work, {cell: round_cost(cell) for cell in work}
         self.open = dict.fromkeys(work, 0)
@@ -205,10 +215,14 @@ class _Session:
     def _resumed(self, cell: Cell, round: int) -> None:
         self.progress.skip(self._counted(cell, round))
 
-    def _advanced(self, rounds: Mapping[Cell, int]) -> None:
+    def _advanced(self, histories: Mapping[Cell, list[Record]]) -> None:
         """A group's cells count at once, or the first would seem to have taken the time of all."""
         if self.stopped.is_set():
             raise KeyboardInterrupt
+        rounds = {cell: len(history) for cell, history in histories.items()}
+        if self.watcher:
+            for cell, history in histories.items():
+                self.watcher.report(cell, history[self.open[cell] :])
         if work := sum(self._counted(cell, round) for cell, round in rounds.items()):
             (cell, round), total = next(iter(rounds.items())), len(self.work)
             self.progress.advance(

@@ -98,7 +98,7 @@ def _tunable(cell: Cell) -> None:
 
 def _start(cell: Cell) -> None:
     if isinstance(cell.start, ModelFile):
-        cell.start.check(flat_network(cell.network).whole, cell.source.dataset if cell.source.loaded else None)
+        cell.start.check(cell.network, cell.source.dataset if cell.source.loaded else None)
 
 
 def _users_functions(cell: Cell) -> None:

@@ -25,6 +25,7 @@ from fljax.files import fingerprint
 from fljax.registry import Component
 from fljax.study.flat import compact
 from fljax.study.reads import is_installed
+from fljax.tensors import from_tensor, is_tensor
 
 Parts = Iterable[tuple[str, object]]
 """What an object is made of, each part under the name that a label would give it, or under none."""
@@ -209,6 +210,8 @@ def _parts(value: object) -> Parts:
             return _unnamed(value.node_data(), *value.children())
         case Dataset():
             return _unnamed(value.digest)
+        case _ if is_tensor(value):
+            return _unnamed(from_tensor(value), value.requires_grad)  # type: ignore[attr-defined]
         case linen.Module():
             names = [field.name for field in dataclasses.fields(value) if field.name != "parent"]
             bound = value.variables if value.scope else None

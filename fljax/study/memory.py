@@ -38,7 +38,7 @@ def check_memory(cells: Sequence[Cell]) -> None:
             raise host.LostState(
                 f"{part.component} changes an object of yours from call to call, and that state would pass into other "
                 "cells. Take `state`, return it with the result, and declare `init=` to make the first; for random "
-                "numbers, take `key`."
+                "numbers, take `key`. A rule with host=True may be a class instead, whose object fljax keeps."
             )
 
 

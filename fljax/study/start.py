@@ -1,6 +1,7 @@
 """`start_from`: the model that a cell begins with, where that is not a fresh one."""
 
 import functools
+import hashlib
 import os
 import warnings
 from collections.abc import Iterable, Mapping
@@ -17,13 +18,16 @@ from fljax.arrays import read_arrays
 from fljax.data import Dataset
 from fljax.data.forms import Form, Pixels
 from fljax.data.loading import stored_info
+from fljax.engine.checkpoint import by_name
 from fljax.engine.settings import Section
-from fljax.engine.task import Layout, tensor_name
-from fljax.errors import Damaged, InputError
-from fljax.files import fingerprint, sha256
+from fljax.engine.task import Layout, flat_network, tensor_name
+from fljax.errors import Damaged, InputError, optional
+from fljax.files import cache_dir, fingerprint, sha256, write_atomically
+from fljax.models import Network
 from fljax.study.flat import Plain
 from fljax.study.matrix.paths import START, check_training, dotted, lookup, with_value
 from fljax.study.validation import validate
+from fljax.tensors import from_tensor, is_tensor
 
 MODEL = "model.safetensors"
 _TASK = ("dataset", "model", "precision", "partition", "seed")
@@ -88,7 +92,7 @@ class ModelFile:
 
     @classmethod
     def find(cls, given: Path) -> "ModelFile":
-        """A safetensors file, or the final model in a cell's folder."""
+        """A safetensors file, a saved state dict, or the final model in a cell's folder."""
         path = given / MODEL if os.path.isdir(given) else given
         if not os.path.isfile(path):
             if path is given:
@@ -111,19 +115,26 @@ class ModelFile:
     def encoding(self) -> str:
         return fingerprint(self.form and self.form.notes())
 
-    def vector(self, layout: Layout) -> np.ndarray:
+    def vector(self, network: Network) -> np.ndarray:
         if sha256(self.path) != self.digest:
             raise InputError(f"{self.path} has changed since the study was loaded. Run the study again.")
-        return model_vector(self.path, layout)
+        tensors, notes = _read(self.path)
+        if network.pytorch and not notes:
+            try:
+                params, buffers, _ = network.pytorch.from_state_dict(tensors)
+            except InputError as error:
+                raise InputError(f"the state dict {error}") from None
+            tensors = by_name({"params": params, "buffers": buffers})
+        return _vector(tensors, self.path, flat_network(network).whole)
 
-    def check(self, layout: Layout, data: Dataset | None) -> None:
+    def check(self, network: Network, data: Dataset | None) -> None:
         """Refuse another model, or inputs and classes that mean something else to it."""
         if data and self.form and fingerprint(data.form.notes()) != self.encoding and data.form.kind != Pixels.kind:
             raise InputError(
                 f"{self.path} was trained on another encoding of its inputs: other columns, categories or vocabulary "
                 "than this dataset has, which is encoded already. Name its file, or give a DataFrame."
             )
-        self.vector(layout)
+        self.vector(network)
         stored, names = self.notes.get("class_names"), list(data.class_names) if data else None
         if stored and names and stored != names:
             if moved := [name for name in names if name in stored and stored.index(name) != names.index(name)]:
@@ -134,8 +145,37 @@ class ModelFile:
             warnings.warn(f"start_from: {self.path} was trained on other classes than this dataset's.", stacklevel=2)
 
 
+def is_state_dict(value: object) -> bool:
+    return isinstance(value, Mapping) and bool(value) and all(map(is_tensor, value.values()))
+
+
+def stored_state_dict(tensors: Mapping[str, object]) -> Path:
+    """A file in the cache that holds a live state dict, so that a cell can name it as any other model."""
+    content = safetensors.numpy.save({name: from_tensor(tensor).copy() for name, tensor in tensors.items()})
+    path = cache_dir() / "state_dicts" / f"{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, content)
+    return path
+
+
+def _saved_by_pytorch(path: Path) -> dict[str, np.ndarray]:
+    torch, advice = optional("torch", "torch"), "Save it with torch.save(module.state_dict(), path)."
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception:  # PyTorch raises many kinds, also for a whole module, whose code it will not run
+        raise InputError(f"{path} cannot be read as a state dict. {advice}") from None
+    if not is_state_dict(saved):
+        holds = (
+            f"the keys {', '.join(map(str, list(saved)[:5]))}" if isinstance(saved, Mapping) else type(saved).__name__
+        )
+        raise InputError(f"{path} is no state dict: it holds {holds}. {advice}")
+    return {name: from_tensor(tensor) for name, tensor in saved.items()}
+
+
 def _read(path: Path) -> tuple[dict[str, np.ndarray], Plain]:
     """The tensors, and the notes of a file that fljax wrote."""
+    if path.suffix.lower() in (".pt", ".pth", ".bin"):
+        return _saved_by_pytorch(path), {}
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             checksummed = "fljax" in (file.metadata() or {})
@@ -146,7 +186,10 @@ def _read(path: Path) -> tuple[dict[str, np.ndarray], Plain]:
 
 def model_vector(path: Path, layout: Layout) -> np.ndarray:
     """A stored model as the engine's vector. It must have exactly the tensors of the layout."""
-    tensors = _read(path)[0]
+    return _vector(_read(path)[0], path, layout)
+
+
+def _vector(tensors: Mapping[str, np.ndarray], path: Path, layout: Layout) -> np.ndarray:
     wanted = {tensor_name(keys): leaf.shape for keys, leaf in jax.tree.leaves_with_path(layout.shapes)}
     for name in (*wanted, *tensors):
         own, found = wanted.get(name), tensors[name].shape if name in tensors else None

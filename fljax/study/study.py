@@ -25,6 +25,7 @@ from fljax.study.matrix.expansion import Matrix, Point
 from fljax.study.matrix.labels import label
 from fljax.study.matrix.paths import STUDY_KEYS, dotted, lookup, with_value
 from fljax.study.plugins import Plugin, load_plugin
+from fljax.study.start import is_state_dict, stored_state_dict
 from fljax.study.validation import validate
 
 StudySource = str | os.PathLike[str] | Mapping[str, object]
@@ -78,7 +79,7 @@ def _listed(partition: object) -> object:
 
 def _plain(value: object, text: type[str] = str) -> Any:
     """NumPy's values as Python's, and paths and strings as `text`."""
-    value = InMemory.around(value)
+    value = stored_state_dict(value) if is_state_dict(value) else InMemory.around(value)  # type: ignore[arg-type]
     if isinstance(value, optax.GradientTransformation):
         return MadeOptimizer(value)
     if isinstance(value, Mapping):

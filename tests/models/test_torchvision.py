@@ -1,4 +1,4 @@
-"""The built-in networks against PyTorch's, with the same weights. Run with `pytest -m torch -s`."""
+"""The built-in networks against PyTorch's, with the same weights. Run with `make test-torch ARGS='-m torch'`."""
 
 import itertools
 
@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from tests.models.support import DEEP, network
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.slow]
 torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
 nn = torch.nn

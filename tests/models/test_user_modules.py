@@ -210,8 +210,8 @@ def test_an_nnx_sequential_works():
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (7, "must be a Flax NNX or Linen module.*not int"),
-        (lambda: "text", "must return a Flax NNX or Linen module"),
+        (7, "must be a Flax or PyTorch module.*not int"),
+        (lambda: "text", "must return a Flax or PyTorch module"),
         (lambda classes: None, "does not supply 'classes'. Did you mean 'num_classes'"),
         (LinenNet(5), r"model 'LinenNet'.*\(batch, num_classes\) = \(3, 3\), but returns shape \(3, 5\)"),
         (linen.Sequential([flat, linen.Dense(3), lambda x: (x, x)]), "returns a tuple"),

@@ -1,12 +1,12 @@
 """What fljax reads of a pretrained model's JSON files. A value that it cannot honour is refused by its key."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, RootModel, model_validator
 
-from fljax.options import Count, Positive
+from fljax.options import Count, Index, Positive
 
-ActivationName = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu"]
+ActivationName = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu"]
 
 RESNETS = {
     "resnet18": ((2, 2, 2, 2), False),
@@ -56,32 +56,91 @@ class ResNetArguments(BaseModel):
 class ResNetConfig(BaseModel):
     """timm's."""
 
+    fits: ClassVar = ("images",)
+
     architecture: str
     pretrained_cfg: Images
     global_pool: Literal["avg"] = "avg"
     model_args: ResNetArguments | None = None
 
 
-class BertConfig(BaseModel):
-    vocab_size: Count
+class TransformerConfig(BaseModel):
+    """With the keys that most families use."""
+
+    biased: ClassVar[bool] = True
+    """Whether every dense layer has a bias."""
+
     width: Count = Field(alias="hidden_size")
-    inner: Count = Field(alias="intermediate_size")
+    inner: Count | None = Field(alias="intermediate_size")
     layers: Count = Field(alias="num_hidden_layers")
     heads: Count = Field(alias="num_attention_heads")
-    positions: Count = Field(alias="max_position_embeddings")
     eps: Positive = Field(default=1e-12, alias="layer_norm_eps")
     activation: ActivationName = Field(default="gelu", alias="hidden_act")
+
+
+class VitConfig(TransformerConfig):
+    fits: ClassVar = ("images",)
+
+    image_size: Count = 224
+    patch_size: Count = 16
+    num_channels: Literal[3] = 3
+    qkv_bias: Literal[True] = True
+
+
+class ImageProcessing(BaseModel):
+    """How Transformers prepares a ViT's images."""
+
+    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    image_std: tuple[Positive, Positive, Positive] = (0.5, 0.5, 0.5)
+    do_normalize: Literal[True] = True
+    do_rescale: Literal[True] = True
+
+
+class TextConfig(TransformerConfig):
+    fits: ClassVar[tuple[str, ...]] = ("text",)
+
+    vocab_size: Count
+    places: Count = Field(alias="max_position_embeddings")
+
+    @property
+    def first_position(self) -> int:
+        return 0
+
+    @property
+    def positions(self) -> int:
+        """The most tokens that it reads."""
+        return self.places - self.first_position
+
+
+class BertConfig(TextConfig):
     position_embedding_type: Literal["absolute"] = "absolute"
     is_decoder: Literal[False] = False
 
 
-class Gpt2Config(BaseModel):
-    vocab_size: Count
+class RobertaConfig(BertConfig):
+    pad_token_id: Index = 1
+
+    @property
+    def first_position(self) -> int:
+        return self.pad_token_id + 1
+
+
+class DistilBertConfig(TextConfig):
+    width: Count = Field(alias="dim")
+    inner: Count = Field(alias="hidden_dim")
+    layers: Count = Field(alias="n_layers")
+    heads: Count = Field(alias="n_heads")
+    activation: ActivationName = "gelu"
+
+
+class Gpt2Config(TextConfig):
+    fits = ("text", "next_token")
+
     width: Count = Field(alias="n_embd")
     inner: Count | None = Field(default=None, alias="n_inner")
     layers: Count = Field(alias="n_layer")
     heads: Count = Field(alias="n_head")
-    positions: Count = Field(alias="n_positions")
+    places: Count = Field(alias="n_positions")
     eps: Positive = Field(default=1e-5, alias="layer_norm_epsilon")
     activation: ActivationName = Field(default="gelu_new", alias="activation_function")
     scale_attn_weights: Literal[True] = True
@@ -89,11 +148,52 @@ class Gpt2Config(BaseModel):
     tie_word_embeddings: Literal[True] = True
 
 
-Config = ResNetConfig | BertConfig | Gpt2Config
+class Rotation(BaseModel):
+    rope_type: Literal["default"] = "default"
+    rope_theta: Positive | None = None
+
+
+class LlamaConfig(TextConfig):
+    """Also Qwen2's, which adds some biases."""
+
+    fits, biased = ("text", "next_token"), False
+
+    eps: Positive = Field(default=1e-6, alias="rms_norm_eps")
+    activation: ActivationName = Field(default="silu", alias="hidden_act")
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    rope_theta: Positive = 10_000
+    rope_parameters: Rotation = Rotation()
+    rope_scaling: None = None
+    rope_interleaved: Literal[False] = False
+    use_sliding_window: Literal[False] = False
+    tie_word_embeddings: bool = False
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.width // self.heads
+
+    @property
+    def shared_width(self) -> int:
+        """That of the keys, and of the values."""
+        return self.head_size * (self.num_key_value_heads or self.heads)
+
+    @property
+    def base(self) -> float:
+        return self.rope_parameters.rope_theta or self.rope_theta
+
+
+Config = ResNetConfig | VitConfig | TextConfig
 ARCHITECTURES: dict[str, type[Config]] = {
     **dict.fromkeys(RESNETS, ResNetConfig),
+    "vit": VitConfig,
     "bert": BertConfig,
+    "distilbert": DistilBertConfig,
+    "roberta": RobertaConfig,
+    "xlm-roberta": RobertaConfig,
     "gpt2": Gpt2Config,
+    "llama": LlamaConfig,
+    "qwen2": LlamaConfig,
 }
 """By timm's `architecture`, or by the `model_type` of Transformers."""
 

@@ -52,6 +52,9 @@ class Loader:
     weights: WeightSampler
     lora: tuple[int, float] | None
 
+    def has(self, name: str) -> bool:
+        return name in tensors(self.source)
+
     def tensor(self, name: str, *shape: int | None) -> np.ndarray:
         """A size of None stands for any."""
         found = tensors(self.source).get(name)

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,16 +21,20 @@ from fljax.models.pretrained.configs import (
     Architecture,
     Config,
     Encoding,
+    ImageProcessing,
     Modules,
     Pooling,
     ResNetConfig,
     Sentences,
+    TextConfig,
     TokenizerConfig,
+    VitConfig,
 )
 from fljax.models.pretrained.hub import Repository
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+IMAGES = "preprocessor_config.json"
 MODULES, ENCODING = "modules.json", "config_sentence_transformers.json"
 POOLING, SENTENCES = "1_Pooling/config.json", "sentence_bert_config.json"
 """Only the models of Sentence Transformers have these four."""
@@ -69,7 +74,9 @@ def _gather(name: str, find: Callable[[str], Path | None]) -> dict[str, Path]:
         return path
 
     files: dict[str, Path | None] = {CONFIG: (config := needed(CONFIG))}
-    if _schema(name, config) is not ResNetConfig:
+    if (schema := _schema(name, config)) is VitConfig:
+        files[IMAGES] = needed(IMAGES)
+    if issubclass(schema, TextConfig):
         files |= {TOKENIZER: needed(TOKENIZER), POOLING: _pooling(name, find), SENTENCES: find(SENTENCES)}
         if not _read(Sentences, files[SENTENCES]).max_length:
             files[TOKENIZER_CONFIG] = find(TOKENIZER_CONFIG)
@@ -124,6 +131,9 @@ class Source:
     def preprocessing(self) -> Preprocessing:
         if isinstance(self.config, ResNetConfig):
             return Preprocessing("images", mean=self.config.pretrained_cfg.mean, std=self.config.pretrained_cfg.std)
+        if isinstance(self.config, VitConfig):
+            images = _read(ImageProcessing, self.files[IMAGES])
+            return Preprocessing("images", mean=images.image_mean, std=images.image_std)
         sentences, most = _read(Sentences, self.files.get(SENTENCES)), self.config.positions
         length = sentences.max_length or _read(TokenizerConfig, self.files.get(TOKENIZER_CONFIG)).model_max_length
         tokenizer = _lowering(self.files[TOKENIZER]) if sentences.do_lower_case else self.files[TOKENIZER]
@@ -139,7 +149,7 @@ def tensors(source: Source) -> dict[str, np.ndarray]:
         raise InputError(f"cannot read {source.files[WEIGHTS]}: {error}. Replace the file.") from None
 
     def plain(name: str) -> str:
-        name = name.removeprefix("bert.").removeprefix("transformer.")
+        name = re.sub(r"^((distil)?bert\.|roberta\.|vit\.|model\.)?(transformer\.)?", "", name)
         return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
     return {plain(name): tensor for name, tensor in stored.items()}

@@ -5,7 +5,7 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from fljax.report import wording
+from fljax.report.names import proper
 from fljax.report.statistics.intervals import ends
 
 DPI = 160
@@ -82,11 +83,13 @@ def rule_styles(cells: pd.DataFrame) -> Styles:
     labels, references = wording.rule_labels(cells), list(cells["aggregator"][cells["reference"]].unique())
     styles = {}
     for index, (rule, label) in enumerate(labels.items()):
-        lap, place = divmod(index, len(COLOURS))
-        style = dict(color=COLOURS[place], marker=MARKERS[lap % len(MARKERS)], linestyle=DASHES[lap % len(DASHES)])
+        # There are 7 markers and 4 dashes, so 28 rules differ without their colours.
+        style = {
+            key: own[index % len(own)] for key, own in (("color", COLOURS), ("marker", MARKERS), ("linestyle", DASHES))
+        }
         if rule in references:
             style = dict(color="black", marker="*", linestyle=DASHES[(1 + references.index(rule)) % len(DASHES)])
-        styles[rule] = dict(style, label=label)
+        styles[rule] = dict(style, label=proper(label))
     return styles
 
 
@@ -123,7 +126,9 @@ def panels(
     rows = math.ceil(len(titles) / columns)
     figure = new_figure(max(size[0] * columns + 0.5, 5.5), size[1] * rows + 0.6, heading)
     grid = figure.add_gridspec(rows, columns)
-    axes = [figure.add_subplot(grid[i], title=wrapped(title, int(size[0] * 10))) for i, title in enumerate(titles)]
+    axes = [
+        figure.add_subplot(grid[i], title=wrapped(proper(title), int(size[0] * 10))) for i, title in enumerate(titles)
+    ]
     return figure, axes
 
 
@@ -181,12 +186,14 @@ def accuracy_grid(axes: Axes, values: np.ndarray, texts: np.ndarray, scale: pd.S
 def add_legend(figure: Figure, styles: Styles, rules: set[str], *, lines: bool = True) -> None:
     """A legend under the panels, for which the figure grows."""
     shown = [style if lines else {**style, "linestyle": "none"} for rule, style in styles.items() if rule in rules]
-    labels = [wrapped(style["label"], 24) for style in shown]
+    legend_below(figure, [Line2D([], [], **style) for style in shown], [wrapped(style["label"], 24) for style in shown])
+
+
+def legend_below(figure: Figure, handles: Sequence[Any], labels: list[str]) -> None:
     longest = max(len(line) for label in labels for line in [*label.splitlines(), ""])
-    columns = max(1, min(len(shown), int(figure.get_figwidth() / (0.075 * longest + 0.75))))
-    handles = [Line2D([], [], **style) for style in shown]
+    columns = max(1, min(len(labels), int(figure.get_figwidth() / (0.075 * longest + 0.75))))
     legend = figure.legend(
-        handles, ["-"] * len(shown), loc="outside lower center", ncols=columns, frameon=False, handlelength=3
+        handles, ["-"] * len(labels), loc="outside lower center", ncols=columns, frameon=False, handlelength=3
     )
     # Matplotlib hides a label that begins with an underscore, unless it is set afterwards.
     for text, label in zip(legend.get_texts(), labels, strict=True):

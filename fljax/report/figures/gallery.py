@@ -12,8 +12,10 @@ from fljax.errors import InputError, suggest
 from fljax.report import wording
 from fljax.report.faceting import Facet, facets, first_triggers, numeric_pairs, varied_axes, with_facts
 from fljax.report.figures import clients, curves, rules, sweeps, triggers
+from fljax.report.figures.cropping import only_panel
 from fljax.report.figures.drawing import Picture, add_remark, house_style, rule_styles, saved
 from fljax.report.inputs import StudyData
+from fljax.report.names import proper
 from fljax.report.statistics.curves import by_round
 
 MOST_OF_A_KIND = 6
@@ -61,7 +63,7 @@ def _weights(data: StudyData, parts: list[Facet]) -> list[Drawing]:
         learned = facet.cells[facet.cells["seen_in_fitting"].notna() & facet.cells["status"].isin(["done", "diverged"])]
         for (dataset, model, rule), cells in learned.groupby(["dataset", "model", "aggregator"], sort=False):
             seed = cells["seed"].value_counts(sort=False).idxmax()
-            heading = _heading(rule, f"{model} on {dataset}, seed {seed}", facet.name)
+            heading = _heading(proper(rule), f"{model} on {dataset}, seed {seed}", facet.name)
             drawings.append(partial(clients.client_weights, data, cells[cells["seed"] == seed], heading))
     return drawings
 
@@ -174,7 +176,7 @@ def draw_all(data: StudyData, parts: list[Facet]) -> dict[str, Series]:
     return gallery
 
 
-def draw_one(data: StudyData, name: str) -> Figure:
+def draw_one(data: StudyData, name: str, panel: str | int | None = None) -> Figure:
     """The figure of this file name. A kind's name alone gives the first of that kind."""
     kinds = {kind: drawings for kind, (drawings, _) in _kinds(data, facets(data)).items()}
     names = {file: [draw] for kind, drawings in kinds.items() for file, draw in _named(kind, drawings).items()} | kinds
@@ -183,6 +185,7 @@ def draw_one(data: StudyData, name: str) -> Figure:
     with house_style():
         for draw in names[name]:
             if (figure := _drawn(data, draw)) is not None:
+                figure = figure if panel is None else only_panel(figure, panel)
                 figure.draw_without_rendering()  # ticks are made on first use, in the style that then holds
                 return figure
     raise InputError(f"'{data.title}' has nothing to draw in the figure '{name}'.")

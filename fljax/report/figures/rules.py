@@ -18,13 +18,14 @@ from fljax.report.figures.drawing import (
     within_percent,
     wrapped,
 )
+from fljax.report.names import proper
 from fljax.report.statistics import final as statistics
 from fljax.report.statistics.intervals import ends
 
 
 def _rule_rows(labels: list[str], width: float, extra_height: float, heading: str) -> tuple[Figure, Axes]:
     """One panel with a labelled row for each rule, the first on top."""
-    labels = [wrapped(label, 32) for label in labels]
+    labels = [wrapped(proper(label), 32) for label in labels]
     margin = 0.085 * max(len(line) for label in labels for line in [*label.splitlines(), ""])
     row = 0.32 + 0.1 * max(label.count("\n") for label in labels)
     figure, (axes,) = panels([""], heading, size=(width + margin, max(row * len(labels), 1.2) + extra_height))
@@ -41,8 +42,8 @@ def heat_map(facet: Facet) -> Figure | None:
     values = table.pivot(index="aggregator", columns="attack", values="mean").loc[list(rules), attacks].to_numpy()
     texts = wording.grid(table, rules, lambda row: wording.marked(wording.percent(row.mean), row)).to_numpy()
     texts = np.vectorize(lambda text: wrapped(text, 10), otypes=[str])(texts)
-    names = [wrapped(attack, 24) for attack in attacks]
-    longest, column = max(map(len, attacks)), 1.0 if len(attacks) < 7 else 0.75
+    names = [wrapped(proper(attack), 24) for attack in attacks]
+    longest, column = max(len(proper(attack)) for attack in attacks), 1.0 if len(attacks) < 7 else 0.75
     slanted = longest * 0.08 > column
     height = 0.06 * min(longest, 24) * slanted + 0.1 * len(rules) * max(text.count("\n") for text in texts.ravel())
     figure, axes = _rule_rows(list(rules.values()), column * len(attacks) + 0.8, height, facet.name)

@@ -76,6 +76,23 @@ def macro_means(cells: pd.DataFrame, metric: str = "accuracy") -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[*_RULE, "mean", "margin", "sd", "tasks", "runs", "dropped", *STATUSES])
 
 
+def leaders(cells: pd.DataFrame, metric: str = "accuracy") -> dict[str, list[str]]:
+    """By condition, the rule with the best mean, and those whose paired difference from it has 0 in its 95% interval.
+
+    Reference rules do not compete. Nor does a rule that has no value for a diverged cell.
+    """
+    found = {}
+    for attack, paired in pair(cells, metric).items():
+        rivals = paired.competitors()
+        merit = rivals.values if rivals.higher_is_better else -rivals.values
+        whole = {rule: own for rule, own in zip(rivals.rules, merit.T, strict=True) if not np.isnan(own).any()}
+        if whole and len(rivals.rules) > 1:
+            best = max(whole.values(), key=lambda own: rivals.estimate(own).mean)
+            gaps = {rule: rivals.estimate(best - own) for rule, own in whole.items()}
+            found[attack] = [rule for rule, gap in gaps.items() if gap.mean <= np.nan_to_num(gap.margin) + 1e-12]
+    return found
+
+
 def _ranks(merit: np.ndarray) -> np.ndarray:
     """Ranks along the last axis: 1 is the best, and ties share."""
     own, others = merit[..., :, None], merit[..., None, :]

@@ -9,8 +9,8 @@ from fljax.report.faceting import Facet, first_triggers
 from fljax.report.inputs import StudyData
 from fljax.report.statistics.backdoors import lifespans, rounds_lasted
 from fljax.report.statistics.final import backdoor_defences
-from fljax.report.tables.final import Entry, Parts, as_list, faceted, metric_entry
-from fljax.report.tables.formats import Table
+from fljax.report.tables.final import OVER_SEEDS, Entry, Parts, as_list, faceted, metric_entry
+from fljax.report.tables.formats import DIVERGED, Caption, Table
 from fljax.report.wording import NOTHING, counted, marked, number, percent
 
 EXAMPLES = 2
@@ -33,16 +33,21 @@ def _defences(facets: list[Facet]) -> Table:
         "TTLR": metric_entry("ttlr"),
         "TTLR, clean": lambda row: percent(row.clean_ttlr),
     }
-    caption = (
-        "In percent, ranked by final ASR within each task and seed (by TTLR where only that was measured). For a "
-        "backdoor, ASR is the share of triggered test examples of other classes that get the target label, and its "
-        "peak is the highest of any evaluation. A trigger may work without any poisoning, so the unattacked column "
-        "applies the same one to a model that was not poisoned. TTLR counts the target class too, so a sound model "
-        "scores about that class's share. The clean columns apply the default trigger to the rule's model trained "
-        "without an attack. The ASR of a directed label flip is the share of the source class that is read as the "
-        "target. A diverged cell has no success rate and ranks last."
-    )
-    layout = as_list(entries, by=["attack"], optional=["ASR, unattacked", "peak ASR", "ASR, clean", "TTLR, clean"])
+    caption: Caption = [
+        "In percent, ranked by the attack's final success within each task and seed.",
+        (
+            "^ASR$",
+            "ASR is the share of the attacked test examples that get the target label. Those are the triggered "
+            "examples of other classes, or under a label flip those of the source class.",
+        ),
+        ("^peak", "Its peak is the highest of any evaluation."),
+        ("unattacked$", "The unattacked column applies the same trigger to a model that was not poisoned."),
+        ("^TTLR$", "TTLR counts the target class too, so a sound model scores about that class's share."),
+        ("clean$", "A clean column applies the default trigger to the rule's model trained without an attack."),
+        OVER_SEEDS,
+        (DIVERGED, "A diverged cell has no success rate and ranks last."),
+    ]
+    layout = as_list(entries, ["attack"], list(entries)[2:], {"accuracy": "accuracy", "ASR": "asr", "TTLR": "ttlr"})
     return faceted(facets, "backdoor", "Defences against targeted attacks", backdoor_defences, layout, caption)
 
 
@@ -63,12 +68,13 @@ def _lifespans(data: StudyData, facets: list[Facet]) -> Table:
         table = table.assign(setting=list(map(_setting, table.itertuples())))
         return as_list(entries, by=["setting"], optional=["ASR, unattacked"])(table, cells)
 
-    caption = (
+    caption: Caption = [
         "The rounds from the attack's stop to the last evaluation that finds the ASR at the threshold or above, so it "
-        "is known only to the interval between evaluations. 0 means that none after the stop did. ≥ marks a backdoor "
-        "that still worked when the run ended, and a median that such runs leave open. ASRs are means over seeds, in "
-        "percent. A trigger that works on the unattacked model too lasts through no fault of the rule."
-    )
+        "is known only to the interval between evaluations. 0 means that none after the stop did. ASRs are means over "
+        "seeds, in percent.",
+        ("≥", "≥ marks a backdoor that still worked when the run ended, and a median that such runs leave open."),
+        ("unattacked$", "A trigger that works on the unattacked model too lasts through no fault of the rule."),
+    ]
     title = "How long each backdoor lasts"
     return faceted(facets, "lifespan", title, lambda cells: lifespans(cells, data.rounds), layout, caption)
 

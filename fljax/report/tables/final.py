@@ -10,7 +10,8 @@ from fljax.report import wording
 from fljax.report.faceting import Facet
 from fljax.report.statistics import final as statistics
 from fljax.report.statistics.intervals import MOST_SEEDS
-from fljax.report.tables.formats import Table
+from fljax.report.statistics.standings import under_worst_attack
+from fljax.report.tables.formats import DIVERGED, INTERVAL, Caption, Table
 from fljax.report.tables.summary import headline_table, mean_entry
 from fljax.report.wording import NOTHING, marked, number, percent
 
@@ -18,10 +19,11 @@ Parts = list[tuple[str, pd.DataFrame]]
 Layout = Callable[[pd.DataFrame, pd.DataFrame], Parts]
 """From a statistic's numbers and the cells that they came from to the printed parts."""
 Entry = Callable[[Any], str]
+OVER_SEEDS = (INTERVAL, "± is a 95% interval over seeds.")
 
 
 def faceted(
-    facets: list[Facet], name: str, title: str, statistic: Callable[..., pd.DataFrame], layout: Layout, caption: str
+    facets: list[Facet], name: str, title: str, statistic: Callable[..., pd.DataFrame], layout: Layout, caption: Caption
 ) -> Table:
     """A statistic of every facet: one frame of numbers that begins with the axes, and printed parts for each."""
     numbers, settings, parts = [], [], []
@@ -34,37 +36,51 @@ def faceted(
                 ("; ".join(filter(None, [facet.name, text, spent])), part) for text, part in layout(table, facet.cells)
             ]
     whole = pd.concat(numbers, ignore_index=True) if numbers else pd.DataFrame()
-    caption += wording.legend(entry for _, part in parts for entry in part.to_numpy().ravel())
     cells = pd.concat([facet.cells[["cell", "status"]] for facet in facets]).drop_duplicates()
-    caption = f"{caption} {wording.unfinished(cells)}".rstrip()
-    return Table(name, title, caption, pd.concat([pd.DataFrame(settings, dtype=object), whole], axis=1), parts)
+    whole = pd.concat([pd.DataFrame(settings, dtype=object), whole], axis=1)
+    return Table(name, title, caption, whole, parts).remark(wording.unfinished(cells))
 
 
-def _split(table: pd.DataFrame, by: Sequence[str]) -> Parts:
-    return [(" / ".join(key), part) for key, part in table.groupby(list(by), sort=False)] if by else [("", table)]
+def _split(table: pd.DataFrame, cells: pd.DataFrame, by: Sequence[str]) -> list[tuple[str, pd.DataFrame, pd.DataFrame]]:
+    """Each part's subtitle, numbers and cells."""
+    groups = table.groupby(list(by), sort=False) if by else [((), table)]
+    keys = [key for key in by if key in cells]
+    return [(" / ".join(key), part, cells.merge(part[keys].head(1)) if keys else cells) for key, part in groups]
 
 
-def as_grid(entry: Entry, across: str = "attack", by: Sequence[str] = ()) -> Layout:
-    """Rules down and `across` across, in one part for each value of `by`."""
+def as_grid(entry: Entry, across: str = "attack", by: Sequence[str] = (), best: str | None = None) -> Layout:
+    """Rules down and `across` across, in one part for each value of `by`. The leaders in the metric `best` are bold."""
 
     def layout(table: pd.DataFrame, cells: pd.DataFrame) -> Parts:
-        rules = wording.rule_labels(cells)
+        rules, parts = wording.rule_labels(cells), []
         if across == "other":
             table = table.sort_values("other", key=lambda other: other.map(list(rules).index), kind="stable")
-        return [(text, wording.grid(part, rules, entry, across)) for text, part in _split(table, by)]
+        for text, part, own in _split(table, cells, by):
+            shown = wording.grid(part, rules, entry, across)
+            shown.attrs[wording.BEST] = wording.best(own, best) if best else set()
+            parts.append((text, shown))
+        return parts
 
     return layout
 
 
-def as_list(entries: dict[str, Entry], by: Sequence[str] = (), optional: Sequence[str] = ()) -> Layout:
-    """A row for each of the statistic's rows, in one part for each value of `by`. Empty `optional` columns go."""
+def as_list(
+    entries: dict[str, Entry], by: Sequence[str] = (), optional: Sequence[str] = (), best: dict[str, str] | None = None
+) -> Layout:
+    """A row for each of the statistic's rows, in one part for each value of `by`. Empty `optional` columns go.
+
+    `best` names the metric of each column whose leaders are bold.
+    """
 
     def layout(table: pd.DataFrame, cells: pd.DataFrame) -> Parts:
         rules, parts = wording.rule_labels(cells), []
-        for text, part in _split(table, by):
+        for text, part, own in _split(table, cells, by):
             rows = [[entry(row) for entry in entries.values()] for row in part.itertuples()]
             shown = pd.DataFrame(rows, pd.Index(part["aggregator"].map(rules)), list(entries))
-            parts.append((text, shown.drop(columns=[name for name in optional if shown[name].eq(NOTHING).all()])))
+            shown = shown.drop(columns=[name for name in optional if shown[name].eq(NOTHING).all()])
+            leading = ((column, wording.best(own, metric)) for column, metric in (best or {}).items() if metric in own)
+            shown.attrs[wording.BEST] = {(rule, column) for column, found in leading for rule, _ in found}
+            parts.append((text, shown))
         return parts
 
     return layout
@@ -131,6 +147,24 @@ def _several(*columns: str) -> Callable[[pd.DataFrame], bool]:
     return lambda cells: len(cells[list(columns)].drop_duplicates()) > 1
 
 
+def _worst_case_layout(table: pd.DataFrame, cells: pd.DataFrame) -> Parts:
+    entries: dict[str, Entry] = {
+        "rank": lambda row: NOTHING if pd.isna(row.rank) else f"{row.rank:g}",
+        "accuracy": mean_entry,
+        "worst attack": lambda row: row.attack,
+        "attacks met": lambda row: str(row.attacks),
+    }
+    [(_, shown)] = parts = as_list(entries)(table, cells)
+    shown.attrs[wording.BEST] = best_worst_case(table, cells, "accuracy")
+    return parts
+
+
+def best_worst_case(table: pd.DataFrame, cells: pd.DataFrame, column: str) -> set[tuple[str, str]]:
+    """The leaders among the rules that `worst_case` has ranked."""
+    ranked = under_worst_attack(cells[cells["aggregator"].isin(table["aggregator"][table["rank"].notna()])])
+    return wording.best(ranked.assign(attack=column), "accuracy")
+
+
 def accuracy_tables(facets: list[Facet]) -> list[Table]:
     table, several_tasks = functools.partial(faceted, facets), _several("dataset", "model")
     return [
@@ -139,40 +173,55 @@ def accuracy_tables(facets: list[Facet]) -> list[Table]:
             "Final test accuracy",
             statistics.macro_means,
             lambda _, cells: [("", headline_table(cells))],
-            "Accuracy in percent after the last round: the mean over seeds, then over tasks. ± is a 95% interval over "
-            "seeds, where there are several. A diverged cell counts as chance accuracy. An ASR or TTLR column is an "
-            "attack's success rate in percent, without diverged cells; lower is better. Unattacked, where it is given, "
-            "is a learned trigger's ASR on the model from before the attack.",
+            [
+                "Accuracy in percent after the last round"
+                + (
+                    ", averaged over seeds and then over tasks."
+                    if any(several_tasks(own.cells) for own in facets)
+                    else "."
+                ),
+                OVER_SEEDS,
+                (DIVERGED, "A diverged cell counts as chance accuracy, and has no other figure."),
+                (" ASR$", "ASR is the attack's success rate in percent; lower is better."),
+                (" TTLR$", "TTLR is the share of all triggered inputs that get the target label; lower is better."),
+                ("unattacked$", "Unattacked is the same trigger's ASR on a model that was not poisoned."),
+            ],
         ),
         table(
             "worst_case",
             "Worst case over attacks",
             statistics.worst_case,
-            as_list(
-                {
-                    "rank": lambda row: NOTHING if pd.isna(row.rank) else f"{row.rank:g}",
-                    "accuracy": mean_entry,
-                    "worst attack": lambda row: row.attack,
-                    "attacks met": lambda row: str(row.attacks),
-                }
-            ),
-            "Accuracy in percent under the attack that hurts each rule most on each task, averaged over tasks. The "
-            "attack named is the worst on most tasks. A rule that has not met every attack is not ranked.",
+            _worst_case_layout,
+            [
+                "Accuracy in percent under the attack that hurts each rule most"
+                + (
+                    " on each task, averaged over tasks. The attack named is the worst on most tasks."
+                    if any(several_tasks(own.cells) for own in facets)
+                    else "."
+                ),
+                OVER_SEEDS,
+                (f"^{NOTHING}$", "A rule that has not met every attack is not ranked."),
+            ],
         ),
         table(
             "attack_change",
             "What each attack costs",
             statistics.attack_change,
             as_grid(_change),
-            "Accuracy under attack minus the same rule's clean accuracy on the same task and seed, in points.",
+            [
+                "Accuracy under attack minus the same rule's clean accuracy on the same task and seed, in points.",
+                OVER_SEEDS,
+            ],
         ),
         table(
             "ranks",
             "Mean rank and tasks won",
             _when(_several("aggregator"), statistics.mean_ranks),
             as_grid(rank_and_wins),
-            "Mean rank by accuracy within a task and seed (1 is best), and in brackets the tasks won. Ties share, and "
-            "a diverged cell ranks last.",
+            [
+                "Mean rank by accuracy within a task and seed (1 is best), and in brackets the tasks won. Ties share.",
+                (DIVERGED, "A diverged cell ranks last."),
+            ],
         ),
         table(
             "task_spread",
@@ -194,8 +243,10 @@ def comparison_tables(facets: list[Facet], versus: str | None) -> list[Table]:
             "Pairwise differences",
             statistics.pairwise,
             as_grid(_difference, "other", ["attack"]),
-            f"The row's accuracy minus the column's, in points, with seeds paired; in brackets its {record}. The "
-            "intervals are not corrected for the number of comparisons.",
+            [
+                f"The row's accuracy minus the column's, in points, with seeds paired; in brackets its {record}.",
+                (INTERVAL, "The 95% intervals are not corrected for the number of comparisons."),
+            ],
         ),
         table(
             "probability",
@@ -239,17 +290,24 @@ def detail_tables(facets: list[Facet]) -> list[Table]:
             "calibration_fairness",
             "Calibration and the worst client",
             statistics.beside_accuracy,
-            as_list(entries, by=["attack"]),
-            "Accuracy, expected calibration error (lower is better) and accuracy on the worst-served client, in "
-            "percent. The last two leave out diverged cells.",
+            as_list(
+                entries,
+                by=["attack"],
+                best={"accuracy": "accuracy", "ECE": "ece", "worst client": "worst_client_accuracy"},
+            ),
+            [
+                "Accuracy, expected calibration error (lower is better) and accuracy on the worst-served client, in "
+                "percent.",
+                OVER_SEEDS,
+                (DIVERGED, "The last two leave out diverged cells."),
+            ],
         ),
         table(
             "tasks",
             "Accuracy on each task",
             statistics.task_means,
-            as_grid(mean_entry, by=["dataset", "model"]),
-            "Accuracy in percent over every seed that the rule itself finished, with Student's 95% interval where "
-            "there are several.",
+            as_grid(mean_entry, by=["dataset", "model"], best="accuracy"),
+            ["Accuracy in percent over every seed that the rule itself finished.", OVER_SEEDS],
         ),
         table(
             "seeds",

@@ -13,24 +13,22 @@ from fljax.report.faceting import Facet
 from fljax.report.statistics.backdoors import detection_rates
 from fljax.report.statistics.final import macro_means
 from fljax.report.statistics.pairing import measured
-from fljax.report.tables.final import Entry, as_grid, as_list, faceted
-from fljax.report.tables.formats import Table
+from fljax.report.tables.final import OVER_SEEDS, Entry, as_grid, as_list, faceted
+from fljax.report.tables.formats import DIVERGED, Table
 from fljax.report.tables.summary import mean_entry
 from fljax.report.wording import estimate, marked, percent
 
-_LEFT_OUT = "Diverged cells are left out."
+_LEFT_OUT = DIVERGED, "Diverged cells are left out."
 _METRICS = {
     "balanced_accuracy": (
         "Balanced accuracy",
         "The mean of the classes' recalls, in percent. With C classes, one answer for everything scores 100/C, "
-        "however large its class is; so does a diverged cell.",
+        "however large its class is.",
+        (DIVERGED, "So does a diverged cell."),
     ),
-    "macro_f1": ("Macro F1", f"The mean of the classes' F1 scores, in percent. {_LEFT_OUT}"),
-    "auc": ("AUC", f"The area under the ROC curve, in percent, on tasks with two classes. Chance is 50. {_LEFT_OUT}"),
-    "perplexity": (
-        "Perplexity",
-        f"The exponential of the test loss, where it is measured. Lower is better. {_LEFT_OUT}",
-    ),
+    "macro_f1": ("Macro F1", "The mean of the classes' F1 scores, in percent.", _LEFT_OUT),
+    "auc": ("AUC", "The area under the ROC curve, in percent, on tasks with two classes. Chance is 50.", _LEFT_OUT),
+    "perplexity": ("Perplexity", "The exponential of the test loss. Lower is better.", _LEFT_OUT),
 }
 _SPENT = {
     "epsilon": ("Privacy spent", "The ε of the client or example that is worst off, as a mean over seeds."),
@@ -69,7 +67,7 @@ def _further_table(facets: list[Facet], metric: str) -> Table:
             else pd.DataFrame()
         )
 
-    return faceted(facets, f"metric_{metric}", title, statistic, as_grid(entry), f"{caption} {_LEFT_OUT}")
+    return faceted(facets, f"metric_{metric}", title, statistic, as_grid(entry), [caption, OVER_SEEDS, _LEFT_OUT])
 
 
 def metric_tables(facets: list[Facet], further: Sequence[str] = ()) -> list[Table]:
@@ -82,10 +80,10 @@ def metric_tables(facets: list[Facet], further: Sequence[str] = ()) -> list[Tabl
             metric,
             title,
             functools.partial(_beyond_accuracy, metric=metric),
-            as_grid(_perplexity_entry if metric == "perplexity" else mean_entry),
-            caption,
+            as_grid(_perplexity_entry if metric == "perplexity" else mean_entry, best=metric),
+            [caption, diverged, OVER_SEEDS],
         )
-        for metric, (title, caption) in _METRICS.items()
+        for metric, (title, caption, diverged) in _METRICS.items()
     ]
     return usual + added
 
@@ -109,7 +107,14 @@ def detection_table(facets: list[Facet]) -> Table:
         "Attackers and honest clients rejected",
         statistic,
         as_list({"TPR": rate("tpr"), "FPR": rate("fpr"), "FPR without attack": rate("clean_fpr")}, by=["attack"]),
-        "In percent. TPR is the share of attackers' updates that a rule rejected, and FPR that of honest updates, "
-        "each pooled over a cell's rounds of attack. The last column is the FPR of its other rounds. A rate is "
-        f"undefined where the rule gives no verdict on single clients, or there was nothing to count. {_LEFT_OUT}",
+        [
+            "In percent. TPR is the share of attackers' updates that a rule rejected, and FPR that of honest updates, "
+            "each pooled over a cell's rounds of attack. The last column is the FPR of its other rounds.",
+            OVER_SEEDS,
+            (
+                "undefined",
+                "A rate is undefined where the rule gives no verdict on clients, or there was nothing to count.",
+            ),
+            _LEFT_OUT,
+        ],
     )

@@ -45,9 +45,9 @@ def standings_table(numbers: pd.DataFrame, cells: pd.DataFrame, remarks: Sequenc
         "Clean cost is the points lost without an attack. Worst ASR is the success of each task's best backdoor, and "
         "the floor that trigger's success without the attack. FPR is the share of honest updates rejected. Seconds "
         "are the median cell's, on the machine that trained it. A diverged cell counts as chance accuracy and full "
-        f"success.{wording.legend(text.to_numpy().ravel())}"
+        "success."
     )
-    return Table("standings", "Standings", " ".join([caption, *remarks]), numbers, [("", text)])
+    return Table("standings", "Standings", [caption, *remarks], numbers, [("", text)])
 
 
 def verdict(row: Any, rules: int) -> str:

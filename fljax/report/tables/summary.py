@@ -50,7 +50,11 @@ def headline_table(cells: pd.DataFrame) -> pd.DataFrame:
         for column, name in [(metric, metric.upper()), ("asr_unattacked", "ASR, unattacked")]
         if column == metric or pd.notna(measured(part, column)).any()
     ]
-    return pd.concat([table, *(part.reindex(table.index, fill_value=wording.NOTHING) for part in success)], axis=1)
+    table = pd.concat([table, *(part.reindex(table.index, fill_value=wording.NOTHING) for part in success)], axis=1)
+    table.attrs[wording.BEST] = wording.best(cells, "accuracy")
+    for metric, part in measures(cells)[1:]:
+        table.attrs[wording.BEST] |= wording.best(part, metric, f"{{}} {metric.upper()}".format)
+    return table
 
 
 def describe(cells: pd.DataFrame) -> str:

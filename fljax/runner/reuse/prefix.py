@@ -30,7 +30,9 @@ def started(
     layout, start = federation.task.net.whole, cell.start
     if start is None:
         return federation
-    model: PyTree = start.vector(layout) if isinstance(start, ModelFile) else store and _stored(start, store, layout)
+    model: PyTree = (
+        start.vector(cell.network) if isinstance(start, ModelFile) else store and _stored(start, store, layout)
+    )
     if isinstance(start, Cell) and model is None:
         model = _trained(start, execution, progress)
     return replace(federation, first_model=model)
