@@ -41,11 +41,13 @@ nav:
   - How to:
       - guides/first-comparison.md
       - guides/tutorial.md
+      - guides/from-pytorch.md
       - guides/add-a-rule.md
       - guides/add-an-attack.md
       - guides/own-data.md
       - guides/own-model.md
       - guides/privacy.md
+      - guides/logging.md
       - guides/accelerators.md
       - guides/paper-table.md
       - guides/audit.md
@@ -59,6 +61,7 @@ nav:
       - federation.md
       - methods.md
       - models.md
+      - pytorch.md
       - pretrained.md
       - datasets.md
       - tables.md

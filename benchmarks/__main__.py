@@ -1,6 +1,7 @@
 """Runs the comparisons on whatever device is present, and prints one Markdown table."""
 
 import argparse
+import importlib.util
 import itertools
 import os
 import subprocess
@@ -65,11 +66,12 @@ class Bench:
         size = self._size(model) | settings
         if size.get("momenta"):  # these rounds are short, and in the first few the heap still grows
             size["repeats"] = max(size["repeats"], 512 // size["batch"])
-        plain = {key: value for key, value in size.items() if key not in ("private", "scanned")}
+        plain = {key: value for key, value in size.items() if key not in ("private", "scanned", "from_pytorch")}
         rivals = {
             "Opacus": self.others.turns("opacus_training", **plain),
             "Opacus, ghost clipping": self.others.turns("opacus_training", mode="ghost", **plain),
             "the runner": self.ours.turns("training", **plain),
+            "written for fljax": self._training(plain),
             "PyTorch": self.torch.turns("training", **size),
             "pfl": self.others.turns("pfl_training", **size),
             "cnn2": self._training(size | {"model": "cnn2"}),
@@ -107,6 +109,13 @@ class Bench:
 
     def federation(self) -> Iterator[Row]:
         yield from (self._speeds(model, "the runner", scanned=True) for model in ("mlp", "cnn2"))
+
+    def pytorch(self) -> Iterator[Row]:
+        """Only where this Python has PyTorch and torchvision."""
+        for model in ("normed_cnn", "resnet18") if importlib.util.find_spec("torchvision") else ():
+            yield self._speeds(
+                model, "written for fljax", from_pytorch=True, clients=2, repeats=15 if model != "resnet18" else 7
+            )
 
     def deep(self) -> Iterator[Row]:
         models = self.models or work.DEEP
@@ -201,6 +210,7 @@ def main() -> None:
         "kinds",
         "private",
         "federation",
+        "pytorch",
         "host",
         "peers",
         "scaling",

@@ -1,6 +1,7 @@
 """fljax's side of each comparison. Every workload runs in a process of its own."""
 
 import functools
+import importlib
 import itertools
 import statistics
 import tempfile
@@ -83,16 +84,19 @@ def training(
     momenta: bool = False,
     private: bool = False,
     scanned: bool = False,
+    from_pytorch: bool = False,
 ) -> dict[str, Any]:
     """Rounds of FedAvg in which every client of every cell takes `steps` full batches.
 
     With `momenta`, each client keeps a momentum from round to round, and takes one step. `private` steps are
-    DP-SGD's. `scanned` rounds are those of `fljax.federation`, and not the runner's.
+    DP-SGD's. `scanned` rounds are those of `fljax.federation`, and not the runner's. A model
+    `from_pytorch` is a `torch.nn.Module`.
     """
+    models = importlib.import_module("benchmarks.torch_models").MODELS if from_pytorch else stock_models.MODELS
     algorithm = {"name": "client_momentum", "beta": work.BETA} if momenta else "sgd"
     settings = {
         "dataset": _dataset(model, clients * steps * batch * 5 // 4),
-        "model": stock_models.MODELS.get(model, model.removeprefix("table_")),
+        "model": models.get(model, model.removeprefix("table_")),
         "precision": precision,
         "rounds": repeats + 2,
         "partition": "iid",

@@ -51,7 +51,20 @@ class Strided(linen.Module):
         return linen.Dense(work.CLASSES)(linen.max_pool(x, (3, 3), (2, 2)).reshape(len(x), -1))
 
 
+class NormedCnn(nnx.Module):
+    def __init__(self, *, rngs: nnx.Rngs) -> None:
+        self.convs = nnx.List([nnx.Conv(*widths, (3, 3), rngs=rngs) for widths in ((3, 32), (32, 64))])
+        self.norms = nnx.List([nnx.BatchNorm(width, rngs=rngs) for width in (32, 64)])
+        self.out = nnx.Linear(64 * 8 * 8, work.CLASSES, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for conv, norm in zip(self.convs, self.norms, strict=True):
+            x = nnx.max_pool(nnx.relu(norm(conv(x))), (2, 2), (2, 2))
+        return self.out(x.reshape(len(x), -1))
+
+
 MODELS = {
+    "normed_cnn": NormedCnn,
     "stock_cnn2": fljax.model(Cnn2, version=1),
     "bucketing_cnn": BucketingCnn(),
     "stock_lenet": LeNet(),

@@ -93,6 +93,7 @@ error, 2 for bad input, and 130 after Ctrl-C.
 | `{rounds: 20, clients.lr: 0.1}` | The same, with settings of its own from `clients` and `server`. |
 | `results/NAME/cells/CELL` | A done cell's final model. |
 | `model.safetensors` | A file with exactly the model's tensors, under names such as `params/hidden/kernel`. Any other is refused before training. |
+| a state dict, or `model.pt` | The weights of a [PyTorch model](pytorch.md#initial-weights). |
 
 The cell's rounds, `attackers.start` among them, count from 1 after that, and all its other state starts afresh.
 
