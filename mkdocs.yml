@@ -47,6 +47,9 @@ nav:
       - guides/own-data.md
       - guides/own-model.md
       - guides/privacy.md
+      - guides/gossip.md
+      - guides/personal.md
+      - guides/regression.md
       - guides/logging.md
       - guides/accelerators.md
       - guides/paper-table.md

@@ -117,6 +117,14 @@ class Bench:
                 model, "written for fljax", from_pytorch=True, clients=2, repeats=15 if model != "resnet18" else 7
             )
 
+    def gossip(self) -> Iterator[Row]:
+        size = {"model": "mlp", "steps": 1, "repeats": 9, "topology": "ring"}
+        small, large = alternate([self.ours.turns("training", clients=nodes, **size) for nodes in (20, 200)])
+        ratio = f"{large['seconds'] / small['seconds']:.1f}× its time"
+        memory = f"{_memory(large)} against {_memory(small)}"
+        times = (f"{own['seconds'] * 1e3:.0f} ms" for own in (large, small))
+        yield Row("a round of 200 mlp nodes on a ring", next(times), "20 nodes", next(times), ratio, "", memory)
+
     def deep(self) -> Iterator[Row]:
         models = self.models or work.DEEP
         yield from map(self._speeds, models)
@@ -211,6 +219,7 @@ def main() -> None:
         "private",
         "federation",
         "pytorch",
+        "gossip",
         "host",
         "peers",
         "scaling",

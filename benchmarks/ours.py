@@ -85,6 +85,7 @@ def training(
     private: bool = False,
     scanned: bool = False,
     from_pytorch: bool = False,
+    topology: str | None = None,
 ) -> dict[str, Any]:
     """Rounds of FedAvg in which every client of every cell takes `steps` full batches.
 
@@ -100,6 +101,7 @@ def training(
         "precision": precision,
         "rounds": repeats + 2,
         "partition": "iid",
+        "topology": topology,
         "clients": {
             "total": clients,
             "per_round": clients,

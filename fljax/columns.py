@@ -8,6 +8,11 @@ METRICS = (
 """What an evaluation measures."""
 SPENDING = ("epsilon", "delta", "noise_multiplier", "bytes_sent")
 """What follows from a cell's settings and draws. Only studies with `privacy` or `clients.send` have these."""
+OF_SOME = (
+    *("worst_node_accuracy", "consensus_distance", "personal_accuracy", "personal_asr"),
+    *("rmse", "mae", "r2"),
+)
+"""What only studies with a topology, with personal models or of regression measure."""
 DETECTION = ("tpr", "fpr", "clean_fpr")
 OUTCOMES = (*DETECTION, "peak_asr", "lifespan", "lifespan_censored")
 """What a cell's rounds tell together."""
@@ -33,6 +38,7 @@ TAKEN = frozenset(
     (
         *CELL_COLUMNS,
         *SPENDING,
+        *OF_SOME,
         *HISTORY_COLUMNS,
         *CLIENT_COLUMNS,
         *FACT_COLUMNS,

@@ -41,6 +41,8 @@ class Input(enum.StrEnum):
     CLIENT_IDS = enum.auto()
     STALENESS = enum.auto()
     NUM_CLIENTS = enum.auto()
+    GOSSIP = enum.auto()
+    MIXING_WEIGHTS = enum.auto()
     MALICIOUS = enum.auto()
     KEY = enum.auto()
     ROUND = enum.auto()
@@ -77,6 +79,16 @@ TABLE = {
         "(n,) int", "How many rounds old each client's start model is.", Taker.RULE | Taker.ATTACK, per_client=True
     ),
     Input.NUM_CLIENTS: Row("int, static", "How many clients there are in all.", Taker.RULE),
+    Input.GOSSIP: Row(
+        "bool, static",
+        "True under a `topology`, where the rows are models minus the node's own. Zero can then be trusted.",
+        Taker.AGGREGATOR,
+    ),
+    Input.MIXING_WEIGHTS: Row(
+        "(n,)",
+        "Under a `topology`, a node's weights for its neighbourhood. An attack that asks gets each node's rows.",
+        Taker.ATTACK,
+    ),
     Input.MALICIOUS: Row("(n,) bool", "The attackers' rows.", Taker.ATTACK),
     Input.KEY: Row("random key", "A key for this round, or for a data attack this batch.", Taker.ANY),
     Input.ROUND: Row("int", "The round's number, from 1.", Taker.ANY),

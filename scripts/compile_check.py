@@ -54,6 +54,9 @@ OPTIONAL_STAGES = (
     "{privacy: {level: client, noise: 1}, clients: {total: 40}}",
     "{clients: {delay: uniform}, attack: {name: groups, of: [badnets, ipm]}, attackers: {count: 2}}",
     "{partition: {name: iid, feature_shift: 0.3}}",
+    "{topology: ring, aggregator: centered_clipping, attack: dissensus}",
+    "{clients: {algorithm: ditto}}",
+    "{clients: {private: [head]}}",
 )
 BATCH = 64
 GROWTH = 1.02
@@ -223,6 +226,7 @@ def sample_cases() -> list[Case]:
         Case("h100", "mlp", "tables", rule="trimmed_mean", attack="adaptive"),
         Case("h100", "mlp", rule="krum", attack="evade"),
         *(Case("h100", overrides=overrides) for overrides in OPTIONAL_STAGES),
+        Case("h100", "mlp", "tables", attack="sign_flip", overrides="{dataset.task: regression}"),
         Case("h100", "cnn2", overrides=OPTIONAL_STAGES[0]),
     ]
 

@@ -21,6 +21,9 @@ BYZFL = {1.0: (98, 98, 98, 98), 0.33: (98, 97, 94, 91), 0.0: (87, 61, 26, 21)}
 RLR = {"fedavg": 98, "rlr": 0}
 """The ASR in round 20, read from the plot in the repository of Ozdayi, Kantarcioglu and Gel."""
 
+GOSSIP = {"fedavg": 93.6, "centered_clipping": 93.8, "geometric_median": 88.6, "trimmed_mean": 86.9}
+"""Non-iid, in outputs/dumbbell/exp of github.com/epfml/byzantine-robust-decentralized-optimizer."""
+
 Figure = tuple[str, float, float]
 """A cell, their figure, and our share."""
 
@@ -46,8 +49,16 @@ def rlr(results: fljax.Results) -> Iterator[Figure]:
         yield f"ASR under {rule}", RLR[rule], asr.mean()
 
 
+def gossip(results: fljax.Results) -> Iterator[Figure]:
+    """As they do it: the accuracy of the nodes' mean model."""
+    data = fljax.data.load_dataset("mnist")
+    for cell in results.cells.query("status == 'done'").itertuples():
+        right = results.model(cell.cell).predict(data.x_test) == data.y_test
+        yield f"non-iid, {cell.aggregator}", GOSSIP[cell.aggregator], right.mean()
+
+
 def rows(folder: Path) -> Iterator[Row]:
-    for study in (bucketing, byzfl, rlr):
+    for study in (bucketing, byzfl, gossip, rlr):
         if (path := folder / f"published_{study.__name__}").exists():
             for cell, theirs, ours in study(fljax.load(path)):
                 figures = {"theirs": f"{theirs:g}", "ours": f"{100 * ours:.1f}", "gap": f"{100 * ours - theirs:+.1f}"}

@@ -288,6 +288,13 @@ def privacy() -> pd.DataFrame:
     return entries.assign(floor=floors).rename_axis("setting")
 
 
+@table
+def personal() -> pd.DataFrame:
+    cells = cells_of("personal")
+    parts = means(cells, "personal_accuracy").add_prefix("personal, "), means(cells, "score").add_prefix("global, ")
+    return pd.concat(parts, axis=1)
+
+
 def measured(name: str) -> pd.DataFrame:
     """Without its empty columns."""
     rows, caption = kept()[name]

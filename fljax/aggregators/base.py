@@ -162,6 +162,7 @@ class Rule(Hostable):
             "trainable": jax.tree.map(lambda _: True, updates),
             "state": None,
             "num_rounds": None,
+            "gossip": False,
             **supplied,
             "valid": valid,
             "num_samples": jnp.where(valid, supplied.get("num_samples", 1.0), 0),

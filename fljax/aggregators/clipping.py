@@ -71,12 +71,19 @@ def _origin(updates: jax.Array) -> jax.Array:
 
 @aggregator(flat=True, init=_origin, requires="n > 2f", revision=2)
 def centered_clipping(
-    updates: jax.Array, *, state: jax.Array, valid: jax.Array, tau: Positive | None = None, iterations: Count = 1
+    updates: jax.Array,
+    *,
+    state: jax.Array,
+    valid: jax.Array,
+    gossip: bool,
+    tau: Positive | None = None,
+    iterations: Count = 1,
 ) -> Aggregate:
     """The previous aggregate, moved by the mean of the updates' clipped differences from it.
 
     The state v starts at 0. Each iteration sets v ← v + meanᵢ clip(xᵢ − v, τ). The weights are those of the clipped
-    differences, and so are equal. Needs n > 2f; the analysis also assumes client momentum.
+    differences, and so are equal. Needs n > 2f; the analysis also assumes client momentum. Under a `topology`, v starts
+    every round at the node's own model, which is ClippedGossip (He, Karimireddy and Jaggi, 2022).
 
     Departures: the authors' τ is a constant, 100 in units of summed gradients. Updates are far shorter, so that would
     clip nothing. The whole median distance is too wide: attackers then push v far enough to lengthen the next round's
@@ -93,7 +100,7 @@ def centered_clipping(
         >>> centered_clipping(jnp.array([[1.0], [1.0], [2.0], [64.0]]), tau=2.0).update.tolist()
         [1.5]
     """
-    return _recentre(updates, state, valid, tau, iterations)
+    return _recentre(updates, jnp.zeros_like(state) if gossip else state, valid, tau, iterations)
 
 
 @functools.partial(jax.jit, static_argnames="iterations")

@@ -104,12 +104,19 @@ def _pick_in_turn(distances: jax.Array, valid: jax.Array, f: int) -> jax.Array:
 
 @aggregator(flat=True, requires=("n > 2f", "index < n"), revision=2)
 def monna(
-    updates: jax.Array, *, f: int, valid: jax.Array, root_update: jax.Array | None = None, index: Index | None = None
+    updates: jax.Array,
+    *,
+    f: int,
+    valid: jax.Array,
+    gossip: bool,
+    root_update: jax.Array | None = None,
+    index: Index | None = None,
 ) -> Aggregate:
     """Mean of the n − f updates nearest to a trusted pivot.
 
     The pivot is the server's own update. A server without a root set, or a call without `root_update`, has the
-    coordinate-wise median as its pivot. An invalid pivot counts as zero. Needs n > 2f.
+    coordinate-wise median as its pivot. Under a `topology` it is the node's own model. An invalid pivot counts as zero.
+    Needs n > 2f.
 
     Departures: the paper has no server, and each honest node's pivot is its own update. ByzFL takes the first row,
     which there is always honest. Here the rows come in a random order, so any of them may be an attacker's.
@@ -124,7 +131,8 @@ def monna(
         >>> monna(jnp.array([[100.0], [1.0], [2.0]]), f=1, root_update=jnp.array([3.0])).update.tolist()
         [1.5]
     """
-    pivot = updates[index] if index is not None else column_median(updates) if root_update is None else root_update
+    trusted = jnp.zeros_like(updates[0]) if gossip else root_update
+    pivot = updates[index] if index is not None else column_median(updates) if trusted is None else trusted
     return average(updates, lowest(_distances_from(updates, pivot[None]), len(updates) - f, valid))
 
 

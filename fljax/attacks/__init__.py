@@ -4,6 +4,7 @@ from fljax.attacks.base import ATTACKS, Attacked, attack, data_attack
 from fljax.attacks.camouflage import three_dfed
 from fljax.attacks.contrastive import chameleon
 from fljax.attacks.crafted import alie, ipm, mimic, min_max, min_sum, rop
+from fljax.attacks.dissensus import dissensus
 from fljax.attacks.evasion import evade
 from fljax.attacks.fake import mpaf, poisonedfl
 from fljax.attacks.fang import fang_krum, fang_trimmed_mean
@@ -31,6 +32,7 @@ __all__ = [
     "constrain_and_scale",
     "data_attack",
     "dba",
+    "dissensus",
     "edge_case",
     "evade",
     "fang_krum",

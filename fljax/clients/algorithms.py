@@ -135,6 +135,12 @@ def fedprox(gradient: Update, *, params: Update, global_params: Update, mu: NonN
     return optax.tree.add_scale(gradient, mu, optax.tree.sub(params, global_params))
 
 
+@client_algorithm
+def ditto(gradient: Update, *, lam: NonNegative = 0.1) -> Update:
+    """`sgd`, beside a personal model whose loss has (λ/2)·‖θ − global‖² added (Li et al., ICML 2021)."""
+    return gradient
+
+
 def _correction(*, state: Update, server_state: Update) -> Update:
     return optax.tree.sub(server_state, state)
 

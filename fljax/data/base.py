@@ -7,7 +7,7 @@ import itertools
 import json
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, overload
 
 import numpy as np
@@ -18,7 +18,7 @@ from fljax.data.examples import NAMES, Examples, Parts, held_out
 from fljax.data.forms import Form, Kind, Pixels
 from fljax.data.images import pixels
 from fljax.data.images.augmentation import Augmentation, check_policy
-from fljax.data.labels import clean_client_ids, clean_labels, listing, topics
+from fljax.data.labels import clean_client_ids, clean_labels, listing, tenths, topics
 from fljax.data.reading import Reading
 from fljax.data.repeats import distinctive, originals, row_hashes
 from fljax.data.tables import Columns, fitting
@@ -59,6 +59,11 @@ class DatasetInfo:
     @property
     def vocab_size(self) -> int | None:
         return self.form.vocab_size if self.form else None
+
+    @property
+    def regression(self) -> bool:
+        """Whether the labels are amounts. `num_classes` is then 1."""
+        return isinstance(self.form, Columns) and self.form.target is not None
 
     @property
     def blank_form(self) -> Form:
@@ -169,7 +174,8 @@ class Dataset:
         """
         self = cls.__new__(cls)
         self.x_train, self.x_test = (_read_only(np.asarray(x, (form or Pixels).dtype)) for x in (x_train, x_test))
-        self.y_train, self.y_test = (_read_only(np.asarray(y, np.int32)) for y in (y_train, y_test))
+        labels = np.float32 if isinstance(form, Columns) and form.target else np.int32
+        self.y_train, self.y_test = (_read_only(np.asarray(y, labels)) for y in (y_train, y_test))
         self.client_ids = None if client_ids is None else _read_only(clean_client_ids(client_ids, len(y_train)))
         self.name, self.class_names, self.augmentation = name, tuple(class_names), "shift"
         self._form, self.remarks, self.federated = form, tuple(remarks), client_ids is not None
@@ -217,7 +223,9 @@ class Dataset:
 
     @functools.cached_property
     def groups(self) -> np.ndarray:
-        """What partitions divide: each training example's class, or for next-token prediction its topic."""
+        """What partitions divide: each training example's class, or else its topic or its amount's tenth."""
+        if self.info.regression:
+            return tenths(self.y_train)
         return self.y_train if self.y_train.ndim == 1 else topics(self.y_train)
 
     @functools.cached_property
@@ -283,7 +291,7 @@ def assembled(
     arrays: tuple[Any, Any, Any, Any] = (*parts["train"][:2], *parts["test"][:2])
     data = Dataset.encoded(form, *arrays, parts["train"].clients, name, class_names=class_names, remarks=remarks)
     val: Any = parts.get("val")
-    return _with_arrays(data, x_val=val.inputs, y_val=np.asarray(val.labels, np.int32)) if val else data
+    return _with_arrays(data, x_val=val.inputs, y_val=np.asarray(val.labels, data.y_train.dtype)) if val else data
 
 
 def table_dataset(
@@ -294,6 +302,7 @@ def table_dataset(
     *,
     categorical: Collection[str] = (),
     left_out: Mapping[str, str] | None = None,
+    regression: bool = False,
 ) -> Dataset:
     """Split rows as a dataset, `like` a given form. `left_out` has the columns that are gone, each with the reason."""
     train: Any = parts["train"]
@@ -304,7 +313,13 @@ def table_dataset(
             {name: "new to start_from's model" for name in train.inputs if plain_name(name) not in known},
         )
     else:
-        form, unused = fitting.fit(train.inputs, train.labels, categorical)
+        form, unused = fitting.fit(train.inputs, tenths(train.labels) if regression else train.labels, categorical)
+    target = (
+        (form.target or fitting.standardising(pd.Series(train.labels, name=class_names[0]))) if regression else None
+    )
+    form = replace(form, target=target)
+    if target:
+        parts = {part: own._replace(labels=target.encode(pd.Series(own.labels))[:, 0]) for part, own in parts.items()}
     rows = {part: own._replace(inputs=fitting.encoded(form, own.inputs, NAMES[part])) for part, own in parts.items()}
     return assembled(form, rows, class_names, name, fitting.account(form.columns, {**(left_out or {}), **unused}))
 

@@ -41,14 +41,14 @@ Originals = Callable[[Any], np.ndarray]
 
 
 def split(
-    parts: Parts, originals: Originals, class_names: Sequence[str] | None = None
+    parts: Parts, originals: Originals, class_names: Sequence[str] | None = None, *, classes: bool = True
 ) -> tuple[Parts, tuple[str, ...]]:
     """Rows with a test set, and with classes and clients numbered from 0; and the classes' names."""
     parts, names = {part: parts[part] for part in NAMES if part in parts}, tuple[str, ...]()
     if "val" in parts and "test" not in parts:
         warnings.warn("There is no labelled test set, so the validation set serves as one.", stacklevel=2)
         parts["test"] = parts.pop("val")
-    if parts["train"].labels is not None:
+    if classes and parts["train"].labels is not None:
         given: dict[str, Any] = {f"the {NAMES[part]} labels": own.labels for part, own in parts.items()}
         labels, names = clean_labels(given, class_names)
         parts = {part: own._replace(labels=numbers) for (part, own), numbers in zip(parts.items(), labels, strict=True)}
@@ -71,7 +71,9 @@ def held_out(examples: Examples, noun: str, originals: Originals | None) -> Part
 
     Copies stay together, and each client keeps two examples if it has them.
     """
-    labels = np.zeros(len(examples.inputs)) if examples.labels is None else examples.labels
+    labels = examples.labels
+    of_each = " of each class" if labels is None or labels.dtype.kind != "f" else ""
+    labels = labels if labels is not None and of_each else np.zeros(len(examples.inputs))
     held, first = _fifth_of_each(labels), originals(examples.inputs) if originals else np.arange(len(labels))
     copies = ""
     if (held != held[first]).any():
@@ -90,7 +92,7 @@ def held_out(examples: Examples, noun: str, originals: Originals | None) -> Part
             )
     warnings.warn(
         f"There is no test set, so {held.sum():,} of the {len(labels):,} {noun} are held out as one: about "
-        f"{TEST_SHARE:.0%} of each class, the same for every seed.{copies}",
+        f"{TEST_SHARE:.0%}{of_each}, the same for every seed.{copies}",
         stacklevel=2,
     )
     return {"train": examples.take(~held), "test": examples.take(held)}

@@ -170,6 +170,11 @@ def place_among_own(owners: np.ndarray, order: np.ndarray) -> np.ndarray:
     return place
 
 
+def tenths(amounts: np.ndarray) -> np.ndarray:
+    """For each amount, in which of `TOPICS` equally common ranges it lies."""
+    return np.searchsorted(np.quantile(amounts, np.arange(1, TOPICS) / TOPICS), amounts).astype(np.int32)
+
+
 def topics(tokens: np.ndarray) -> np.ndarray:
     """For each row of tokens, one of `TOPICS` clusters of like rows, by k-means on their tokens' frequencies."""
 

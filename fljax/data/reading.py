@@ -57,6 +57,8 @@ class Reading(BaseModel):
 
     label: str | None = None
     """The column of a table that holds the classes. For other data, the dataset's name in reports."""
+    task: Literal["classification", "regression"] | None = None
+    """With [`regression`](guides/regression.md), a table's label is an amount to predict."""
     text: Names = None
     """The column that holds the text, or several to join. Without `label`, the task is to predict each next token."""
     client: str | None = None

@@ -8,9 +8,13 @@ from fljax.engine.planning.plan import blank_cohort
 from fljax.engine.round import Round, Setup, Stage, State
 from fljax.engine.stages.attack import AttackUpdates
 from fljax.engine.stages.delay import Delay
+from fljax.engine.stages.ditto import TrainPersonal
 from fljax.engine.stages.evaluate import Evaluate
+from fljax.engine.stages.evaluate_clients import EvaluateClients
 from fljax.engine.stages.evidence import GatherEvidence, ReportEvidence
+from fljax.engine.stages.gossip import Gossip
 from fljax.engine.stages.groups import by_group
+from fljax.engine.stages.own_models import HidePrivate, KeepPrivate, OwnModels
 from fljax.engine.stages.send import Conform, LocalNoise, Send
 from fljax.engine.stages.server import Aggregation, Diagnose, RememberStep, ServerStep
 from fljax.engine.stages.settle import Settle, SettleAlgorithm
@@ -20,20 +24,21 @@ from fljax.tree import PyTree
 
 ROUND: tuple[tuple[type[Stage], ...], ...] = (
     (by_group(AdaptTrigger),),  # a data attack fits its trigger to the global model
-    (Delay,),  # late clients get an old model
-    (Train,),  # the clients train, and make their updates
+    (TrainPersonal,),  # under Ditto, the clients train their personal models
+    (Delay, OwnModels),  # late clients get an old model, and each has its own weights
+    (Train, KeepPrivate),  # the clients train, and make their updates
     (ReportEvidence,),  # they report how their own models behave
     (by_group(ProjectAgain),),  # attackers shorten theirs to the honest updates' length
     (LocalNoise, Send),  # each client adds noise to its update, and compresses it
-    (by_group(AttackUpdates), Conform),  # attackers replace theirs, and must compress them too
+    (by_group(AttackUpdates), Conform, HidePrivate),  # attackers replace theirs, and must compress them too
     (GatherEvidence,),  # the server tries the models that it has received
-    (Aggregation, SettleAlgorithm, ServerStep, Diagnose),  # it runs the rule, and steps the model
+    (Aggregation, Gossip, SettleAlgorithm, ServerStep, Diagnose),  # it or each node runs the rule, and steps
     (RememberStep,),  # attackers note that step
     (Settle,),  # the clients store what they keep
 )
 """Each line is one compiled program."""
 
-EVALUATION: tuple[type[Stage], ...] = (Evaluate,)
+EVALUATION: tuple[type[Stage], ...] = (Evaluate, EvaluateClients)
 """One more program, after the rounds in which it is due."""
 
 Program = tuple[Stage, ...]

@@ -34,11 +34,11 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
-        """Each example's cross-entropy: what clients lower, attackers raise and evaluation reports."""
+        """Each example's loss: what clients lower, attackers raise and evaluation reports."""
 
-    @abc.abstractmethod
     def batch_loss(self, logits: jax.Array, labels: jax.Array, real: jax.Array, size: ArrayLike) -> jax.Array:
         """The mean loss of the labels of a batch's `size` real examples."""
+        return jnp.sum(jnp.where(real, self.losses(logits, labels), 0)) / size
 
     @abc.abstractmethod
     def outcome(self, logits: jax.Array, labels: jax.Array) -> Outcome:
@@ -48,13 +48,13 @@ class Objective(abc.ABC):
     def metrics(self, outcome: Outcome, labels: jax.Array, bins: int) -> tuple[Metrics, jax.Array]:
         """A whole test set's metrics, and whether its outputs are finite."""
 
-    @abc.abstractmethod
     def aims(self, stamped: jax.Array, target_label: ArrayLike) -> jax.Array:
         """The labels that an attacker wants for inputs with its trigger."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def success(self, predictions: jax.Array, aims: jax.Array, labels: jax.Array) -> Metrics:
         """How often it gets them, given the true labels of the inputs without the trigger."""
+        raise NotImplementedError
 
     def scored(self, labels: jax.Array) -> jax.Array:
         return (labels >= 0) & (labels < self.num_classes)
@@ -75,9 +75,6 @@ class Objective(abc.ABC):
 class Classification(Objective):
     def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
         return optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype))
-
-    def batch_loss(self, logits: jax.Array, labels: jax.Array, real: jax.Array, size: ArrayLike) -> jax.Array:
-        return jnp.sum(jnp.where(real, self.losses(logits, labels), 0)) / size
 
     def outcome(self, logits: jax.Array, labels: jax.Array) -> Outcome:
         return Outcome(logits.argmax(axis=-1), (logits,))
@@ -101,6 +98,22 @@ class Classification(Objective):
     def success(self, predictions: jax.Array, aims: jax.Array, labels: jax.Array) -> Metrics:
         asr = metrics.asr(predictions, labels, target_label=aims[0])  # type: ignore[arg-type]
         return {"asr": asr, "ttlr": metrics.ttlr(predictions, target_label=aims[0])}  # type: ignore[arg-type]
+
+
+class Regression(Objective):
+    """One output predicts a label that has been standardised. The loss is half the squared error."""
+
+    def losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        return optax.l2_loss(logits[..., 0], labels)
+
+    def outcome(self, logits: jax.Array, labels: jax.Array) -> Outcome:
+        return Outcome(logits[..., 0], ())
+
+    def metrics(self, outcome: Outcome, labels: jax.Array, bins: int) -> tuple[Metrics, jax.Array]:
+        errors = outcome.predictions - labels
+        squared = jnp.mean(jnp.square(errors))
+        measured = {"rmse": jnp.sqrt(squared), "mae": jnp.mean(jnp.abs(errors)), "r2": 1 - squared / jnp.var(labels)}
+        return measured | {"loss": squared / 2}, jnp.isfinite(squared)
 
 
 class NextToken(Objective):
@@ -164,4 +177,5 @@ def _last(tokens: jax.Array) -> jax.Array:
 
 
 def objective(num_classes: int, next_token: bool) -> Objective:
-    return (NextToken if next_token else Classification)(num_classes)
+    """Classes are at least two, so a network with one output predicts an amount."""
+    return (NextToken if next_token else Classification if num_classes > 1 else Regression)(num_classes)

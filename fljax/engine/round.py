@@ -95,6 +95,13 @@ class Round(NamedTuple):
         """The models that the updates describe."""
         return jnp.concatenate([self.statistics, self.global_params + self.updates], axis=1)
 
+    @property
+    def own_models(self) -> jax.Array:
+        """The same, where each client has started from a model of its own."""
+        assert self.start_models is not None
+        starts = self.start_models[:-1, self.statistics.shape[1] :]
+        return jnp.concatenate([self.statistics, starts + self.updates], axis=1)
+
     def inputs(self, flat: bool, stream: Stream) -> Supplied:
         """What rules and attacks may ask for, as far as this round has it. `fljax/inputs.py` describes each."""
         layout, cohort = self.layout, self.cohort

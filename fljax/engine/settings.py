@@ -5,12 +5,13 @@ import math
 from fractions import Fraction
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, InstanceOf, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, model_validator
 from scipy.special import bdtrc, pdtrc
 
 from fljax.aggregators import fedavg
 from fljax.aggregators.defence import Defence
 from fljax.attacks.base import DataAttack
+from fljax.clients.algorithms import ditto
 from fljax.clients.samplers import uniform
 from fljax.inputs import ANCHORED, LOSSES, Input
 from fljax.registry import Configured, call_by_name
@@ -28,6 +29,18 @@ OVERFLOW = 1e-15
 def share_of(share: float, count: int) -> int:
     """Rounded down, in exact decimal arithmetic."""
     return math.floor(Fraction(repr(share)) * count)
+
+
+def _names(given: object) -> object:
+    return (
+        ()
+        if given in (None, "none")
+        else (given,)
+        if isinstance(given, str)
+        else tuple(given)
+        if isinstance(given, list)
+        else given
+    )
 
 
 class Section(BaseModel):
@@ -50,6 +63,35 @@ class Delay(Section):
         if (isinstance(given, str) and given != "none") or (isinstance(given, dict) and given and "max" not in given):
             raise ValueError("needs `max`, as in {name: uniform, max: 4}")
         return {"max": given} if isinstance(given, int) else {} if given in (None, "none") else given
+
+
+class Topology(Section):
+    name: Literal["none", "ring", "torus", "complete", "dumbbell", "random", "edges"] = "none"
+    """The graph on which the clients [gossip](guides/gossip.md). With `none` there is a server."""
+    degree: Annotated[int, Field(ge=2)] | None = None
+    """Each node's neighbours in a `random` graph; by default 4."""
+    edges: tuple[tuple[int, int], ...] = ()
+    """Pairs of clients' numbers. In Python, `topology` may be a NetworkX graph."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _written_short(cls, given: Any) -> object:
+        given = {"edges": list(given.edges())} if callable(getattr(given, "edges", None)) else given
+        if not isinstance(given, dict):
+            return {"name": given or "none"} if isinstance(given, str | None) else given
+        if not isinstance(edges := given.get("edges"), list | tuple):
+            return given
+        pairs = tuple(tuple(edge) if isinstance(edge, list) else edge for edge in edges)
+        return {"name": "edges", **given, "edges": pairs}
+
+    @model_validator(mode="after")
+    def _fitting(self) -> Self:
+        if (self.degree and self.name != "random") or bool(self.edges) != (self.name == "edges"):
+            raise ValueError("`degree` goes with the name `random`, and `edges` with the name `edges`")
+        return self
+
+    def __bool__(self) -> bool:
+        return self.name != "none"
 
 
 class Clients(Section):
@@ -88,6 +130,8 @@ class Clients(Section):
     stragglers: float = Field(default=0.0, ge=0, le=1)
     """The share of the honest clients who answer, rounded down, that does only a random part of its steps."""
     delay: Delay = Delay()
+    private: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
+    """A list of [layers that never leave the client](guides/personal.md), such as `head` or `norm`."""
 
     @model_validator(mode="after")
     def _enough(self) -> Self:
@@ -159,6 +203,8 @@ class Eval(Section):
     """Bins of the expected calibration error."""
     lifespan_threshold: float = Field(default=0.5, gt=0, le=1)
     """The ASR below which a backdoor has ended. Changing it retrains nothing."""
+    personal: bool = False
+    """Measure [`personal_accuracy`](guides/personal.md), as cells with `clients.private` or `ditto` always do."""
 
 
 class Privacy(Section):
@@ -204,6 +250,7 @@ class Protocol(Section):
     attackers: Attackers = Attackers()
     server: Server
     privacy: Privacy = Privacy()
+    topology: Topology = Topology()
     eval: Eval = Eval()
     metrics: tuple[Choice, ...] = ()
     """A list of further metrics. Each adds a column of its name, and `val_NAME` for the validation data."""
@@ -281,7 +328,20 @@ class Protocol(Section):
     @property
     def starts_apart(self) -> bool:
         """Whether a round's clients start from different models."""
-        return self.clients.delay.max > 0
+        return bool(self.clients.delay.max or self.clients.private or self.topology or self.ditto)
+
+    @property
+    def ditto(self) -> bool:
+        return self.clients.algorithm.component is ditto
+
+    @property
+    def personal(self) -> bool:
+        """Whether each client's accuracy on its own data is reported."""
+        return self.eval.personal or self.ditto or bool(self.clients.private)
+
+    def f_among(self, size: int) -> int:
+        """The attackers that a node's rule assumes: their share of its neighbourhood, rounded up."""
+        return -(-self.num_malicious * size // self.clients.total) if self.server.f is None else self.server.f
 
     @property
     def f(self) -> int:
@@ -346,6 +406,10 @@ class Settings(Protocol):
     def with_attacks(self, *attacks: AttackChain) -> Self:
         return self.model_copy(update={"attacks": attacks})
 
+    def by_neighbour(self, attack: AttackChain) -> bool:
+        """Whether this attack makes the rows of each node anew, in place of one update for all."""
+        return bool(self.topology and attack.update and Input.MIXING_WEIGHTS in attack.update.needs)
+
     def under(self, defence: Defence | None = None) -> Self:
         """The same cell under another defence; by default under FedAvg."""
         return self.model_copy(update={"defence": defence or Defence(Configured(fedavg))})
@@ -353,7 +417,7 @@ class Settings(Protocol):
     @property
     def trains_root(self) -> bool:
         """Whether the server trains on its root set. A rule whose `root_update` has a default can do without."""
-        return Input.ROOT_UPDATE in self.defence.needs and self.server.root_size > 0
+        return Input.ROOT_UPDATE in self.defence.needs and self.server.root_size > 0 and not self.topology
 
     @property
     def uses_server_data(self) -> bool:

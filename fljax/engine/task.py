@@ -176,7 +176,9 @@ class Task:
         }
         for part, size in sizes.items():
             arrays[f"x_{part}"] = shaped((size, *info.input_shape), form.dtype)
-            arrays[f"y_{part}"] = shaped((size, *info.input_shape) if info.next_token else (size,), np.int32)
+            arrays[f"y_{part}"] = shaped(
+                (size, *info.input_shape) if info.next_token else (size,), np.float32 if info.regression else np.int32
+            )
         task = cls._of(info, network, augmentation, "cpu", arrays)
         kept: PyTree = {part: shaped((size, *network.feature_shape), np.float32) for part, size in sizes.items()}
         return replace(task, features=kept) if task._keeps_features else task

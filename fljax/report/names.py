@@ -21,10 +21,12 @@ NAMES = {
     **{"poisonedfl": "PoisonedFL", "fang_trimmed_mean": "Fang's Trim", "fang_krum": "Fang's Krum", "a3fl": "A3FL"},
     **{"feature_trigger": "Feature Trigger", "iba": "IBA", "opt_ipm": "Optimal IPM", "opt_alie": "Optimal ALIE"},
     **{"agr_tailored": "AGR-tailored", "adaptive": "Adaptive", "blended": "Blended", "edge_case": "Edge Case"},
-    "word_trigger": "Word Trigger",
+    **{"word_trigger": "Word Trigger", "dissensus": "Dissensus"},
 }
 _NAME = "|".join(sorted(NAMES, key=len, reverse=True))
-_OWN_LABEL = re.compile(rf"({_NAME})(\+({_NAME}))*(\(.*\))?( \(reference\)|:? (ASR|TTLR)(, unattacked)?)?")
+_OWN_LABEL = re.compile(
+    rf"({_NAME})(\+({_NAME}))*(\(.*\))?( \(reference\)|:? (ASR|TTLR)(, unattacked)?|, personal|, worst node)?"
+)
 _LEADING = re.compile(rf"(?:^|(?<=\+)|(?<=pre=)|(?<=then=))({_NAME})(?![\w=])")
 
 

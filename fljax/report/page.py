@@ -13,6 +13,7 @@ from fljax.report import wording
 from fljax.report.faceting import facets
 from fljax.report.folder import replace_report
 from fljax.report.inputs import StudyData
+from fljax.report.main_metric import reworded
 from fljax.report.names import proper
 from fljax.report.notes import notes, overview
 from fljax.report.statistics.final import require_rule
@@ -50,7 +51,7 @@ def write_report(data: StudyData, folder: Path, *, versus: str | None = None) ->
     }
     groups = {name: [table for table in group if len(table.numbers)] for name, group in groups.items()}
     for table in (table for group in groups.values() for table in group):
-        table.remark(wording.privacy(data.cells))
+        table.remark(wording.privacy(data.cells)).reword(lambda text: reworded(text, data.cells))
     gallery = draw_all(data, parts)
 
     files: dict[str, str | bytes] = {}

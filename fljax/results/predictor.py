@@ -42,7 +42,7 @@ class Predictor:
         self.class_names: list[str] = notes["class_names"]
         info = stored_info(notes)
         self._form = info.blank_form
-        self.input_shape = info.input_shape
+        self.input_shape, self._target = info.input_shape, getattr(self._form, "target", None)
         goal = objective(info.num_classes, info.next_token)
         self._frozen = jax.device_put(network.frozen())
         self._chunk = goal.chunk(chunk_size(jax.default_backend()), info.input_shape)
@@ -51,7 +51,7 @@ class Predictor:
             inputs = form.decode(stored)
             embedded = network.embed(frozen, form.normalise(inputs))
             logits = network.apply(params, buffers, embedded, train=False, frozen=frozen)[0]
-            return jax.nn.softmax(goal.answers(logits, inputs))
+            return logits if info.regression else jax.nn.softmax(goal.answers(logits, inputs))
 
         self._forward, self._network = jax.jit(forward), network
 
@@ -62,17 +62,24 @@ class Predictor:
             images: A batch of any kind: images in any form that `fljax.Dataset` takes, a table's rows as a DataFrame or
                 as dictionaries, or strings.
         """
+        if self._target:
+            raise InputError("this model predicts an amount, and has no probabilities. Call `predict`.")
+        return self._outputs(images)
+
+    def _outputs(self, images: Any) -> np.ndarray:
         stored = self._form.encode(images)
         parts = [stored[start : start + self._chunk] for start in range(0, len(stored), self._chunk)]
         outputs = [self._forward(self.params, self.buffers, self._frozen, self._form, part) for part in parts]
         return np.concatenate([np.zeros((0, len(self.class_names)), np.float32), *outputs])
 
     def predict(self, images: Any) -> np.ndarray:
-        """Each example's label, an index into `class_names`.
+        """Each example's label, an index into `class_names`; in regression, its amount.
 
         Args:
             images: A batch of any kind, as for `probabilities`.
         """
+        if self._target:
+            return self._target.mean + self._target.deviation * self._outputs(images)[:, 0].astype(float)
         return self.probabilities(images).argmax(axis=-1)
 
     def inputs(self, images: Any) -> np.ndarray:
@@ -123,6 +130,8 @@ def load_predictor(folder: store.CellFolder, config: store.Document, model: Any)
     except Damaged as error:
         raise InputError(f"cell {folder.id}: {error}. `fljax run` redoes the cell.") from None
     settings = config["settings"]
+    if settings["clients"].get("private"):
+        raise InputError(f"cell {folder.id} has no whole model, since each client keeps layers of its own.")
     entry = _stored_model(folder, config) if model is None else Resolver(Path.cwd()).resolve("model", model)
     network = network_for(stored_info(notes), entry, settings["precision"])
     trained_from = config["hashed"]["model"].get("weights")

@@ -219,8 +219,11 @@ class Results:
                 drop=True
             )
 
-        cells = chosen(self.cells, CELL_COLUMNS)
-        by_round = chosen(self.rounds, ROUND_COLUMNS) if rounds else pd.DataFrame(columns=[*ROUND_COLUMNS, *self.axes])
+        main = _report().main_metric.with_main_metric
+        cells = main(chosen(self.cells, CELL_COLUMNS))
+        by_round = (
+            main(chosen(self.rounds, ROUND_COLUMNS)) if rounds else pd.DataFrame(columns=[*ROUND_COLUMNS, *self.axes])
+        )
         rows = [self._stored[cell].facts() for cell in cells["cell"]]
         facts = pd.DataFrame(rows, index=pd.Index(cells["cell"], name="cell"), columns=list(FACT_COLUMNS))
         tables = self.name, cells, by_round, facts, self.axes, self._class_mix, self.weights

@@ -13,7 +13,7 @@ from fljax.engine.local.loops import Lanes, Loop
 from fljax.engine.options import components
 from fljax.engine.planning.draws import Draws
 from fljax.engine.planning.occupancy import Occupancy
-from fljax.engine.planning.population import Population
+from fljax.engine.planning.population import Population, Splits
 from fljax.engine.rehearsal import blank_setup
 from fljax.engine.task import Task, chunk_size, flat_network
 from fljax.errors import InputError
@@ -41,7 +41,9 @@ def by_task(cells: Iterable[Cell]) -> list[list[Cell]]:
         step = cell.network, cell.augmentation, settings.batch_rows, settings.clients.optimizer
         # Under a feature shift the stored examples depend on who holds them.
         shift = settings.partition.value("feature_shift") and Draws.key(settings)
-        groups[cell.source, *step, settings.cohort_size, settings.privacy.level == "example", shift].append(cell)
+        groups[
+            cell.source, *step, settings.cohort_size, settings.privacy.level == "example", settings.ditto, shift
+        ].append(cell)
     return list(groups.values())
 
 
@@ -86,7 +88,7 @@ _KEPT: dict[Hashable, int] = {}
 def _kept_by_clients(cell: Cell) -> int:
     """The size of the clients' store, in models. A study has many cells, and few kinds of store."""
     settings = cell.settings
-    if (kind := (cell.network, settings.clients)) not in _KEPT:
+    if (kind := (cell.network, settings.clients, settings.topology)) not in _KEPT:
         task = abstract_task(cell)
         tables = first_tables(blank_setup(task, settings, {}))
         _KEPT[kind] = -(-sum(leaf.size for leaf in jax.tree.leaves(tables)) // task.net.whole.size)
@@ -97,11 +99,21 @@ def _vectors(cell: Cell) -> tuple[int, int, int]:
     """Model-sized vectors that a cell holds through a round, keeps for its clients, and needs while it aggregates."""
     settings, clients = cell.settings, cell.settings.clients
     remembered = _kept_by_clients(cell)
-    if settings.defence.needs >= {Input.STATE, Input.NUM_CLIENTS}:
+    if settings.topology and Input.STATE in settings.defence.needs:
+        rows = sum(own.members.size for own in Splits.blank(settings, 0).graph)
+        remembered += 2 * (rows if Input.NUM_CLIENTS in settings.defence.needs else clients.total)
+    elif settings.defence.needs >= {Input.STATE, Input.NUM_CLIENTS}:
         remembered += 2 * clients.total  # at worst, such a rule keeps a row for every client, before and after
     probing = 2 if Input.DEFENCE in settings.attack_needs else 1
     n = settings.cohort_size
-    return 2 * n + 6 + 2 * clients.delay.max + n * settings.starts_apart, remembered, 4 * n * probing
+    return (
+        2 * n
+        + 6
+        + 2 * clients.delay.max
+        + n * (settings.starts_apart + 2 * bool(settings.topology) + 2 * settings.ditto),
+        remembered,
+        4 * n * probing,
+    )
 
 
 @dataclass(frozen=True)

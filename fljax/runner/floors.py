@@ -19,12 +19,13 @@ from fljax.engine.checkpoint import from_names
 from fljax.engine.federation import federate
 from fljax.engine.local.loops import Lanes
 from fljax.engine.settings import Attackers
+from fljax.engine.stages.own_models import OWN
 from fljax.engine.stages.trigger import learned_states, with_learned_states
 from fljax.engine.task import Task
 from fljax.errors import Damaged
 from fljax.files import fingerprint
 from fljax.registry import Configured
-from fljax.results.store import LEARNED, MODEL, CellFolder, Store
+from fljax.results.store import LEARNED, MODEL, STATE, CellFolder, Store
 from fljax.runner.allocation import allocate, by_task
 from fljax.runner.lockstep import Lockstep, Trajectory
 from fljax.study.cells import Cell
@@ -145,14 +146,27 @@ def measure(study: Study, store: Store, references: dict[Cell, Reference]) -> No
                 model = reference.vector(cell.network)
             else:
                 model = model_vector(reference.path / MODEL, task.net.whole)
-            folder.write_floor(_success(cell, folder, model, task, lanes), todo[cell])
+            if (own := _own_models(cell, reference)) is not None:
+                folder.write_floor(_success(cell, folder, model, own, task, lanes), todo[cell])
 
 
-def _success(cell: Cell, folder: CellFolder, model: np.ndarray, task: Task, lanes: Lanes) -> dict[str, float]:
+def _own_models(cell: Cell, reference: Reference) -> dict[str, np.ndarray] | None:
+    """The clients' own weights in the unpoisoned run, if it had any. None if private layers were not kept."""
+    if isinstance(reference, ModelFile) or (cell.prefix and cell.prefix.id == reference.id):
+        return {}
+    if (cell.settings.clients.private or cell.settings.topology) and (reference.path / STATE).exists():
+        return {OWN: read_arrays(reference.path / STATE)[0][f"{OWN}.0"]}
+    return None if cell.settings.clients.private else {}
+
+
+def _success(
+    cell: Cell, folder: CellFolder, model: np.ndarray, own: dict[str, np.ndarray], task: Task, lanes: Lanes
+) -> dict[str, float]:
     """The ASR of a done cell's final trigger on another model; with groups of attackers, that of each too."""
     alone = cell.settings.under().with_attacks(*(attack._replace(update=None) for attack in cell.settings.attacks))
     federation = federate(alone, cell.source.dataset, task, lanes)
     state = replace(federation, first_model=model).first_state()  # type: ignore[arg-type]
+    state = state._replace(clients=state.clients | own)
     if learned := learned_states(state):
         state = with_learned_states(state, from_names(read_arrays(folder.path / LEARNED)[0], learned))
     [measured] = Lockstep(lanes, [Trajectory(federation, 1, start=state)]).evaluate()

@@ -32,7 +32,9 @@ def _entry(cell: Cell) -> Document:
         "reference": settings.honest_only,
         "server_data": settings.uses_server_data,
         "seen_in_fitting": seen_in_fitting(cell),
-        "majority_share": _majority_share(cell.source.dataset.y_test) if loaded else None,
+        "majority_share": _majority_share(cell.source.dataset.y_test)
+        if loaded and not cell.source.info.regression
+        else None,
         **timing(cell.described),
     }
     by = list(cell.criterion) if cell.tuned and cell.criterion != Criterion() else None

@@ -65,10 +65,11 @@ def final_files(
     assert trajectory.final is not None
     dataset, federation = cell.source.dataset, trajectory.federation
     for name, header, shares in (
-        (store.RECALL, ("label", "recall"), trajectory.final["recall"]),
-        (store.CLIENT_ACCURACY, ("client", "accuracy"), trajectory.final["client_accuracy"]),
+        (store.RECALL, ("label", "recall"), trajectory.final.get("recall")),
+        (store.CLIENT_ACCURACY, ("client", "accuracy"), trajectory.final.get("client_accuracy")),
     ):
-        yield name, number_table(header, enumerate(round(share, 6) for share in shares))
+        if shares:
+            yield name, number_table(header, enumerate(round(share, 6) for share in shares))
     yield store.MODEL, (model_arrays(federation, state), dataset.notes() | trained_on(cell))
     if cell.settings.backdoor:
         pair = (dataset.show(np.asarray(part)) for part in federation.triggered(state, SHOWN))

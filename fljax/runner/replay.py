@@ -91,7 +91,7 @@ def replay(folder: store.CellFolder, progress: Progress) -> str:
             own = stored[name][stored[name]["round"] == str(last["round"])]
             if found := _difference(own, _table(write([last])), 0 if exact else TOLERANCE):
                 raise Differs(f"round {last['round']} is the first that differs: {found}{elsewhere}")
-        if not exact and last["round"] >= HORIZON and "accuracy" in last:
+        if not exact and last["round"] >= HORIZON and "loss" in last:
             return CLOSELY
     if len(trajectory.history) != len(stored[store.ROUNDS]):
         raise Differs(f"round {len(trajectory.history)} is the first that differs: {trajectory.divergence}{elsewhere}")

@@ -63,7 +63,13 @@ def run_cells(
 def outcome(cell: Cell, summary: Document, store: Store) -> str:
     """One line about a cell that has ended."""
     if summary["status"] == "done":
-        metric = cell.criterion.column if cell.tuned and cell.role != RESULT else "accuracy"
+        metric = (
+            cell.criterion.column
+            if cell.tuned and cell.role != RESULT
+            else "rmse"
+            if cell.source.info.regression
+            else "accuracy"
+        )
         return f"{cell}: {metric} {summary['metrics'][metric]:.3f}"
     log = f"; see {store.cell(cell.id).path / LOG}" if summary["status"] == "failed" else ""
     return f"{cell}: {summary['status']}: {summary['error']}{log}"

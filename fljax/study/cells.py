@@ -12,7 +12,7 @@ from fljax.aggregators.preparation import Outline
 from fljax.attacks.base import DataAttack
 from fljax.clients.samplers import uniform
 from fljax.data import Augmentation
-from fljax.engine.settings import Protocol, Settings
+from fljax.engine.settings import Protocol, Settings, Topology
 from fljax.engine.task import flat_network
 from fljax.errors import InputError
 from fljax.files import fingerprint
@@ -22,6 +22,7 @@ from fljax.study.datasets import LazyDataset, StudyDatasets
 from fljax.study.entries import DEFAULT_NAMES, LISTS, ORACLE, Entry, Resolver, under
 from fljax.study.flat import Criterion, Plain
 from fljax.study.matrix.paths import START, STUDY_KEYS, lookup, with_value
+from fljax.study.matrix.paths import default as default_of
 from fljax.study.start import ModelFile, prefix_settings
 from fljax.study.validation import validate
 
@@ -73,8 +74,9 @@ class Cell:
     @property
     def criterion(self) -> Criterion:
         """What tuning chooses by."""
+        usual = Criterion("rmse", lower_is_better=True) if self.source.info.regression else Criterion()
         named = (metric.component for metric in self.settings.metrics if metric.component.name == self.by)
-        return next((Criterion(metric.name, metric.lower_is_better) for metric in named), Criterion())
+        return next((Criterion(metric.name, metric.lower_is_better) for metric in named), usual)
 
     @property
     def prefix(self) -> "Cell | None":
@@ -139,7 +141,12 @@ class Cell:
 def make_cell(raw: Plain, resolver: Resolver, datasets: StudyDatasets) -> Cell:
     """Validate and resolve one cell's plain settings."""
     entries = {}
+    with under("topology"):
+        gossip = bool(validate(Topology, raw.get("topology")))
+    stated = lookup(raw, "clients.per_round")
     raw, entries["dataset"], source = datasets.complete(raw)
+    if gossip and stated is None:  # every node trains in every round
+        raw = with_value(raw, "clients.per_round", lookup(raw, "clients.total", default_of("clients.total")))
     for key, default in DEFAULT_NAMES.items():
         if key != "dataset":
             with under(key):
@@ -170,7 +177,7 @@ def make_cell(raw: Plain, resolver: Resolver, datasets: StudyDatasets) -> Cell:
     if start:
         changed[START] = start.identity if isinstance(start, Cell) else {"content": start.digest}
     for record in (described, changed):
-        record["server"] |= {"f": protocol.f, "lr": protocol.server_lr}
+        record["server"] |= {"f": protocol.server.f if gossip else protocol.f, "lr": protocol.server_lr}
     for key, entry in entries.items():
         described = with_value(described, key, entry.described)
     if settings.root_epochs is None:

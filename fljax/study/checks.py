@@ -30,6 +30,7 @@ from fljax.study.entries import under
 from fljax.study.memory import check_memory
 from fljax.study.privacy_checks import check_privacy
 from fljax.study.seen import check_unseen
+from fljax.study.setting_checks import check_personal, check_regression, check_topology
 from fljax.study.start import ModelFile
 from fljax.study.study import Study
 
@@ -55,7 +56,8 @@ def _attackers(cell: Cell) -> None:
 
 
 def _defence(cell: Cell) -> None:
-    settings = cell.settings
+    if (settings := cell.settings).topology:  # its neighbourhoods have been checked
+        return
     rows = flat_network(cell.network).shared(settings.server.buffers).stacked(settings.cohort_size)
     if settings.defence.flat or not settings.defence.pre:
         rows = jax.ShapeDtypeStruct((settings.cohort_size, 8), jnp.float32)
@@ -127,6 +129,13 @@ _CHECKS: list[Check] = [
     ("dataset", lambda cell: cell.source.info, ("dataset",)),
     ("model", lambda cell: cell.network, ("dataset", "model", "precision")),
     ("start_from", _start, ("start_from", "dataset", "model")),
+    ("dataset", check_regression, ("dataset", "aggregator", "attack", "clients", "metrics", "eval")),
+    (
+        "topology",
+        check_topology,
+        ("topology", "aggregator", "attack", "attackers", "clients", "server", "privacy", "seed", "model"),
+    ),
+    ("clients", check_personal, ("clients", "eval", "aggregator", "attack", "dataset", "model")),
     ("server", check_sizes, ("dataset", "server", "aggregator", "clients")),
     (
         "privacy",
@@ -151,7 +160,7 @@ _CHECKS: list[Check] = [
     ("clients", check_rounds, ("dataset", "partition", "clients", "rounds", "seed")),
     ("metrics", _metrics, ("metrics",)),
     ("start_from", check_unseen, ("start_from", "dataset", "partition", "clients", "server", "seed")),
-    ("aggregator", _defence, ("aggregator", "clients", "server", "dataset", "model", "rounds")),
+    ("aggregator", _defence, ("topology", "aggregator", "clients", "server", "dataset", "model", "rounds")),
     ("aggregator", _inspection, ("aggregator", "server", "dataset", "model")),
     ("attack", check_data_attack, ("attack", "dataset", "model", "clients")),
     ("attack", check_trigger, ("attack", "dataset", "model")),
@@ -169,7 +178,11 @@ def check_study(study: Study, load: bool, rehearse_users: bool = False) -> None:
         rehearse_users: Also refuse a user's rule or attack that raises. A run only fails that function's own cells.
     """
     users: list[Check] = [
-        ("matrix", _users_functions, ("aggregator", "attack", "dataset", "model", "clients", "server", "metrics"))
+        (
+            "matrix",
+            _users_functions,
+            ("aggregator", "attack", "dataset", "model", "clients", "server", "metrics", "topology"),
+        )
     ]
     with under(study.origin):
         if load:
@@ -182,6 +195,8 @@ def check_study(study: Study, load: bool, rehearse_users: bool = False) -> None:
                 for cell in reversed(distinct.values()):
                     for part in cell.by_group() if blame == "attack" else [cell]:
                         check(part)
+        if len({cell.source.info.regression for cell in study.cells}) > 1:
+            raise InputError("dataset: a study's tables have one main metric, so regression needs a study of its own.")
         if load:
             _distinct(study)
 

@@ -39,6 +39,7 @@ _NOT_INHERITED = (
     "clients.dropout",
     "clients.stragglers",
     "clients.delay",
+    "clients.private",
 )
 """The run that cells start from is plain FedAvg with reliable clients, and has none of these."""
 

@@ -153,7 +153,7 @@ def test_older_names_and_half_precision_load(tmp_path):
         ("bert", {"position_embedding_type": "relative_key"}, "`position_embedding_type` is 'relative_key'"),
         ("bert", {"num_hidden_layers": 3}, "calls for encoder.layer.2.* has none"),
         ("bert", {"num_attention_heads": 3}, "no multiple of its heads"),
-        ("gpt2", {"n_embd": 32}, "calls for wte.weight of shape 99×32, but .* has 99×16"),
+        ("gpt2", {"n_embd": 32}, "calls for h.0.attn.c_attn.weight of shape 32×96, but .* has 16×48"),
         ("gpt2", {"n_positions": 4}, "at most 4 tokens of a text, not 5"),
         ("gpt2", {"vocab_size": 20}, "knows 20 tokens, not 50"),
     ],

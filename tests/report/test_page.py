@@ -152,7 +152,7 @@ def test_figures_keep_labels_and_mark_what_was_seen_in_fitting(tmp_path, drawn):
     write_report(full_study(["_a", "$b$"], ["x"]), tmp_path)
     assert [text.get_text() for text in drawn["along_axis"].legends[0].get_texts()] == ["_a", "$b$"]
     titles = [axes.get_title() for axes in drawn["weights_1"].axes[:3]]
-    assert titles == ["none\n(no attack)", "badnets\n(seen in fitting)", "x\n(not seen in fitting)"]
+    assert titles == ["No attack", "BadNets\n(seen in fitting)", "x\n(not seen in fitting)"]
     assert drawn["weights_1"].axes[1].get_yticklabels()[0].get_text() == "2"
     assert pd.read_csv(tmp_path / "tables/accuracy.csv")["a.b_c"].tolist() == ["$v$"] * 6 + ["<b>"] * 6
 

@@ -31,9 +31,9 @@ def points(figure):
 def test_curves_start_from_the_clean_cell_and_have_no_point_where_nothing_ran():
     drawn = points(report.figure(SWEEP, "along_axis"))
     assert {panel for panel, _ in drawn} == {"x", "y"}
-    assert drawn["x", "fedavg"] == [(0, 90), (0.1, 86), (0.2, 50), (0.4, 10)]
-    assert drawn["y", "krum"] == [(0, 80), (0.1, 80), (0.4, 70)]
-    assert drawn["y", "median"] == [(0, 88), (0.1, 87), (0.2, 86)]
+    assert drawn["x", "FedAvg"] == [(0, 90), (0.1, 86), (0.2, 50), (0.4, 10)]
+    assert drawn["y", "Krum"] == [(0, 80), (0.1, 80), (0.4, 70)]
+    assert drawn["y", "Median"] == [(0, 88), (0.1, 87), (0.2, 86)]
 
 
 def test_what_lacks_an_axis_gets_no_points_along_it():

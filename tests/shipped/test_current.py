@@ -13,7 +13,7 @@ from fljax.study.study import load_study
 
 ROOT = Path(__file__).parents[2]
 NAMES = sorted(path.stem for path in (runs_folder() / "shipped").glob("*.json"))
-BUNDLED_DATA = ("leaderboard", "backdoors", "evasion", "breakdown", "privacy")
+BUNDLED_DATA = ("leaderboard", "backdoors", "evasion", "breakdown", "privacy", "personal")
 
 
 def test_the_tables_in_the_manual_are_made_from_the_shipped_files():
@@ -27,7 +27,7 @@ def test_the_tables_in_the_manual_are_made_from_the_shipped_files():
 @pytest.mark.parametrize("name", NAMES)
 def test_the_rules_and_settings_are_todays(name):
     shipped = fljax.load_shipped(name)
-    rules = load_study(name, {"seed": 1, "attack": "badnets" if name != "attention_imdb" else "word_trigger"}).cells
+    rules = load_study(name, {"seed": 1, "attack": {"attention_imdb": "word_trigger"}.get(name, "badnets")}).cells
     assert all(cell.identity["aggregator"] == shipped.provenance["rules"][cell.labels["aggregator"]] for cell in rules)
     study = load_study(name, {"aggregator": "fedavg", "seed": 1})
     if name in BUNDLED_DATA:

@@ -1,4 +1,4 @@
-"""A table's column of labels as classes."""
+"""A table's column of labels, as classes or as amounts."""
 
 import warnings
 from collections.abc import Sequence
@@ -13,7 +13,6 @@ from fljax.errors import InputError
 
 MANY_CLASSES = 20
 """With more than this, a label is suspected of being an amount."""
-_NO_REGRESSION = "fljax has no regression"
 
 
 def labels_of(examples: Examples, column: pd.Series, missing: str | Sequence[str] | None, exact: bool) -> Examples:
@@ -23,6 +22,14 @@ def labels_of(examples: Examples, column: pd.Series, missing: str | Sequence[str
     named = cells.names(column, cells.MISSING if missing is None else ["", *as_list(missing)])
     gaps = (named == cells.UNKNOWN).to_numpy()
     return examples.without(gaps, f"no value in '{named.name}'")._replace(labels=_labels(named[~gaps], exact))
+
+
+def amounts_of(examples: Examples, column: pd.Series, missing: str | Sequence[str] | None) -> Examples:
+    """The examples that have a number to predict, with it."""
+    if not cells.holds_numbers(column := cells.blanked(column, as_list(missing))):
+        raise InputError(f"regression predicts numbers, and '{column.name}' holds text. Remove dataset.task.")
+    gaps = np.isnan(amounts := cells.numbers(column))
+    return examples.without(gaps, f"no value in '{column.name}'")._replace(labels=amounts[~gaps])
 
 
 def _refuse_doubtful_gaps(column: pd.Series) -> None:
@@ -44,7 +51,7 @@ def _labels(named: pd.Series, exact: bool) -> np.ndarray:
     values = pd.to_numeric(classes.str.replace(",", "."), errors="coerce")
     fractional = values.notna() & (values % 1 != 0)
     if fractional.any() and (values.notna().all() or fractional.sum() > max(cells.FEW, values.isna().sum())):
-        problem = f"but labels are classes: {_NO_REGRESSION}. Sort the values into ranges, or name another column"
+        problem = "but labels are classes. To predict an amount from a table's columns, set dataset.task to regression"
         cells.refuse(named, named.isin(classes[fractional]).to_numpy(), problem)
     if values.isna().any() or (values.abs() > 2**53).any():
         return (named if exact else cells.spelt_alike(named)).to_numpy(object)
@@ -54,7 +61,7 @@ def _labels(named: pd.Series, exact: bool) -> np.ndarray:
 def check_classes(labels: np.ndarray, column: str) -> None:
     classes = np.sort(pd.unique(labels))
     problem = f"label '{column}' has {len(classes):,} different values in {len(labels):,} rows"
-    remedy = f"If it is an amount, sort it into ranges: {_NO_REGRESSION}."
+    remedy = "If it is an amount, set dataset.task to regression."
     if len(classes) > max(MANY_CLASSES, len(labels) / 2):
         raise InputError(f"the {problem}, so they are not classes. Name another column. {remedy}")
     if len(classes) > MANY_CLASSES and labels.dtype.kind == "i" and classes[-1] > len(classes):

@@ -76,6 +76,8 @@ class Columns(Form):
     dtype: ClassVar[type] = np.float32
 
     columns: tuple[Column, ...] = field(metadata={"static": True})
+    target: Column | None = field(default=None, metadata={"static": True})
+    """In regression, how the labels were standardised."""
 
     def shifted(self, stored: np.ndarray, strength: float, rng: np.random.Generator) -> np.ndarray:
         """Each column of numbers gets a scale and an offset. Missing numbers stay missing."""
@@ -124,11 +126,13 @@ class Columns(Form):
         ]
 
     def notes(self) -> dict[str, object]:
-        return {"columns": [asdict(column) for column in self.columns]}
+        target = {"target": asdict(self.target)} if self.target else {}
+        return {"columns": [asdict(column) for column in self.columns], **target}
 
     @classmethod
     def from_notes(cls, notes: Mapping[str, Any]) -> Self:
         stored = notes["columns"]
         return cls(
-            tuple(Column(**own | {"categories": own["categories"] and tuple(own["categories"])}) for own in stored)
+            tuple(Column(**own | {"categories": own["categories"] and tuple(own["categories"])}) for own in stored),
+            Column(**notes["target"]) if "target" in notes else None,
         )

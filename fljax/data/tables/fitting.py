@@ -59,7 +59,7 @@ def fit(frame: pd.DataFrame, labels: np.ndarray, categorical: Collection[str]) -
             )
         else:
             values = values if numeric or name in categorical else cells.spelt_alike(values)
-            column = _numbers(values) if numeric else _categories(values)
+            column = standardising(values) if numeric else _categories(values)
             told[column] = _information(values.iloc[sample], labels[sample])
     if not told:
         reasons = listing(f"'{name}' is {reason}" for name, reason in unusable.items())
@@ -78,7 +78,7 @@ def _natural_order(name: str) -> tuple[str, str]:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), plain_name(name)), name
 
 
-def _numbers(values: pd.Series) -> Column:
+def standardising(values: pd.Series) -> Column:
     scaler = optional("sklearn.preprocessing", "tables").StandardScaler().fit(values.to_numpy()[:, None])
     # A sum's last digits depend on the processor, and a cell's name must not.
     mean, deviation = (float(f"{statistic[0]:.11g}") for statistic in (scaler.mean_, scaler.scale_))

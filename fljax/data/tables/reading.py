@@ -15,7 +15,7 @@ from fljax.data.labels import listing
 from fljax.data.reading import InMemory, Reading, as_list
 from fljax.data.repeats import originals
 from fljax.data.tables import cells, rows
-from fljax.data.tables.classes import check_classes, labels_of
+from fljax.data.tables.classes import amounts_of, check_classes, labels_of
 from fljax.data.tables.sources import Source, Table
 from fljax.data.text.corpus import TEXT, TEXT_KEYS, text_dataset
 from fljax.errors import InputError
@@ -31,9 +31,10 @@ def read_table(given: Path | InMemory, reading: Reading, image_size: int | None 
     elif reading.image_shape:
         reading.allow("a table of pixels", *_KEYS, "drop", "image_shape")
     else:
-        reading.allow("a table without dataset.text", *_KEYS, "drop", "keep")
+        reading.allow("a table without dataset.text", *_KEYS, "drop", "keep", "task")
     named = [*as_list(reading.label), *as_list(reading.text), *as_list(reading.client)]
-    table = source.read("train", named, [*named, *as_list(reading.categorical)])
+    as_text = named[reading.task == "regression" :]  # an amount is read as any other number is
+    table = source.read("train", named, [*as_text, *as_list(reading.categorical)])
     roles = _Roles(table.frame, reading, source.name if isinstance(given, InMemory) else given.name)
     parts = {"train": roles.examples(table, "train")}
     words = [
@@ -44,7 +45,11 @@ def read_table(given: Path | InMemory, reading: Reading, image_size: int | None 
     for part in source.parts.keys() - {"train"}:
         with source.blaming(part):
             tested = [*as_list(roles.label), *roles.text]
-            table = source.read(part, [] if roles.may_lack_labels(source, part) else tested, [*tested, *words])
+            table = source.read(
+                part,
+                [] if roles.may_lack_labels(source, part) else tested,
+                [*tested[reading.task == "regression" :], *words],
+            )
             if roles.is_unlabelled(table.frame) and roles.may_lack_labels(source, part):
                 warnings.warn(f"The {part} part has no labels, and is not used.", stacklevel=2)
             else:
@@ -136,7 +141,9 @@ class _Roles:
         owners = None if table.owners is None else table.owners[: len(frame)]
         clients = None if part != "train" else _clients(column(self.client)) if self.client else owners
         examples = Examples(inputs, None, clients)
-        if self.label:
+        if self.label and self.reading.task == "regression":
+            examples = amounts_of(examples, column(self.label), self.reading.missing)
+        elif self.label:
             examples = labels_of(examples, column(self.label), self.reading.missing, self.label in self.categorical)
         if self.reading.image_shape:
             return examples._replace(inputs=_pixels(examples.inputs, self.reading.image_shape))
@@ -146,6 +153,12 @@ class _Roles:
 def _dataset(
     parts: Parts, roles: _Roles, name: str, reading: Reading, class_names: Sequence[str] | None, image_size: int | None
 ) -> Dataset:
+    if reading.task == "regression":
+        if roles.pictures or np.ptp(np.asarray(parts["train"].labels)) == 0:
+            raise InputError(f"regression needs a table without images, in which '{roles.label}' varies.")
+        given = {"categorical": roles.categorical, "left_out": roles.left_out, "regression": True}
+        parts = split(parts, _original_rows, classes=False)[0]
+        return table_dataset(parts, [str(roles.label)], name, reading.like, **given)  # type: ignore[arg-type]
     if (labels := parts["train"].labels) is not None:
         check_classes(labels, str(roles.label))
     if roles.text:

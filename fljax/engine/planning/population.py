@@ -11,6 +11,7 @@ from scipy.special import bdtrc
 from fljax.data import Dataset
 from fljax.data.labels import MIN_EXAMPLES, TOPICS, place_among_own
 from fljax.data.partitions import Indices
+from fljax.engine.planning.graphs import Neighbourhoods, neighbourhoods
 from fljax.engine.planning.streams import Stream, generator
 from fljax.engine.settings import Protocol, Server, Settings
 from fljax.errors import InputError
@@ -46,6 +47,12 @@ def _without(taken: np.ndarray, shares: list[np.ndarray]) -> list[np.ndarray]:
     return [rest if len(rest) else own[:1] for rest, own in zip(left, shares, strict=True)]
 
 
+def identities(protocol: Protocol) -> list[np.ndarray]:
+    """The malicious clients, and the honest ones."""
+    order = generator(protocol.seed, Stream.IDENTITIES).permutation(protocol.clients.total)
+    return np.split(order, [protocol.num_malicious])
+
+
 @dataclass(frozen=True)
 class Population:
     """Positions in the training set, and the malicious clients' identities."""
@@ -69,8 +76,7 @@ class Population:
             kept = min(max(holdout > 0, round(holdout * len(examples))), len(examples) - 1)
             held_out.append(examples[:kept])
             train.append(examples[kept:])
-        order = generator(protocol.seed, Stream.IDENTITIES).permutation(protocol.clients.total)
-        malicious, honest = np.split(order, [protocol.num_malicious])
+        malicious, honest = identities(protocol)
         if protocol.attackers.data == "copied":  # the honest take the shares in turn, and the attackers begin again
             owned = np.argsort([*np.sort(honest), *malicious]) % len(train)
             train, held_out = ([shares[number] for number in owned] for shares in (train, held_out))
@@ -109,8 +115,8 @@ class Population:
         return stored
 
     def class_mix(self, dataset: Dataset) -> np.ndarray:
-        """Training examples by client and class; by topic where each token has a label."""
-        count = TOPICS if dataset.info.next_token else dataset.num_classes
+        """Training examples by client and class; by topic or by tenth of the amounts where there are none."""
+        count = TOPICS if dataset.info.next_token or dataset.info.regression else dataset.num_classes
         return np.stack([np.bincount(dataset.groups[own], minlength=count) for own in self.train])
 
 
@@ -126,6 +132,7 @@ class Splits(NamedTuple):
     """For each client, whether it is honest. A clean cell leaves out the same clients as an attacked one."""
     withheld: tuple[np.ndarray, np.ndarray] | None
     """As in `Population`."""
+    graph: tuple[Neighbourhoods, ...] = ()
 
     @classmethod
     def blank(cls, settings: Settings, num_train: int) -> Self:
@@ -133,7 +140,11 @@ class Splits(NamedTuple):
         dealt = max(num_train - server.anchor_size - server.root_size, 0) * math.ceil(total / settings.num_shares)
         most = int(settings.clients.holdout * dealt) + total
         anchor, held_out, starts, one = (np.zeros(n, np.int32) for n in (server.anchor_size, most, total + 1, 1))
-        return cls(anchor, held_out, starts, np.zeros(total, bool), (one, one) if settings.withholding else None)
+        withheld, graph = (
+            (one, one) if settings.withholding else None,
+            neighbourhoods(settings, identities(settings)[0]),
+        )
+        return cls(anchor, held_out, starts, np.zeros(total, bool), withheld, graph)
 
     @classmethod
     def of(cls, settings: Settings, num_train: int, population: Population) -> Self:

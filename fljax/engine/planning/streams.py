@@ -28,6 +28,7 @@ class Stream(enum.IntEnum):
     STRAGGLERS = 17
     DELAY = 18
     FEATURE_SHIFT = 19
+    GRAPH = 20
 
 
 def generator(seed: int, stream: Stream, round: int = 0, client: int = 0) -> np.random.Generator:

@@ -15,6 +15,7 @@ from fljax.engine.planning.streams import Stream
 from fljax.engine.poisoning import Poisoner, if_present, poisoned_loss
 from fljax.engine.round import ATTACK, LEARNED, Round, Setup, Stage, first_or_kept, static, strongly_typed, zeros
 from fljax.engine.stages.evidence import GatherEvidence
+from fljax.engine.stages.gossip import Gossip
 from fljax.engine.stages.send import Conform
 from fljax.engine.stages.server import Aggregation, ServerStep
 from fljax.inputs import LOSSES, Input
@@ -44,7 +45,7 @@ class AttackUpdates(Stage):
     @classmethod
     def of(cls, cell: Setup) -> Self | None:
         settings, attack = cell.settings, cell.settings.attack.update
-        if attack is None:
+        if attack is None or settings.by_neighbour(settings.attack):
             return None
         needs, probes = _wanted(attack), Input.DEFENCE in attack.needs
         given = {"f": settings.assumed_f, "num_rounds": settings.rounds, "server_lr": settings.server_lr}
@@ -55,7 +56,7 @@ class AttackUpdates(Stage):
             attack,
             Conform.of(cell) if probes else None,
             GatherEvidence.of(cell) if probes else None,
-            Aggregation.of(cell) if probes else None,
+            (Aggregation.of(cell) or Gossip.of(cell)) if probes else None,
             ServerStep.of(cell).replace(first_model=None) if LOSSES & needs else None,
             poisoner and poisoner._replace(training=()),
             traced,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fljax import metrics
-from fljax.engine.objectives import Outcome
+from fljax.engine.objectives import Outcome, Regression
 from fljax.engine.planning.population import Splits
 from fljax.engine.poisoning import Backdoor, triggered
 from fljax.engine.round import LEARNED, Round, Setup, Stage, static
@@ -78,11 +78,8 @@ class Evaluate(Stage):
     ece_bins: int = static()
 
     @classmethod
-    def of(cls, cell: Setup) -> Self:
-        settings = cell.settings
-        groups = cell.by_group() or [cell]
-        backdoors, flips = tuple(map(Backdoor.of, groups)), tuple(group.settings.attack.flip for group in groups)
-        return cls(cell.splits, backdoors, settings.metrics, flips, settings.eval.ece_bins)
+    def of(cls, cell: Setup) -> "Evaluate | None":
+        return None if cell.settings.personal or cell.settings.topology else evaluation_of(cell)
 
     def _values(self, logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, ...]:
         rows = logits.reshape(labels.size, -1), jnp.maximum(labels.ravel(), 0)
@@ -113,15 +110,22 @@ class Evaluate(Stage):
             for metric, values in zip(self.further, scored.values, strict=True)
         }
 
-    def _on_clients(self, task: Task, found: dict[str, Scored]) -> Records:
-        """Without a validation set, the honest clients' evaluation splits stand in for one."""
-        splits, held_out = self.splits, found["held out"]
-        owners = jnp.searchsorted(splits.starts[1:], jnp.arange(len(splits.held_out)), side="right")
-        by_client = jax.ops.segment_sum(hits(task, *held_out[:2]), owners, len(splits.honest))
+    def _owners(self) -> jax.Array:
+        return jnp.searchsorted(self.splits.starts[1:], jnp.arange(len(self.splits.held_out)), side="right")
+
+    def _validation(self, found: dict[str, Scored]) -> tuple[Scored, jax.Array]:
+        """A set, and which of its examples count. Without one, the honest clients' evaluation splits stand in."""
         if "val" in found:
-            val, counted = found["val"], jnp.ones(len(found["val"].labels), bool)
-        else:
-            val, counted = held_out, jnp.append(splits.honest, False)[owners]
+            return found["val"], jnp.ones(len(found["val"].labels), bool)
+        return found["held out"], jnp.append(self.splits.honest, False)[self._owners()]
+
+    def _sets(self, task: Task) -> dict[str, Examples]:
+        sets = {"test": Examples.stored(task, "test"), "held out": Examples.stored(task, "train", self.splits.held_out)}
+        return sets | ({} if task.y_val is None else {"val": Examples.stored(task, "val")})
+
+    def _on_clients(self, task: Task, found: dict[str, Scored]) -> Records:
+        by_client = jax.ops.segment_sum(hits(task, *found["held out"][:2]), self._owners(), len(self.splits.honest))
+        val, counted = self._validation(found)
         return self._means(task, val, counted, "val_") | {
             "val_accuracy": _share(jnp.sum(hits(task, *val[:2]), axis=0, where=counted[:, None])),
             "client_accuracy": _share(by_client),
@@ -130,8 +134,7 @@ class Evaluate(Stage):
 
     def step(self, state: None, round: Round) -> tuple[None, Round]:
         task, groups = round.task, round.stages.get(LEARNED) or [None] * len(self.backdoors)
-        sets = {"test": Examples.stored(task, "test"), "held out": Examples.stored(task, "train", self.splits.held_out)}
-        sets |= {} if task.y_val is None else {"val": Examples.stored(task, "val")}
+        sets = self._sets(task)
         for group, (backdoor, learned) in enumerate(zip(self.backdoors, groups, strict=True)):
             sets |= (
                 {f"stamped {group}": Examples.stamped(task, backdoor, learned and learned.state)} if backdoor else {}
@@ -173,3 +176,24 @@ class Evaluate(Stage):
             fooled = self._scored(task, before, {name: sets[name]})[name].outcome
             success["asr_unattacked"] = task.objective.success(fooled.predictions, aims, true)["asr"]
         return success
+
+
+class EvaluateRegression(Evaluate):
+    """Errors are in the label's own units."""
+
+    def step(self, state: None, round: Round) -> tuple[None, Round]:
+        task, unit = round.task, round.task.form.target.deviation  # type: ignore[attr-defined]
+        found = self._scored(task, round.model, self._sets(task))
+        measured, finite = task.objective.metrics(found["test"].outcome, task.y_test, self.ece_bins)
+        val, counted = self._validation(found)
+        measured["val_rmse"] = jnp.sqrt(jnp.mean(jnp.square(val.outcome.predictions - val.labels), where=counted))
+        measured |= {name: unit * measured[name] for name in ("rmse", "mae", "val_rmse")}
+        return None, round.recording(measured | {"outputs_finite": finite})
+
+
+def evaluation_of(cell: Setup) -> Evaluate:
+    """What measures one model."""
+    settings, groups = cell.settings, cell.by_group() or [cell]
+    backdoors, flips = tuple(map(Backdoor.of, groups)), tuple(group.settings.attack.flip for group in groups)
+    kind = EvaluateRegression if isinstance(cell.task.objective, Regression) else Evaluate
+    return kind(cell.splits, backdoors, settings.metrics, flips, settings.eval.ece_bins)

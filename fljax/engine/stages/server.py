@@ -47,7 +47,11 @@ class Aggregation(Stage):
     """Under local privacy the server must not learn how many examples a client has."""
 
     @classmethod
-    def of(cls, cell: Setup) -> Self:
+    def of(cls, cell: Setup) -> Self | None:
+        return None if cell.settings.topology else cls._for(cell)
+
+    @classmethod
+    def _for(cls, cell: Setup) -> Self:
         settings, needs = cell.settings, cell.settings.defence.needs
         anchor = cell.splits.anchor if Input.INSPECTOR in needs else None
         rounds = settings.rounds if Input.NUM_ROUNDS in needs else None
@@ -95,7 +99,7 @@ class Aggregation(Stage):
 
     def init(self, round: Round) -> PyTree:
         return (
-            zeros(jax.eval_shape(Aggregation._first_state, self, round)) if Input.STATE in self.defence.needs else None
+            zeros(jax.eval_shape(type(self)._first_state, self, round)) if Input.STATE in self.defence.needs else None
         )
 
     def current_state(self, round: Round, stream: Stream) -> PyTree:
@@ -110,7 +114,9 @@ class Aggregation(Stage):
         return Aggregate(tree.ravel(update), weights, None if state is None else strongly_typed(after)), records
 
     def step(self, state: PyTree, round: Round) -> tuple[PyTree, Round]:
-        result, records = self.aggregate(self.current_state(round, Stream.RULE), round, Stream.RULE)
+        return self._concluded(round, *self.aggregate(self.current_state(round, Stream.RULE), round, Stream.RULE))
+
+    def _concluded(self, round: Round, result: Aggregate, records: Records) -> tuple[PyTree, Round]:
         accepted, records = round.valid & self._shown(round), recording.as_columns(records, by_rule=True)
         if REJECTED in records:
             records[REJECTED] |= ~accepted

@@ -15,6 +15,7 @@ from fljax.report.figures import clients, curves, rules, sweeps, triggers
 from fljax.report.figures.cropping import only_panel
 from fljax.report.figures.drawing import Picture, add_remark, house_style, rule_styles, saved
 from fljax.report.inputs import StudyData
+from fljax.report.main_metric import reworded
 from fljax.report.names import proper
 from fljax.report.statistics.curves import by_round
 
@@ -157,6 +158,8 @@ def _named(kind: str, drawings: list[Drawing]) -> dict[str, Drawing]:
 
 def _drawn(data: StudyData, draw: Drawing) -> Figure | None:
     figure = draw()
+    for axis in (axis for axes in (figure.axes if figure else ()) for axis in (axes.xaxis, axes.yaxis)):
+        axis.label.set_text(reworded(axis.label.get_text(), data.cells))
     if figure is not None and (remark := wording.unfinished(data.cells)):
         add_remark(figure, remark)
     return figure
@@ -166,7 +169,7 @@ def draw_all(data: StudyData, parts: list[Facet]) -> dict[str, Series]:
     gallery = {}
     with house_style():
         for kind, (drawings, caption) in _kinds(data, parts).items():
-            series = gallery[kind] = Series(caption)
+            series = gallery[kind] = Series(reworded(caption, data.cells))
             for place, (name, draw) in enumerate(_named(kind, drawings).items()):
                 if len(series.pictures) == MOST_OF_A_KIND:
                     series.omitted = len(drawings) - place

@@ -13,7 +13,18 @@ from fljax.errors import InputError, suggest
 from fljax.report.statistics.intervals import Estimate, welch_interval
 
 IDENTITY = ["dataset", "model", "aggregator", "attack", "seed"]
-HIGHER_IS_BETTER = ("accuracy", "worst_client_accuracy", "val_accuracy", "balanced_accuracy", "macro_f1", "auc", "tpr")
+HIGHER_IS_BETTER = (
+    "accuracy",
+    "worst_client_accuracy",
+    "val_accuracy",
+    "balanced_accuracy",
+    "macro_f1",
+    "auc",
+    "tpr",
+    "r2",
+    "personal_accuracy",
+    "worst_node_accuracy",
+)
 Run = tuple[str, str, Any]
 """A dataset, a model and a seed."""
 
@@ -41,11 +52,11 @@ def scores(cells: pd.DataFrame, metric: str) -> np.ndarray:
     status = cells["status"].to_numpy()
     values = np.where(status == "done", measured(cells, metric), np.nan)
     diverged = status == "diverged"
-    if metric in ("accuracy", "balanced_accuracy") and diverged.any():
+    if metric in ("accuracy", "balanced_accuracy", "personal_accuracy", "worst_node_accuracy") and diverged.any():
         classes = measured(cells, "num_classes")[diverged]
         if np.isnan(classes).any():
             raise InputError("A diverged cell scores 1/C, but its C is unknown. Give the cells a column 'num_classes'.")
-        values[diverged] = 1 / classes
+        values[diverged] = np.where(classes > 1, 1 / classes, 0)  # with one output, the main metric is R²
     return values
 
 

@@ -8,11 +8,12 @@ import pandas as pd
 
 from fljax.report import wording
 from fljax.report.faceting import Facet
+from fljax.report.main_metric import R2
 from fljax.report.statistics import final as statistics
 from fljax.report.statistics.intervals import MOST_SEEDS
 from fljax.report.statistics.standings import under_worst_attack
 from fljax.report.tables.formats import DIVERGED, INTERVAL, Caption, Table
-from fljax.report.tables.summary import headline_table, mean_entry
+from fljax.report.tables.summary import PERSONAL, headline_table, mean_entry
 from fljax.report.wording import NOTHING, marked, number, percent
 
 Parts = list[tuple[str, pd.DataFrame]]
@@ -184,6 +185,7 @@ def accuracy_tables(facets: list[Facet]) -> list[Table]:
                 (DIVERGED, "A diverged cell counts as chance accuracy, and has no other figure."),
                 (" ASR$", "ASR is the attack's success rate in percent; lower is better."),
                 (" TTLR$", "TTLR is the share of all triggered inputs that get the target label; lower is better."),
+                ("personal$", PERSONAL),
                 ("unattacked$", "Unattacked is the same trigger's ASR on a model that was not poisoned."),
             ],
         ),
@@ -289,7 +291,7 @@ def detail_tables(facets: list[Facet]) -> list[Table]:
         table(
             "calibration_fairness",
             "Calibration and the worst client",
-            statistics.beside_accuracy,
+            _when(lambda cells: R2 not in cells, statistics.beside_accuracy),
             as_list(
                 entries,
                 by=["attack"],

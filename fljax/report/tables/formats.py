@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -39,6 +39,7 @@ _LATEX = {
     "-": "-{}",
     "–": "--",
     "−": "$-$",
+    "²": "$^2$",
     "±": r"$\pm$",
     "×": r"$\times$",
     "≥": r"$\geq$",
@@ -85,6 +86,15 @@ class Table:
     @property
     def caption(self) -> str:
         return self.caption_of([frame for _, frame in self.parts])
+
+    def reword(self, change: Callable[[str], str]) -> None:
+        """Change its own words: the title, the caption, and a column called `accuracy`."""
+        self.title = change(self.title)
+        self._sentences = [change(own) if isinstance(own, str) else (own[0], change(own[1])) for own in self._sentences]
+        name = change("accuracy")
+        for _, frame in self.parts:
+            frame.columns = [name if own == "accuracy" else own for own in frame.columns]
+            frame.attrs[BEST] = {(row, name if own == "accuracy" else own) for row, own in frame.attrs.get(BEST, ())}
 
     def remark(self, sentence: str) -> "Table":
         self._sentences.append(sentence)

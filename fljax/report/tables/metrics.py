@@ -30,6 +30,21 @@ _METRICS = {
     "auc": ("AUC", "The area under the ROC curve, in percent, on tasks with two classes. Chance is 50.", _LEFT_OUT),
     "perplexity": ("Perplexity", "The exponential of the test loss. Lower is better.", _LEFT_OUT),
 }
+_OF_SOME = {
+    "worst_node_accuracy": ("The worst node", "The lowest test accuracy of an honest node's model, in percent."),
+    "consensus_distance": (
+        "Consensus distance",
+        "The mean squared distance of the honest nodes' models from their mean.",
+    ),
+    "personal_accuracy": ("Personal accuracy", "An honest client's accuracy on its own held-out examples, in percent."),
+    "personal_asr": ("Personal ASR", "The attack's success rate on an honest client's own model, in percent."),
+    "rmse": ("RMSE", "The root of the mean squared error on the test set, in the label's units. Lower is better."),
+    "mae": ("MAE", "The mean absolute error on the test set, in the label's units. Lower is better."),
+    "r2": (
+        "R²",
+        "The share of the test labels' variance that the model explains. Other tables count one below 0 as 0.",
+    ),
+}
 _SPENT = {
     "epsilon": ("Privacy spent", "The ε of the client or example that is worst off, as a mean over seeds."),
     "noise_multiplier": ("Noise", "The deviation of the noise, as a multiple of `privacy.clip`."),
@@ -53,7 +68,9 @@ def _number_entry(row: Any) -> str:
 
 def _further_table(facets: list[Facet], metric: str) -> Table:
     title, caption, entry = metric, f"The final {metric} on the test set.", _number_entry
-    if metric in _SPENT:
+    if metric in _OF_SOME:
+        (title, caption), entry = _OF_SOME[metric], mean_entry if metric.endswith(("accuracy", "asr")) else entry
+    elif metric in _SPENT:
         title, caption = _SPENT[metric]
     elif group := re.fullmatch(r"asr(_unattacked)?_(\d+)", metric):
         title, entry = f"ASR of group {group[2]}{', unattacked' * bool(group[1])}", mean_entry
@@ -67,7 +84,11 @@ def _further_table(facets: list[Facet], metric: str) -> Table:
             else pd.DataFrame()
         )
 
-    return faceted(facets, f"metric_{metric}", title, statistic, as_grid(entry), [caption, OVER_SEEDS, _LEFT_OUT])
+    diverged = (
+        (DIVERGED, "A diverged cell counts as chance.") if metric in _OF_SOME and "accuracy" in metric else _LEFT_OUT
+    )
+    layout = as_grid(entry, best=metric if metric in _OF_SOME else None)
+    return faceted(facets, f"metric_{metric}", title, statistic, layout, [caption, OVER_SEEDS, diverged])
 
 
 def metric_tables(facets: list[Facet], further: Sequence[str] = ()) -> list[Table]:

@@ -7,9 +7,12 @@ import pandas as pd
 from fljax.report import wording
 from fljax.report.faceting import facets
 from fljax.report.inputs import StudyData
+from fljax.report.main_metric import reworded
 from fljax.report.statistics.final import macro_means, measures, success_metrics
 from fljax.report.statistics.pairing import measured
 from fljax.report.tables.tuning import tuning_notes
+
+PERSONAL = "Personal is an honest client's accuracy on its own held-out examples."
 
 
 def headline(data: StudyData) -> list[tuple[str, pd.DataFrame]]:
@@ -50,6 +53,11 @@ def headline_table(cells: pd.DataFrame) -> pd.DataFrame:
         for column, name in [(metric, metric.upper()), ("asr_unattacked", "ASR, unattacked")]
         if column == metric or pd.notna(measured(part, column)).any()
     ]
+    success += [
+        wording.grid(macro_means(cells, name), rules, mean_entry).add_suffix(suffix)
+        for name, suffix in (("personal_accuracy", ", personal"), ("worst_node_accuracy", ", worst node"))
+        if name in cells
+    ]
     table = pd.concat([table, *(part.reindex(table.index, fill_value=wording.NOTHING) for part in success)], axis=1)
     table.attrs[wording.BEST] = wording.best(cells, "accuracy")
     for metric, part in measures(cells)[1:]:
@@ -65,13 +73,15 @@ def describe(cells: pd.DataFrame) -> str:
     spread = f"± is a 95% interval over {seeds} seeds."
     if means["margin"].isna().all():
         spread = f"{'One seed' if seeds == 1 else 'Too few seeds finished'}: descriptive, with no interval."
-    sentences = [f"Final test accuracy (%) {where}.", spread]
+    sentences = [reworded("Final test accuracy (%) ", cells) + f"{where}.", spread]
     for metric in sorted(set(success_metrics(cells).values())):
         sentences.append(f"{metric.upper()} is the attack's success rate (%); lower is better.")
     if pd.notna(measured(cells, "asr_unattacked")).any():
         sentences.append("Unattacked is its floor: the same trigger's ASR on a model that was not poisoned.")
+    if "personal_accuracy" in cells:
+        sentences.append(PERSONAL)
     if means["diverged"].any():
-        sentences.append("A diverged cell counts as chance accuracy.")
+        sentences.append(reworded("A diverged cell counts as chance accuracy.", cells))
     if dropped := means["dropped"].sum():
         sentences.append(
             f"Left out, because another rule lacks that task and seed: {wording.counted(dropped, 'cell')}."

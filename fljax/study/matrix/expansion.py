@@ -18,6 +18,8 @@ from fljax.study.validation import unquoted
 MAX_CELLS = 100_000
 _LISTS = (
     *LISTS,
+    "clients.private",
+    "topology.edges",
     ".pre",
     "attack.of",
     ".attacks",

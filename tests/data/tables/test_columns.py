@@ -84,7 +84,7 @@ def test_every_client_stays_one(tmp_path):
     ("table", "keys", "message"),
     [
         (TABLE, {"label": None}, "name the column of the classes.*The columns are age, dose"),
-        (TABLE, {"label": "dose"}, "line 2: the column 'dose' holds .* no regression"),
+        (TABLE, {"label": "dose"}, "line 2: the column 'dose' holds .* set dataset.task to regression"),
         (TABLE.assign(outcome=range(60)), {}, "60 different values in 60 rows"),
         (TABLE.assign(outcome="ill"), {}, "only one class"),
         (TABLE.assign(outcome=""), {}, "all 60 rows have no value in 'outcome'"),
