@@ -144,7 +144,7 @@ def test_a_population_that_cannot_fit_is_refused_at_once(tmp_path):
     "changes",
     [
         {"topology": "random", "aggregator": "foolsgold", "attack": {"name": "badnets", "then": "evade"}},
-        {"topology": None, "clients": {"private": ["norm"]}, "attack": "dba"},
+        {"topology": None, "clients": {"private": ["norm"]}, "attack": "blended"},
         {"topology": None, "clients": {"algorithm": "ditto", "per_round": 4}, "attack": "sign_flip"},
     ],
 )

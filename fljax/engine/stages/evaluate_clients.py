@@ -12,6 +12,7 @@ from fljax.engine.stages.ditto import PERSONAL
 from fljax.engine.stages.evaluate import Evaluate, evaluation_of
 from fljax.engine.stages.own_models import OWN, OwnModels
 from fljax.recording import Records
+from fljax.tree import PyTree
 
 
 class EvaluateClients(Stage):
@@ -36,11 +37,11 @@ class EvaluateClients(Stage):
     def needs(self) -> Collection[str]:
         return {*self.usual.needs(), OWN, PERSONAL}
 
-    def _measured(self, round: Round, model: jax.Array, validating: jax.Array) -> Records:
+    def _measured(self, round: Round, model: jax.Array, validating: PyTree) -> Records:
         """Of one model, with the validation data of some clients. `client_accuracy` is on the reported halves."""
         if not self.personal:
             return self.usual.step(None, round._replace(model=model))[1].records
-        splits = self.usual.splits
+        splits: PyTree = self.usual.splits
         middles = (splits.starts[:-1] + splits.starts[1:] + 1) // 2
         starts = jnp.append(jnp.stack([splits.starts[:-1], middles], axis=1), splits.starts[-1])
         halves = splits._replace(starts=starts, honest=jnp.stack([validating & False, validating], axis=1).ravel())
