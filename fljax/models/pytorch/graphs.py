@@ -109,6 +109,12 @@ class Graph:
         for spec in (spec for spec in self._outputs if spec.kind.name == "PARAMETER_MUTATION"):
             raise InputError(f"its forward changes the parameter {spec.target}, which only the optimiser may do.")
 
+    def _cancels_bias(self, node: torch.fx.Node) -> bool:
+        """Batch norm takes a convolution's bias out again. Its gradient is 0, which spares a slow sum."""
+        users = (user for user in node.users if user in self._calls)
+        normalised = ("batch_norm" in _name(user) and self._calls[user][1].get("training") for user in users)
+        return _name(node).startswith("conv") and len(node.users) == 1 and any(normalised)
+
     def run(
         self,
         tensors: Mapping[str, Any],
@@ -128,6 +134,8 @@ class Graph:
                 asked = inspect.signature(operation).parameters
                 context = {name: x for name, x in {"real": real, "precision": precision}.items() if name in asked}
                 context |= {"key": None if key is None else jax.random.fold_in(key, number)} if "key" in asked else {}
+                if self._cancels_bias(node):
+                    given = {**given, "bias": jax.lax.stop_gradient(given["bias"])}
                 values[node] = operation(first, **given, **context)
             elif node.op == "call_function":  # Python's own, on sizes and tuples
                 values[node] = node.target(*torch.fx.node.map_arg(node.args, values.__getitem__))  # type: ignore[operator]
