@@ -12,6 +12,8 @@ from fljax.report.statistics.final import macro_means, measures, success_metrics
 from fljax.report.statistics.pairing import measured
 from fljax.report.tables.tuning import tuning_notes
 
+BESIDE = {"personal_accuracy": ", personal", "worst_node_accuracy": ", worst node"}
+"""Accuracies that only some studies have, and what their columns are called after the attack's name."""
 PERSONAL = "Personal is an honest client's accuracy on its own held-out examples."
 
 
@@ -53,13 +55,12 @@ def headline_table(cells: pd.DataFrame) -> pd.DataFrame:
         for column, name in [(metric, metric.upper()), ("asr_unattacked", "ASR, unattacked")]
         if column == metric or pd.notna(measured(part, column)).any()
     ]
-    success += [
-        wording.grid(macro_means(cells, name), rules, mean_entry).add_suffix(suffix)
-        for name, suffix in (("personal_accuracy", ", personal"), ("worst_node_accuracy", ", worst node"))
-        if name in cells
-    ]
+    beside = {name: suffix for name, suffix in BESIDE.items() if name in cells}
+    success += [wording.grid(macro_means(cells, name), rules, mean_entry).add_suffix(beside[name]) for name in beside]
     table = pd.concat([table, *(part.reindex(table.index, fill_value=wording.NOTHING) for part in success)], axis=1)
     table.attrs[wording.BEST] = wording.best(cells, "accuracy")
+    for name, suffix in beside.items():
+        table.attrs[wording.BEST] |= wording.best(cells, name, f"{{}}{suffix}".format)
     for metric, part in measures(cells)[1:]:
         table.attrs[wording.BEST] |= wording.best(part, metric, f"{{}} {metric.upper()}".format)
     return table
