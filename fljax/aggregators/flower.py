@@ -69,6 +69,10 @@ def _by_message(strategy: Any, round: int, model: Model, reports: Reports) -> Mo
     """`flwr.serverapp.strategy`."""
     from flwr import app
 
+    # Newer releases of Flower make no message unless the process has an identity, which only their own runtime gives.
+    if tasks := sys.modules.get("flwr.supercore.task_identity"):
+        for name in ("task_id", "run_id", "node_id"):
+            setattr(tasks.TaskIdentity, name, getattr(tasks.TaskIdentity, f"_{name}") or 0)
     *_, inner = layers = list(_layers(strategy))
     for layer in layers:  # with these it would wait for more nodes, or step from an old model
         for name, value in {"min_train_nodes": 1, "min_available_nodes": 1, "current_arrays": None}.items():
