@@ -328,7 +328,8 @@ def published_checks() -> pd.DataFrame:
 @table
 def compiled_models() -> pd.DataFrame:
     columns = ["precision", "lanes", "algorithm", "MB per example", "with shared weights", "memory", "cuDNN calls"]
-    return measured("compiled").query("card == 'h100' and rule == 'fedavg'").set_index("model")[columns]
+    found = measured("compiled").query("card == 'h100' and rule == 'fedavg'")
+    return (found[found["overrides"] == ""] if "overrides" in found else found).set_index("model")[columns]
 
 
 def markdown(name: str) -> str:
