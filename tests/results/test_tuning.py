@@ -111,7 +111,7 @@ def test_candidates_share_lanes_and_one_compilation_and_a_diverged_one_loses(tmp
     study = tiny.study(tune={"clients.lr": [1e20, 0.001, 0.002]}, execution={"cells": 3, "lanes": 15, "devices": 1})
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         cells = fljax.run(study, tmp_path).cells
-    assert [compilations(caplog, name) for name in ("device_loop", "serve")] == [1, 1]
+    assert [compilations(caplog, name) for name in ("device_loop", "aggregation")] == [1, 1]
     assert (cells["status"][0], cells["chosen"][0], cells["chosen"].sum()) == ("diverged", False, 1)
 
 

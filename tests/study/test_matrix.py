@@ -189,4 +189,4 @@ def test_bundled_studies_can_be_planned_offline(name, fljax_cli, published):
         published("timm/resnet18.a1_in1k")
     planned = fljax_cli("plan", name)
     assert planned.returncode == 0
-    assert f"{5_967 if name == 'leaderboard' else len(load_study(name).cells)} cells" in planned.stdout
+    assert f"{6_120 if name == 'leaderboard' else len(load_study(name).cells)} cells" in planned.stdout
