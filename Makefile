@@ -7,7 +7,7 @@ BIN = $(VENV)/bin
 # Compiling bytecode is most of an installation's time, and Python does it for what is really imported.
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile --editable
 
-.PHONY: demo test test-slow test-optimised test-torch lint docs bench compile-check clean
+.PHONY: demo test test-slow test-optimised test-torch torch-env lint docs bench compile-check cards-env clean
 
 demo: $(VENV)/.base
 	$(BIN)/fljax run runs/quickstart.yaml
@@ -22,10 +22,12 @@ test-slow: $(VENV)/.extras
 test-optimised: $(VENV)/.dev
 	TEST_OPTIMISED=1 $(BIN)/pytest -n 2 -m optimised
 
-# PyTorch takes gigabytes, and Flower pins many libraries, so they have an environment of their own.
-test-torch:
-	@$(MAKE) --no-print-directory VENV=$(TORCH) $(TORCH)/.torch
+test-torch: torch-env
 	$(TORCH)/bin/pytest -n 2 -m "torch and not slow" $(ARGS)
+
+# PyTorch takes gigabytes, and Flower pins many libraries, so they have an environment of their own.
+torch-env:
+	@$(MAKE) --no-print-directory VENV=$(TORCH) $(TORCH)/.torch
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -43,10 +45,12 @@ docs: $(VENV)/.docs
 bench: $(VENV)/.base
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# XLA's GPU compiler takes 1 GB and looks for a card whenever JAX starts, so it has an environment of its own.
-compile-check:
-	@$(MAKE) --no-print-directory VENV=$(CARDS) $(CARDS)/.cards
+compile-check: cards-env
 	$(CARDS)/bin/python scripts/compile_check.py $(ARGS)
+
+# XLA's GPU compiler takes 1 GB and looks for a card whenever JAX starts, so it has an environment of its own.
+cards-env:
+	@$(MAKE) --no-print-directory VENV=$(CARDS) $(CARDS)/.cards
 
 clean:
 	rm -rf $(VENV) $(CARDS) $(TORCH) build dist

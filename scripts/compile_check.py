@@ -52,7 +52,7 @@ OPTIONAL_STAGES = (
     "{privacy: {level: example, noise: 1}, clients: {send: [{name: top_k, error_feedback: true}, qsgd]}}",
     "{privacy: {level: local, noise: 1}, clients: {send: [random_k, sign], dropout: 0.2, stragglers: 0.5}}",
     "{privacy: {level: client, noise: 1}, clients: {total: 40}}",
-    "{clients: {delay: uniform}, attack: {name: groups, of: [badnets, ipm]}, attackers: {count: 2}}",
+    "{clients: {delay: {name: uniform, max: 2}}, attack: {name: groups, of: [badnets, ipm]}, attackers: {count: 2}}",
     "{partition: {name: iid, feature_shift: 0.3}}",
     "{topology: ring, aggregator: centered_clipping, attack: dissensus}",
     "{clients: {algorithm: ditto}}",

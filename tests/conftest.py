@@ -58,6 +58,7 @@ def pytest_collection_modifyitems(config, items):
         )
 
     items[:] = [item for item in items if not repeats(item) and sampled(item)]
+    items.sort(key=lambda item: not item.get_closest_marker("longest"))
 
 
 @pytest.fixture(autouse=True)

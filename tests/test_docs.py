@@ -38,6 +38,7 @@ def test_help_and_version_do_not_wait_for_jax():
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_commands_and_code(tmp_path, monkeypatch, fljax_cli, published):
     """`sh` and `python` blocks run, page after page in one folder; a block whose first line names a file is saved.
 
