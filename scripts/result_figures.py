@@ -33,7 +33,9 @@ def accuracy_and_asr() -> Figure:
     axes.plot(accuracy, worst, "^", color="#D55E00", label="worst backdoor")
     axes.axhline(100 * rules["worst_asr_floor"].median(), color="grey", linestyle=":", lw=1, label="floor")
     for rule in rules.index[plain < NAMED_BELOW]:
-        axes.annotate(rule, (accuracy[rule], plain[rule]), (0, -10), textcoords="offset points", ha="center", size=8)
+        crowded_on_the_right = ((accuracy - accuracy[rule]).between(0.01, 3) & ((plain - plain[rule]).abs() < 3)).any()
+        offset, side = ((-5, -3), "right") if crowded_on_the_right else ((0, -10), "center")
+        axes.annotate(rule, (accuracy[rule], plain[rule]), offset, textcoords="offset points", ha=side, size=8)
     axes.set(xlabel="accuracy under the worst attack (%)", ylabel="ASR (%)", ylim=(-2, 103))
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure
