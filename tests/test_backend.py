@@ -20,6 +20,7 @@ def test_malloc_is_left_alone_on_a_machine_with_an_accelerator(monkeypatch, acce
     assert bool(tuned) == (accelerator is None)
 
 
+@pytest.mark.slow
 def test_a_truncated_program_is_compiled_again_without_a_warning(tmp_path):
     def errors():
         program = "import jax, fljax.backend; fljax.backend.start_jax(); jax.jit(lambda x: x * 3)(1.0)"

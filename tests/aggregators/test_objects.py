@@ -25,6 +25,7 @@ class Remembering:
         return self.velocity
 
 
+@pytest.mark.slow
 def test_each_cell_has_its_own_object_which_an_attackers_probes_leave_alone(tmp_path):
     study = tiny.study(
         rounds=12, matrix={"seed": [1, 2], "attack": ["none", {"name": "opt_ipm", "evals": 2, "delta": 0.5}]}

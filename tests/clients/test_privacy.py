@@ -159,6 +159,7 @@ def test_the_noise_has_the_stated_deviation_and_never_repeats(level, deviation):
     assert np.abs(np.corrcoef(draws) - np.eye(len(draws))).max() < 0.03
 
 
+@pytest.mark.slow
 def test_the_columns_and_every_table_show_the_epsilon(tmp_path, fljax_cli):
     levels = [None, {"level": "local", "noise": 30, "clip": 0.01}]
     results = fljax.run(tiny.study(matrix={"privacy": levels}, clients={"per_round": 8}), tmp_path / "out")

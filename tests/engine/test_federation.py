@@ -104,6 +104,7 @@ def compilations(caplog, name):
     return sum(f"Compiling jit({name})" in record.message for record in caplog.records)
 
 
+@pytest.mark.slow
 def test_a_sweep_of_a_float_option_compiles_once(tmp_path, caplog):
     chex.clear_trace_counter()
 

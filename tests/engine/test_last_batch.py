@@ -44,6 +44,7 @@ def test_two_spellings_of_one_cell_are_refused(tmp_path):
         fljax.run(tiny.study(matrix={"clients.last_batch": ["auto", "short"]}), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_last_batch_of_three_leaves_an_update_its_length():
     size = len(tiny.Run(partition="iid").population.train[0])
 

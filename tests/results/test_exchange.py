@@ -72,6 +72,7 @@ def test_export_import_report_gives_the_same_tables(tmp_path, fljax_cli):
     assert tables[0] == tables[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["from jax._src.tree_util import _gone", "import jax; jax.experimental.gone"])
 def test_a_flax_that_does_not_load_under_this_jax_is_named_with_the_remedy(fault, tmp_path):
     (tmp_path / "flax").mkdir()

@@ -30,6 +30,7 @@ def folder(tmp_path):
     return shutil.copytree(STORED / "results", tmp_path / "results")
 
 
+@pytest.mark.slow
 def test_a_format_1_study_opens_exports_and_reports_after_a_metric_is_added(folder, fljax_cli):
     assert fljax_cli("import", STORED / "cells.csv", "--num-classes", 4, "--out", folder / "copy").returncode == 0
     imported = list(fljax.load(folder / "copy").cells["cell"])

@@ -96,6 +96,7 @@ print(jax.numpy.ones(1).device.platform, os.environ.get("JAX_PLATFORMS"))
 """
 
 
+@pytest.mark.slow
 def test_the_driver_leaves_the_accelerator_to_the_workers():
     environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
     assert subprocess.check_output([sys.executable, "-c", DRIVER], env=environment, text=True) == "cpu None\n"

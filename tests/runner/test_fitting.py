@@ -40,6 +40,7 @@ def test_fit_use_and_refusals(tmp_path, fljax_cli):
     assert load_study(path).cells[0].id != before
 
 
+@pytest.mark.slow
 def test_the_papers_form_fits_once_per_task_on_the_anchor_set_alone(tmp_path, monkeypatch):
     simulations, federate = [], simulation.federate
 

@@ -93,6 +93,7 @@ def test_a_failed_cell_stops_no_other_and_is_tried_again(tmp_path, fljax_cli, mo
     assert "Traceback" in (tmp_path / "out/cells" / cells["cell"][1] / "attempts/1/log.txt").read_text()
 
 
+@pytest.mark.slow
 def test_cells_that_share_the_lanes_agree_with_single_ones_and_keep_their_nan(tmp_path, fljax_cli):
     matrix = {"clients.lr": [0.05, 1e20], "aggregator": ["fedavg", "fltrust"], "attack": ["badnets", "label_flip"]}
     path = tiny.study_file(tmp_path, matrix=matrix)
