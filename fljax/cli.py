@@ -109,6 +109,9 @@ def run(
     quiet: Annotated[bool, typer.Option("--quiet", help="Print no progress.")] = False,
 ) -> None:
     """Run what is missing, resume what was cut off, and print the table."""
+    from fljax.backend import start_jax
+
+    start_jax()  # before pandas imports PyArrow, whose thread would open a second heap
     from fljax.runner.cluster import execute_on_ray, keep_driver_on_cpu
     from fljax.runner.progress import quietly
     from fljax.runner.runner import run_study

@@ -1,6 +1,7 @@
 """Setting JAX up on different machines."""
 
 import os
+import platform
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import jax
 import pytest
 
 from fljax import backend, malloc
+from tests import tiny
 
 
 @pytest.mark.parametrize("accelerator", [None, "jax_plugins", "libtpu", "nvidia-smi"])
@@ -18,6 +20,21 @@ def test_malloc_is_left_alone_on_a_machine_with_an_accelerator(monkeypatch, acce
     monkeypatch.setattr(backend, "_has_nvidia_gpu", lambda: accelerator == "nvidia-smi")
     backend.start_jax()
     assert bool(tuned) == (accelerator is None)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_the_command_line_trains_in_one_heap(tmp_path):
+    program = """
+import atexit, ctypes, fljax.backend, fljax.cli, fljax.malloc
+start = fljax.backend.start_jax
+fljax.backend.start_jax = lambda: (fljax.malloc.keep_freed_memory(cores=2), start())  # whatever this machine has
+atexit.register(ctypes.CDLL(None).malloc_stats)
+fljax.cli.main()
+"""
+    command = [sys.executable, "-c", program, "run", tiny.study_file(tmp_path), "--out", tmp_path / "out"]
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+    assert subprocess.run(command, env=variables, capture_output=True, check=True).stderr.count(b"Arena ") == 1
 
 
 @pytest.mark.slow
